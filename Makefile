@@ -1,0 +1,65 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+UV := $(BIN)/uv
+DEMO := cd examples/hello && $(BIN)/muster
+
+.PHONY: install demo test test-slow torture test-cloud lint bench lock schemas
+
+install: .venv/installed
+
+# The demo needs only the product's own dependencies.
+.venv/runtime: requirements.lock pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $$(grep -o '^uv==[^ ]*' requirements.lock)
+	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraint requirements.lock --editable .
+	touch $@
+
+.venv/installed: .venv/runtime
+	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --requirement requirements.lock
+	touch $@
+
+# Everything that the tests would download, so that they need nothing but loopback.
+.venv/mirror/complete: .venv/installed tests/support/mirror.py stacks/toolchain.py
+	$(BIN)/python -m tests.support.mirror
+	touch $@
+
+demo: .venv/runtime
+	$(DEMO) plan hello.yaml
+	$(DEMO) apply hello.yaml -y && $(BIN)/muster plan hello.yaml --detailed-exitcode; \
+	status=$$?; $(BIN)/muster destroy hello.yaml -y && exit $$status
+
+test: .venv/mirror/complete
+	$(BIN)/pytest -n 6 --dist loadgroup -m "not slow" $(ARGS)
+
+test-slow: .venv/mirror/complete
+	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)
+
+# The long form of every trial in tests/torture. It prints its figures.
+torture: .venv/mirror/complete
+	TORTURE=long $(BIN)/pytest -n 2 -rP --timeout 3600 tests/torture $(ARGS)
+
+# Rents machines in the AWS account and the GCP project that you are signed in to. ARGS="-k gcp" picks one.
+test-cloud: install
+	$(BIN)/pytest tests/cloud $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+	cat engine/remote/agent/*.sh | $(BIN)/shellcheck --shell bash -
+
+.venv/peers/complete: .venv/installed benchmarks/peers.py
+	$(BIN)/python -m benchmarks.peers
+	touch $@
+
+# ARGS="planning editing" picks some.
+bench: .venv/mirror/complete .venv/peers/complete
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lock:
+	$(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
+		--all-extras --group dev pyproject.toml --output-file requirements.lock
+
+schemas: install
+	$(BIN)/python -m muster.engine.views.output_schemas schemas/output
