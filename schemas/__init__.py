@@ -1,0 +1,1 @@
+"""What a user may write: schemas, loading, diagnostics and the frozen ClusterSpec."""

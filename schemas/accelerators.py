@@ -1,0 +1,57 @@
+"""Accelerator names, in the spelling that price catalogs use."""
+
+import re
+
+from muster.schemas.diagnostics import FieldPath, did_you_mean, failure
+from muster.schemas.spec import Quantity
+
+NAMES = (
+    *("K80", "M60", "P4", "P40", "P100", "V100", "V100-32GB", "T4", "T4g", "L4", "L40", "L40S"),
+    *("A10", "A10G", "A16", "A30", "A40", "A100", "A100-40GB", "A100-80GB", "A100-80GB-SXM", "A4000", "A5000", "A6000"),
+    *("H100", "H100-MEGA", "H100-SXM", "H100-NVL", "H200", "H200-SXM", "GH200", "B200", "B300", "GB200", "GB300"),
+    *("RTX3090", "RTX4090", "RTX5090", "RTX6000", "RTX6000-Ada", "RTXA4000", "RTXA5000", "RTXA6000"),
+    *("RTXPRO4500", "RTXPRO6000", "RTX PRO Server 6000"),
+    *("MI250", "MI300", "MI300X", "MI325X", "MI355X", "Radeon Pro V520", "Gaudi HL-205"),
+    *("Inferentia", "Inferentia2", "Trainium", "Trainium2"),
+)
+# GB on each of the GPUs that clouds rent with x86 machines, as their makers advertise it.
+_MEMORY = {
+    "nvidia": {
+        **{"P4": 8, "T4": 16, "P100": 16, "V100": 16, "L4": 24, "A10G": 24, "V100-32GB": 32, "A100": 40, "L40S": 48},
+        **{"A100-80GB": 80, "H100": 80, "H100-MEGA": 80, "RTXPRO6000": 96, "RTX PRO Server 6000": 96},
+        **{"H200": 141, "B200": 180, "B300": 288},
+    },
+    "amd": {"MI250": 128, "MI300X": 192, "MI325X": 256, "MI355X": 288},
+}
+_BY_LOWER_CASE = {name.lower(): name for name in NAMES}
+_TPU = re.compile(r"tpu-v[0-9][a-z]*-[0-9]+")
+_LOOKALIKES = str.maketrans("oO", "00")
+
+
+def canonical_name(typed: str, at: FieldPath) -> str:
+    """Matches in any case, then by a substring that only one name has."""
+    wanted = typed.lower()
+    if _TPU.fullmatch(wanted):
+        return wanted
+    if wanted in _BY_LOWER_CASE:
+        return _BY_LOWER_CASE[wanted]
+    containing = [name for name in NAMES if wanted in name.lower()]
+    if len(containing) == 1:
+        return containing[0]
+    suggestion = did_you_mean(typed.translate(_LOOKALIKES), NAMES) or did_you_mean(typed, NAMES)
+    fix = suggestion or "Use a name such as T4, A100, H100 or tpu-v2-8, or give resources.instance_type instead."
+    raise failure("Unknown GPU type", f'muster knows no accelerator called "{typed}".', fix, at=at)
+
+
+def by_memory(maker: str | None, wanted: Quantity, at: FieldPath) -> list[str]:
+    """The GPUs with that much memory each, the smallest first."""
+    if maker and maker.lower() not in _MEMORY:
+        fix = did_you_mean(maker, _MEMORY) or "Write it like nvidia:40GB+:2"
+        raise failure("Unknown GPU type", f'muster knows no maker of GPUs called "{maker}".', fix, at=at)
+    tables = [_MEMORY[maker.lower()]] if maker else _MEMORY.values()
+    sizes = dict(sorted((item for table in tables for item in table.items()), key=lambda item: item[1]))
+    names = [name for name, size in sizes.items() if size == wanted.amount or (wanted.or_more and size > wanted.amount)]
+    if not names:
+        fix = f"Use one of {', '.join(f'{size}GB' for size in dict.fromkeys(sizes.values()))}, or add + for at least."
+        raise failure("Unknown GPU type", f"muster knows no such GPU with {wanted.amount:g} GB.", fix, at=at)
+    return names

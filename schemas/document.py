@@ -1,0 +1,67 @@
+"""A parsed file that remembers where each field was written, and how."""
+
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from muster.schemas.diagnostics import Diagnostic, FieldPath
+
+
+class Document(Struct):
+    file: str
+    data: Any = None
+    positions: dict[FieldPath, tuple[int, int]] = {}
+    spellings: dict[FieldPath, str] = {}
+
+    def __repr__(self) -> str:
+        """Without its values, some of which may be secrets."""
+        return f"Document(file={self.file!r})"
+
+    def locate(self, diagnostic: Diagnostic) -> Diagnostic:
+        """Gives a diagnostic the position of its field, or of the nearest field around it."""
+        if diagnostic.file:
+            return diagnostic
+        path = diagnostic.field
+        while path and path not in self.positions:
+            path = path[:-1]
+        line, column = self.positions.get(path, (1, 1))
+        return replace(diagnostic, file=self.file, line=line, column=column)
+
+
+class Field(Struct, frozen=True):
+    """A place in a document. Null, missing and refused fields all read as absent."""
+
+    document: Document
+    path: FieldPath
+    value: Any
+    refused: frozenset[FieldPath] = frozenset()
+
+    def __bool__(self) -> bool:
+        return self.value is not None
+
+    def __getitem__(self, key: str) -> "Field":
+        return self._child(key, self.value.get(key) if isinstance(self.value, dict) else None)
+
+    @property
+    def text(self) -> str:
+        """The characters that were typed: `3.10` is not 3.1, and `NO` is not false."""
+        return self.document.spellings[self.path] if self else ""
+
+    @property
+    def flag(self) -> bool:
+        return self.text.strip().lower() in ("true", "yes", "on")
+
+    def entries(self) -> dict[str, "Field"]:
+        keys = self.value if isinstance(self.value, dict) else ()
+        return {key: self[key] for key in keys if (*self.path, key) not in self.refused}
+
+    def items(self) -> list["Field"]:
+        """A list's items. A lone value stands for a list of one."""
+        if not isinstance(self.value, list):
+            return [self] if self else []
+        return [item for index, value in enumerate(self.value) if (item := self._child(index, value))]
+
+    def _child(self, key: str | int, value: Any) -> "Field":
+        path = (*self.path, key)
+        return Field(self.document, path, None if path in self.refused else value, self.refused)

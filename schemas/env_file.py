@@ -1,0 +1,66 @@
+"""The file that `--env-file` names."""
+
+import io
+import os
+from collections import ChainMap
+from collections.abc import Collection
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+from dotenv.variables import Variable, parse_variables
+
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, raise_errors
+from muster.schemas.spec import ClusterSpec
+from muster.schemas.task.variables import PASSPHRASES, VARIABLE_NAME
+from muster.schemas.yaml_reader import MAX_BYTES
+
+MAX_LINES = 5000
+
+
+def read_env_file(file: str, spec: ClusterSpec) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the envs, and the values of the spec's secrets. What muster itself keeps secret is in neither."""
+    secrets = {*spec.secrets, *PASSPHRASES, *(("GIT_TOKEN", "GIT_SSH_KEY_PATH") if spec.checkout else ())}
+    values = _values(file, secrets)
+    envs = {name: value for name, value in values.items() if name not in secrets}
+    return envs, {name: value for name, value in values.items() if name in spec.secrets}
+
+
+def _values(file: str, secrets: Collection[str]) -> dict[str, str]:
+    """`${NAME}` is filled from the lines above, or else the environment. No diagnostic repeats a value."""
+    values: dict[str, str] = {}
+    known, size, problems = ChainMap(values, os.environ), 0, []
+    for binding in parse_stream(io.StringIO(_text(file), newline=None)):
+        name, written = binding.key, binding.original.string
+        line = binding.original.line + written.removesuffix(written.lstrip()).count("\n")
+        parts = list(parse_variables(binding.value or ""))
+        hidden = [part.name for part in parts if isinstance(part, Variable) and part.name in secrets]
+        if binding.error or (name and (binding.value is None or not VARIABLE_NAME.fullmatch(name))):
+            detail, fix = "This line does not set a variable.", "Write it like EPOCHS=3, and close any quotes."
+            problems.append(Diagnostic("error", "Invalid env file", detail, fix, (), file, line, 1))
+        elif hidden and name not in secrets:
+            detail, fix = f"{name} would hold {hidden[0]}, and envs are shown in the plan.", f"List {name} in secrets."
+            problems.append(Diagnostic("error", "Secret given as an env", detail, fix, (), file, line, 1))
+        elif name:
+            pieces = [part.resolve(known) for part in parts]
+            if (size := size + sum(map(len, pieces))) > MAX_BYTES:
+                detail, fix = "With its variables filled in, it is over 1 MiB.", "Move long values into files."
+                raise MusterError(Diagnostic("error", "Invalid env file", detail, fix, (), file, line, 1))
+            values[name] = "".join(pieces)
+    raise_errors(problems)
+    return values
+
+
+def _text(file: str) -> str:
+    try:
+        with Path(os.path.expanduser(file)).open("rb") as stream:  # noqa: PTH111
+            content = stream.read(MAX_BYTES + 1)
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        if len(content) <= MAX_BYTES and "\0" not in text and len(text.splitlines()) <= MAX_LINES:
+            return text
+    except OSError as problem:
+        unreadable = error("Cannot read the env file", f"{problem.strerror}.", "Check the path.", file=file)
+        raise MusterError(unreadable) from None
+    except UnicodeDecodeError:
+        pass
+    detail = f"It is not text of at most 1 MiB and {MAX_LINES:,} lines."
+    raise MusterError(error("Invalid env file", detail, "Check the path, and save it as UTF-8.", file=file))

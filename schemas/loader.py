@@ -1,0 +1,167 @@
+"""From paths to checked specs."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from muster.schemas.diagnostics import (
+    Diagnostic,
+    FieldPath,
+    MusterError,
+    clipped,
+    error,
+    failure,
+    has_errors,
+    raise_errors,
+    warning,
+)
+from muster.schemas.document import Document
+from muster.schemas.settings import Settings, find_settings
+from muster.schemas.spec import ClusterSpec, Overrides, Resources
+from muster.schemas.task.reader import read_task
+from muster.schemas.task.resources import cloud_name, collecting
+from muster.schemas.task.variables import VARIABLE_NAME, written_secrets
+from muster.schemas.yaml_reader import MAX_BYTES, read_yaml
+
+CLUSTER_NAME = re.compile(r"(?=.{1,100}$)[A-Za-z0-9]+([._-]{1,2}[A-Za-z0-9]+)*")
+_JOB_GROUP_KEYS = ("primary_tasks", "termination_delay", "inter_connection")
+
+
+class SpecFile(Struct, frozen=True):
+    """A spec, with the file that it came from."""
+
+    spec: ClusterSpec
+    document: Document
+    settings: Settings
+    claimed_name: str
+    name_was_given: bool
+    warnings: tuple[Diagnostic, ...]
+    given_secrets: dict[str, str] = {}  # by --env-file
+
+    def __repr__(self) -> str:
+        """Without the secrets."""
+        return f"SpecFile(path={self.document.file!r}, spec={self.spec!r})"
+
+    @property
+    def path(self) -> Path:
+        return Path(self.document.file)
+
+
+def load_specs(paths: Sequence[Path], overrides: Overrides) -> tuple[list[SpecFile], list[Diagnostic]]:
+    """Returns the specs that are valid, and the diagnostics of all."""
+    loaded: dict[str, SpecFile] = {}
+    problems: list[Diagnostic] = []
+    with collecting(problems):
+        overrides = _checked(overrides)
+        for path in dict.fromkeys(found for given in paths for found in spec_files(given)):
+            with collecting(problems):
+                file = _load(path, overrides)
+                problems += file.warnings
+                if (first := loaded.setdefault(file.spec.name, file)) is not file:
+                    detail = f'{first.path} also describes a cluster called "{file.spec.name}".'
+                    clash = error("Name taken", detail, "Give each file its own `name`.", at=("name",))
+                    problems.append(file.document.locate(clash))
+    return list(loaded.values()), list(dict.fromkeys(problems))
+
+
+def claimed_name(path: Path) -> str:
+    """The name in a spec, even if the spec is otherwise wrong."""
+    return _read(_read_document(path)[0], Overrides(), Settings())[0].name
+
+
+def resources_from(keys: Mapping[str, str]) -> Resources:
+    """Reads flags as if they were the `resources` of a spec."""
+    spellings: dict[FieldPath, str] = {("resources", key): value for key, value in keys.items()}
+    spec, problems = read_task(Document("", {"resources": dict(keys)}, spellings=spellings), Overrides(), Settings())
+    raise_errors(problems)
+    return spec.first_choice
+
+
+def secrets_in(path: Path) -> dict[str, str]:
+    return written_secrets(_read_document(path)[0]) if path.is_file() else {}
+
+
+def _checked(overrides: Overrides) -> Overrides:
+    if overrides.name is not None and not CLUSTER_NAME.fullmatch(overrides.name):
+        fix = "Use up to 100 letters and digits, joined by '.', '_' or '-'."
+        raise failure("Invalid name", f'"{overrides.name}" cannot name a cluster.', fix)
+    if overrides.num_nodes is not None and overrides.num_nodes < 1:
+        raise failure("Invalid value", "A cluster has at least one node.", "To remove it, use `muster destroy`.")
+    if any(count < 0 for count in overrides.workers.values()):
+        raise failure("Invalid value", "A count of workers cannot be negative.", "Write it like --workers gpu=4")
+    for name in overrides.envs:
+        if not VARIABLE_NAME.fullmatch(name):
+            raise failure("Invalid name", f'"{name}" cannot name a variable.', "Write it like --env EPOCHS=3")
+    return replace(overrides, cloud=overrides.cloud and cloud_name(overrides.cloud))
+
+
+def specs_in(folder: Path) -> list[Path]:
+    names = sorted(os.listdir(folder)) if folder.is_dir() else ()  # noqa: PTH208 (most are not worth a Path)
+    return [folder / name for name in names if name.lower().endswith((".yaml", ".yml")) and not name.startswith(".")]
+
+
+def spec_files(path: Path) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    if not (found := specs_in(path)):
+        raise MusterError(error("No specs", "This folder holds no .yaml file.", "Name a spec.", file=str(path)))
+    yield from found
+
+
+def _load(path: Path, overrides: Overrides) -> SpecFile:
+    settings = find_settings(path.parent)
+    document, problems = _read_document(path)
+    spec, mistakes = _read(document, overrides, settings)
+    given_secrets: dict[str, str] = {}
+    if overrides.env_file is not None:  # the first reading told which of its names are secrets
+        from muster.schemas.env_file import read_env_file
+
+        envs, given_secrets = read_env_file(overrides.env_file, spec)
+        spec, mistakes = _read(document, replace(overrides, envs=envs | overrides.envs), settings)
+    found = dict.fromkeys(map(clipped, problems + mistakes))
+    located = sorted(map(document.locate, found), key=lambda d: (d.line, d.column))
+    if has_errors(located):
+        raise MusterError(*located)
+    claimed = claimed_name(path) if overrides.name else spec.name
+    return SpecFile(spec, document, settings, claimed, overrides.name is not None, tuple(located), given_secrets)
+
+
+def _read(document: Document, overrides: Overrides, settings: Settings) -> tuple[ClusterSpec, list[Diagnostic]]:
+    if isinstance(document.data, dict) and {"provider", "cluster_name"} & document.data.keys():
+        from muster.schemas.ray.reader import read_ray  # which a task file need not wait for
+
+        return read_ray(document, overrides, settings)
+    return read_task(document, overrides, settings)
+
+
+def _read_document(path: Path) -> tuple[Document, list[Diagnostic]]:
+    try:
+        with path.open("rb") as stream:
+            content = stream.read(MAX_BYTES + 1)
+    except OSError as problem:
+        unreadable = error("Cannot read the spec", f"{problem.strerror}.", "Check the path.", file=str(path))
+        raise MusterError(unreadable) from None
+    documents, problems = read_yaml(str(path), content)
+    if len(documents) > 1 and _is_header(documents[0]):
+        header, task = documents.pop(0), documents[0]
+        for key in header.data.keys() & _JOB_GROUP_KEYS:
+            problems.append(header.locate(warning("Key has no effect", f"{key}: It is for job groups.", at=(key,))))
+        if isinstance(task.data, dict) and task.data.get("name") is None and ("name",) in header.spellings:
+            task.data["name"], task.spellings["name",] = header.data["name"], header.spellings["name",]
+            task.positions["name",] = header.positions["name",]
+    if len(documents) > 1:
+        pipeline = error("Not supported", "This file holds several tasks.", "Put each task in its own file.")
+        raise MusterError(documents[1].locate(pipeline))
+    if not documents:  # as a failed redirection or merge leaves it
+        empty = warning("The spec is empty", "It stands for one machine with every default.", "Check the file.")
+        return Document(str(path), {}), [*problems, empty]
+    return documents[0], problems
+
+
+def _is_header(document: Document) -> bool:
+    return isinstance(document.data, dict) and document.data.keys() <= {"name", "execution", *_JOB_GROUP_KEYS}

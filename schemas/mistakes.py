@@ -1,0 +1,61 @@
+"""Words each way in which a document fails its JSON Schema."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError
+from referencing import Registry, Resource
+
+from muster.schemas.diagnostics import Diagnostic, FieldPath, did_you_mean, dotted, error, listed
+from muster.schemas.json_schemas import read_schema
+
+_KINDS = {"object": "a mapping", "array": "a list", "string": "text", "boolean": "true or false"}
+
+
+def mistakes_in(value: Any, schema_name: str) -> Iterator[Diagnostic]:
+    schema = read_schema(schema_name)
+    registry: Registry[Any] = Registry(retrieve=lambda name: Resource.from_contents(read_schema(name)))  # type: ignore[call-arg]
+    for problem in Draft202012Validator(schema, registry=registry).iter_errors(value):
+        yield from _explain(problem, schema)
+
+
+def _explain(problem: ValidationError, root: Any) -> Iterator[Diagnostic]:
+    path: FieldPath = tuple(problem.absolute_path)
+    schema: Any = problem.schema
+    value: Any = problem.instance
+    if problem.validator == "additionalProperties":
+        for key in (key for key in value if key not in schema["properties"] and not key.startswith("_")):
+            detail = f'"{key}" is not a key {f"of {dotted(path)}" if path else "at the top level"}.'
+            yield error("Unknown key", detail, _better_key(key, schema, root), at=(*path, key))
+    elif "propertyNames" in problem.absolute_schema_path:
+        detail = f"A key of {dotted(path)} must be {schema['title']}."
+        yield error("Invalid name", detail, _example(schema), at=(*path, value))
+    else:
+        wanted = schema.get("title") or _KINDS.get(_first(schema.get("type")), "something else")
+        detail = f"{dotted(path) or 'The file'} must be {wanted}, not {_shown(value, path)}."
+        yield error("Invalid value", detail, _example(schema) or f"Write {wanted} there.", at=path)
+
+
+def _better_key(key: str, schema: Any, root: Any) -> str:
+    for name, section in {"the top level": root, **root.get("$defs", {})}.items():
+        if key in section.get("properties", ()) and name in ("the top level", "resources", "network"):
+            return f'"{key}" belongs {"at" if section is root else "under"} {name}: check its indentation.'
+    return did_you_mean(key, schema["properties"]) or f"Remove it, or use {listed(schema['properties'], most=12)}."
+
+
+def _first(kinds: Any) -> Any:
+    return kinds[0] if isinstance(kinds, list) else kinds
+
+
+def _example(schema: Any) -> str:
+    examples = [item if isinstance(item, str) else json.dumps(item) for item in schema.get("examples", ())]
+    return f"Write it like {' or '.join(examples)}" if examples else ""
+
+
+def _shown(value: Any, path: FieldPath) -> str:
+    if isinstance(value, dict | list):
+        return "this mapping" if isinstance(value, dict) else "this list"
+    if not path or "secrets" in str(path[0]):
+        return "a single value"
+    return "empty" if value is None else json.dumps(value, ensure_ascii=False)[:80]

@@ -1,0 +1,77 @@
+"""Path patterns with git's meaning, for ignore files and for `watch`."""
+
+import functools
+import io
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dulwich.ignore import Pattern
+
+
+class Patterns:
+    """dulwich is imported, and a line compiled, only once it is needed."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self._lines: list[bytes] = []
+        if text := _encoded("\n".join(lines)):
+            from dulwich.ignore import read_ignore_patterns
+
+            self._lines = list(read_ignore_patterns(io.BytesIO(text)))
+        self._clued = [(line, clue) for line in self._lines for clue in _clues(line.decode(errors="replace"))]
+        self._clued_for_files = [(line, clue) for line, clue in self._clued if not line.endswith(b"/")]
+
+    def __bool__(self) -> bool:
+        return any(map(_compiled, self._lines))
+
+    def verdicts(self, prefix: str, names: Collection[str], folders: Collection[str]) -> dict[str, bool]:
+        """For those of one folder's names that some pattern names. One look at all of them rules most lines out."""
+        found: dict[str, bool] = {}
+        joined = "/".join(names) if self._clued else ""
+        for line, clue in self._clued if folders else self._clued_for_files:
+            if clue in joined and (pattern := _compiled(line)):
+                suspects = (name for name in names if clue in name)
+                named = (name for name in suspects if pattern.matches(_encoded(prefix + name), name in folders))
+                found |= dict.fromkeys(named, pattern.is_exclude)
+        return found
+
+    def verdict(self, path: str, is_folder: bool) -> bool | None:
+        """Whether the last pattern that names this very entry selects it. None if no pattern names it."""
+        name = _encoded(path)
+        for line in reversed(self._lines):
+            if (pattern := _compiled(line)) and pattern.matches(name, is_folder):
+                return pattern.is_exclude
+        return None
+
+    def cover(self, file: str) -> bool:
+        """Whether a file is selected, by itself or else by the nearest folder around it."""
+        path, is_folder = file.removeprefix("/"), False
+        while path and (verdict := self.verdict(path, is_folder)) is None:
+            path, is_folder = path.rpartition("/")[0], True
+        return bool(path and verdict)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _compiled(line: bytes) -> "Pattern | None":
+    from dulwich.ignore import Pattern
+    from dulwich.wildmatch import MalformedPattern
+
+    try:
+        return Pattern(line)
+    except MalformedPattern:  # git, too, passes over a line that is no pattern
+        return None
+
+
+def _clues(line: str) -> list[str]:
+    """The last name of any path that matches holds one of these. For `*.py[co]` they are `.pyc` and `.pyo`."""
+    plain, _, bracketed = line.removeprefix("!").rstrip("/").partition("[")
+    last = plain.rpartition("/")[2]
+    if "\\" in line or "**" in last or "/" in bracketed or not line.isascii():
+        return [""]
+    pieces = last.replace("?", "*").split("*")
+    letters, end, _ = bracketed.partition("]")
+    return [pieces[-1] + letter for letter in letters] if end and letters.isalnum() else [max(pieces, key=len)]

@@ -1,0 +1,103 @@
+"""What a team shares in muster.toml, under the MUSTER_* variables that beat it."""
+
+import os
+import re
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from muster.schemas import shared_keys, validation
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, raise_errors
+from muster.schemas.document import Document
+from muster.schemas.spec import Network
+from muster.schemas.task.resources import cloud_name, collecting
+from muster.schemas.yaml_reader import MAX_DEPTH
+
+FILE_NAME = "muster.toml"
+MAX_BYTES = 1 << 18
+_DEEP_KEY = re.compile(rf"(?:\.[^.,=\n]++){{{MAX_DEPTH}}}")
+_PASTED_BADLY = {"\xa0": "no-break space", **dict.fromkeys("\u2018\u2019\u201c\u201d", "curly quote")}
+
+
+class Settings(Struct, frozen=True):
+    state: str | None = None
+    cloud: str | None = None
+    network: Network = Network()
+    ssh_keys: tuple[str, ...] = ()
+    max_hourly_cost: float | None = None
+
+
+def find_settings(folder: Path) -> Settings:
+    """Reads the nearest muster.toml in or above `folder`."""
+    folder = folder.resolve()
+    path = next((file for above in (folder, *folder.parents) if (file := above / FILE_NAME).is_file()), None)
+    settings = _read(path) if path else Settings()
+    cloud = os.environ.get("MUSTER_CLOUD")
+    state = os.environ.get("MUSTER_STATE") or settings.state
+    return replace(settings, state=state, cloud=cloud_name(cloud) if cloud else settings.cloud)
+
+
+def _read(path: Path) -> Settings:
+    import tomllib
+
+    file, text = os.path.relpath(path), ""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"It may be {MAX_BYTES >> 10} KiB at most")
+        text = path.read_text("utf-8-sig")
+        if _DEEP_KEY.search(text):  # on which tomllib spends memory by the square
+            raise RecursionError
+        document = Document(file, tomllib.loads(text))
+        _index(document, (), document.data, text.splitlines(), start=0)
+    except (OSError, ValueError, RecursionError) as problem:
+        raise MusterError(_unreadable(file, text, problem)) from None
+    root, problems = validation.check(document, "settings.schema.json")
+    settings = Settings(
+        state=_store_address(root["state"].text, path.parent) if root["state"] else None,
+        cloud=root["cloud"].text.lower() or None,
+        network=shared_keys.read_network(root["network"], problems),
+        ssh_keys=shared_keys.read_ssh_keys(root["ssh_keys"]),
+        max_hourly_cost=float(root["max_hourly_cost"].text) if root["max_hourly_cost"] else None,
+    )
+    if settings.cloud:
+        with collecting(problems):
+            cloud_name(settings.cloud, ("cloud",))
+    located: list[Diagnostic] = [document.locate(problem) for problem in problems]
+    raise_errors(located)
+    return settings
+
+
+def _unreadable(file: str, text: str, problem: Exception) -> Diagnostic:
+    detail = f"It may nest {MAX_DEPTH} deep." if isinstance(problem, RecursionError) else f"{problem}."
+    fix, line = 'Save it as UTF-8, with lines like cloud = "local".', 1
+    if place := re.search(r"at line (\d+), column (\d+)", str(problem)):
+        line, column = int(place[1]), int(place[2])
+        if pasted := _PASTED_BADLY.get(text.split("\n")[line - 1][column - 1 : column]):
+            detail, fix = f"A {pasted} stands in column {column}.", "Retype it."
+    return Document(file, positions={(): (line, 1)}).locate(error("Invalid muster.toml", detail, fix))
+
+
+def _store_address(text: str, folder: Path) -> str:
+    return text if "://" in text else os.path.relpath(folder / os.path.expanduser(text))  # noqa: PTH111
+
+
+def _index(document: Document, path: tuple[str | int, ...], value: object, lines: list[str], start: int) -> None:
+    """tomllib keeps no positions, so each key is looked for from its table's line on."""
+    if len(path) > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            line = _line_of(key, lines, start) if len(document.positions) < 2 * validation.MAX_MISTAKES else start
+            document.positions[(*path, key)] = (line + 1, 1)
+            _index(document, (*path, key), inner, lines, line)
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            _index(document, (*path, index), inner, lines, start)
+    else:
+        document.spellings[path] = str(value)
+
+
+def _line_of(key: str, lines: list[str], start: int) -> int:
+    written = re.compile(rf"^[^#]*(?<![\w-]){re.escape(key[:100])}[\"']?\s*[=.\]]")
+    return next((n for n in range(start, len(lines)) if key in lines[n] and written.match(lines[n])), start)

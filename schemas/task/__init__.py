@@ -1,0 +1,1 @@
+"""The native dialect: SkyPilot's task format, plus muster's own keys."""

@@ -1,0 +1,75 @@
+"""Reads a task file into a ClusterSpec."""
+
+import re
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
+from muster.schemas import shared_keys, validation
+from muster.schemas.diagnostics import Diagnostic, error
+from muster.schemas.document import Document, Field
+from muster.schemas.settings import Settings
+from muster.schemas.spec import MAX_NODES, ClusterSpec, Group, Overrides
+from muster.schemas.task import assumptions, config, hosts, unhonoured
+from muster.schemas.task.checkout import read_checkout
+from muster.schemas.task.mounts import WORKDIR, read_mounts
+from muster.schemas.task.resources import collecting, read_nodes
+from muster.schemas.task.service import read_probe
+from muster.schemas.task.variables import read_variables
+
+
+def read_task(
+    document: Document, overrides: Overrides, settings: Settings, has_container: bool = False
+) -> tuple[ClusterSpec, list[Diagnostic]]:
+    """The spec means nothing if one of the diagnostics is an error."""
+    root, problems = validation.check(document, "task.schema.json")
+    problems += unhonoured.verdicts(root)
+    groups = _groups(root, overrides, problems)
+    variables = read_variables(root, overrides, has_container or bool(groups[0].container), problems)
+    mounts, buckets = read_mounts(root, variables, problems)
+    spec = ClusterSpec(
+        name=overrides.name or root["name"].text or _name_from_file(document.file),
+        groups=groups,
+        script_folder=WORKDIR,
+        mounts=mounts,
+        buckets=buckets,
+        envs=variables.envs,
+        unfilled_envs=variables.unfilled,
+        secrets=variables.secrets,
+        setup=shared_keys.read_script(root["setup"], root["watch"]["setup"], problems),
+        run=shared_keys.read_script(root["run"], root["watch"]["run"], problems),
+        power="stopped" if root["power"].text.strip().lower() == "stopped" else "running",
+        protect=root["protect"].flag,
+        detach=root["detach"].flag,
+        ready=tuple(shared_keys.read_ready(root["ready"], problems)),
+        network=shared_keys.read_network(root["network"], problems) if root["network"] else settings.network,
+        ssh_keys=tuple(sorted({*settings.ssh_keys, *shared_keys.read_ssh_keys(root["ssh_keys"])})),
+        ready_from="nobody" if root["ready"].value == [] else "spec",
+    )
+    if isinstance(root["workdir"].value, dict):
+        with collecting(problems):
+            spec = replace(spec, checkout=read_checkout(root["workdir"], variables))
+    with collecting(problems):
+        spec = replace(spec, probe=read_probe(root["service"], spec, variables, problems))
+    problems += assumptions.unmet(root, spec)
+    return replace(spec, cloud_networks=config.cloud_networks(root, spec, problems)), problems
+
+
+def _groups(root: Field, overrides: Overrides, problems: list[Diagnostic]) -> tuple[Group, ...]:
+    if overrides.workers:
+        detail = "--workers counts a Ray file's node types, and this is a task file."
+        problems.append(error("No such group", detail, "Use --num-nodes."))
+    count = overrides.num_nodes or int(float(root["num_nodes"].text or 0))
+    nodes = read_nodes(root["resources"], config.setting(root, "docker", "run_options"), overrides, problems)
+    if root["hosts"]:
+        groups = hosts.host_groups(root["hosts"], nodes, count or None, overrides, problems)
+    else:
+        groups = (replace(hosts.without_hosts(nodes, problems), count=count or 1),)
+    if sum(group.count for group in groups) > MAX_NODES:
+        detail = f"A cluster may have {MAX_NODES:,} nodes at most."
+        problems.append(error("Too many nodes", detail, "Lower num_nodes.", at=("num_nodes",)))
+    return groups
+
+
+def _name_from_file(file: str) -> str:
+    return "-".join(re.findall(r"[A-Za-z0-9]+(?:[._-]{1,2}[A-Za-z0-9]+)*", PurePath(file).stem))[:100] or "cluster"

@@ -1,0 +1,221 @@
+"""The `resources` section, flattened into a list of choices."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+
+from msgspec import json
+from msgspec.structs import replace
+
+from muster.schemas import units
+from muster.schemas.accelerators import by_memory, canonical_name
+from muster.schemas.diagnostics import Diagnostic, FieldPath, MusterError, did_you_mean, error, failure, warning
+from muster.schemas.document import Field
+from muster.schemas.spec import Group, Overrides, Quantity, Resources
+from muster.schemas.task.images import one_container, read_images
+
+CLOUD_NAMES = (
+    *("local", "aws", "gcp", "ssh", "azure", "kubernetes", "k8s", "slurm", "oci", "lambda", "runpod", "nebius"),
+    *("ibm", "scp", "cudo", "do", "fluidstack", "hyperbolic", "paperspace", "primeintellect", "seeweb"),
+    *("shadeform", "vast", "vsphere", "verda", "mithril", "yotta"),
+)
+MAX_CHOICES = 500
+_PLACE_KEYS = ("cloud", "region", "zone")
+_BY_MEMORY = re.compile(
+    r"(?i)((?P<maker>[a-z]+):)?(?P<size>[0-9]{1,9}(\.[0-9]{1,9})?[mgt](b|ib?))(?P<or_more>\+)?(:(?P<count>.*))?"
+)
+_Section = dict[str, Field]
+
+
+@contextlib.contextmanager
+def collecting(problems: list[Diagnostic]) -> Iterator[None]:
+    """Notes a mistake and goes on, so that one run reports them all."""
+    try:
+        yield
+    except MusterError as mistake:
+        problems += mistake.diagnostics
+
+
+def cloud_name(typed: str, at: FieldPath = ()) -> str:
+    if typed.lower() not in CLOUD_NAMES:
+        fix = did_you_mean(typed, CLOUD_NAMES) or "Use local, aws or gcp."
+        raise failure("Unknown cloud", f'There is no cloud called "{typed}".', fix, at=at)
+    return typed.lower()
+
+
+def read_nodes(section: Field, run_options: Field, overrides: Overrides, problems: list[Diagnostic]) -> Group:
+    """Returns a group of one node."""
+    if section["any_of"] and section["ordered"]:
+        problems.append(_conflict(section["ordered"], "any_of"))
+    outer = _own_keys(section, problems)
+    entries = [_own_keys(entry, problems) for entry in (section["any_of"] or section["ordered"]).items()]
+    choices: list[Resources] = []
+    containers = []
+    ordered = bool(section["ordered"])
+    for entry in entries or [{}]:
+        keys = _layered(outer, entry)
+        choice = _read_choice(keys, section, problems)
+        images, wanted_containers = read_images(keys.get("image_id", section["image_id"]), choice.cloud, problems)
+        containers += wanted_containers
+        choice = _moved(replace(choice, images=images), overrides.cloud)
+        labels = {name: value.text for part in (outer, entry) for name, value in _labels(part).items()}
+        accelerators = keys.get("accelerators")
+        ordered |= bool(accelerators and isinstance(accelerators.value, list))
+        for wanted in _accelerators(accelerators, overrides, problems) or [{}]:
+            choices.append(replace(choice, accelerators=wanted, labels=labels))
+        if len(choices) > MAX_CHOICES:
+            detail = f"This allows over {MAX_CHOICES} kinds of machine, counting each GPU in each alternative."
+            problems.append(error("Too many alternatives", detail, "List fewer.", at=section.path))
+            break
+    distinct = {json.encode(choice, order="sorted"): choice for choice in choices}
+    return Group("node", 1, tuple(distinct.values()), ordered, None, one_container(containers, run_options, problems))
+
+
+def _moved(choice: Resources, cloud: str | None) -> Resources:
+    if cloud and choice.cloud not in (None, cloud):
+        return replace(choice, cloud=cloud, region=None, zone=None)  # they name places in the other cloud
+    return replace(choice, cloud=cloud or choice.cloud)
+
+
+def _labels(keys: _Section) -> _Section:
+    return keys["labels"].entries() if "labels" in keys else {}
+
+
+def _conflict(field: Field, other: str) -> Diagnostic:
+    return error("Conflicting keys", f'"{field.path[-1]}" cannot stand beside "{other}".', "Keep one.", at=field.path)
+
+
+def _own_keys(section: Field, problems: list[Diagnostic]) -> _Section:
+    keys = {name: field for name, field in section.entries().items() if field}
+    for name, other in (("gpus", "accelerators"), *((key, "infra") for key in _PLACE_KEYS)):
+        if name in keys and other in keys:
+            problems.append(_conflict(keys[name], other))
+    if "gpus" in keys:
+        keys["accelerators"] = keys.pop("gpus")
+    return keys
+
+
+def _layered(outer: _Section, entry: _Section) -> _Section:
+    shadowed = _PLACE_KEYS if "infra" in entry else ()
+    return {name: field for name, field in outer.items() if name not in shadowed} | entry
+
+
+def _read_choice(keys: _Section, section: Field, problems: list[Diagnostic]) -> Resources:
+    def get(name: str) -> Field:
+        return keys.get(name, Field(section.document, (*section.path, name), None))
+
+    parts = [*get("infra").text.strip("/").split("/", 2), "", ""]
+    typed = (get(key).text or part for key, part in zip(_PLACE_KEYS, parts, strict=False))
+    cloud, region, zone = (None if text in ("", "*") else text.lower() for text in typed)
+    if cloud:
+        with collecting(problems):
+            cloud_name(cloud, (get("cloud") or get("infra")).path)
+    return Resources(
+        cloud=cloud,
+        region=region,
+        zone=zone,
+        cpus=_quantity(get("cpus")),
+        memory=_quantity(get("memory")),
+        instance_type=get("instance_type").text or None,
+        use_spot=get("use_spot").flag,
+        max_hourly_cost=float(get("max_hourly_cost").text) if get("max_hourly_cost") else None,
+        disk_size=_disk_size(get("disk_size"), problems),
+        disk_tier=get("disk_tier").text.lower() or None,
+        ports=_ports(get("ports"), problems),
+        reservation=get("reservation").text or None,
+        instance_profile=get("instance_profile").text or None,
+        idle_minutes=_idle_minutes(get("autostop")),
+        autostop_down=get("autostop")["down"].flag,
+        autostop_waits_for=get("autostop")["wait_for"].text.lower() or "jobs_and_ssh",
+        service_account=get("service_account").text or None,
+        runtime_version=_runtime_version(get("accelerator_args"), problems),
+    )
+
+
+def _runtime_version(section: Field, problems: list[Diagnostic]) -> str | None:
+    if section["tpu_vm"] and not section["tpu_vm"].flag:
+        detail = "Google has retired TPU nodes, which were separate from their machine."
+        problems.append(error("Not supported", detail, "Remove tpu_vm, for a TPU VM.", at=section["tpu_vm"].path))
+    if (queued := section["gcp_queued_resource"]).flag:
+        fix = "To wait for capacity, pass --retry-until-up."
+        problems.append(warning("Key has no effect", "muster asks for a TPU directly.", fix, at=queued.path))
+    if section["tpu_name"]:
+        problems.append(warning("Key has no effect", "muster names each TPU itself.", at=section["tpu_name"].path))
+    return section["runtime_version"].text or None
+
+
+def _accelerators(field: Field | None, overrides: Overrides, problems: list[Diagnostic]) -> list[dict[str, int]]:
+    requests: list[tuple[str, FieldPath]] = []
+    if overrides.gpus:
+        requests = [(overrides.gpus, ())]
+    elif field and isinstance(field.value, dict):
+        # `{A100:1, V100:1}` has no spaces, so its counts are in its keys.
+        requests = [(f"{name}:{count.text}" if count else name, count.path) for name, count in field.entries().items()]
+    elif field:
+        requests = [(item.text, item.path) for item in field.items()]
+    wanted = []
+    for text, at in requests:
+        with collecting(problems):
+            wanted += _accelerator(text, at, problems)
+    return wanted
+
+
+def _accelerator(text: str, at: FieldPath, problems: list[Diagnostic]) -> list[dict[str, int]]:
+    """A size stands for every GPU that has it."""
+    sized = _BY_MEMORY.fullmatch(text.replace(" ", ""))
+    name, _, typed_count = (part.strip() for part in text.partition(":"))
+    typed_count = (sized["count"] or "") if sized else typed_count
+    count = float(typed_count or 1) if re.fullmatch(r"[0-9]{0,4}(\.[0-9]+)?", typed_count) else 0.0
+    if count == 0 or not name:
+        fix = "Write it like A100:8, or by memory like 40GB+:8"
+        raise failure("Invalid value", f'"{text}" is not a GPU and a count above 0.', fix, at=at)
+    if not count.is_integer():
+        detail = f"A machine holds whole GPUs, so {count:g} becomes {math.ceil(count)}."
+        problems.append(warning("GPU count rounded up", detail, at=at))
+    if sized:
+        names = by_memory(sized["maker"], Quantity(units.gigabytes(sized["size"]), bool(sized["or_more"])), at)
+    else:
+        names = [canonical_name(name, at)]
+    return [{name: math.ceil(count)} for name in names]
+
+
+def _quantity(field: Field) -> Quantity | None:
+    text = field.text.lower()
+    return Quantity(units.gigabytes(text.rstrip("+x")), text.endswith(("+", "x")), text.endswith("x")) if text else None
+
+
+def _disk_size(field: Field, problems: list[Diagnostic]) -> int | None:
+    if not field:
+        return None
+    size = units.gigabytes(field.text)
+    if size < 1 or not size.is_integer():
+        detail = f"A disk is a whole number of GB, and {field.text} is {size:g}."
+        problems.append(error("Invalid value", detail, f"Write {max(1, math.ceil(size))}.", at=field.path))
+    return int(size)
+
+
+def _ports(field: Field, problems: list[Diagnostic]) -> tuple[tuple[int, int], ...]:
+    ranges = []
+    for item in field.items():
+        for part in item.text.split(","):
+            ends = [int(float(end)) for end in part.split("-")]
+            if 1 <= ends[0] <= ends[-1] <= 65535:
+                ranges.append((ends[0], ends[-1]))
+            else:
+                detail = f'"{part}" is not a port or a rising range of ports.'
+                problems.append(error("Invalid value", detail, "Use ports from 1 to 65535.", at=item.path))
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def _idle_minutes(field: Field) -> int | None:
+    if not field or field.value is False:
+        return None
+    idle = field["idle_minutes"] if isinstance(field.value, dict) else field
+    return max(1, math.ceil(units.seconds(idle.text, bare_unit="m") / 60))
