@@ -1,0 +1,1 @@
+"""What a cloud is: the protocol, the Pulumi driver, the toolchain and one folder per cloud."""

@@ -1,0 +1,77 @@
+"""How a cluster's machines, firewall, route and buckets differ from what muster made."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from muster.stacks.aws import buckets, inventory, names, reachability
+from muster.stacks.aws.preflight import more_groups
+from muster.stacks.aws.session import Session, where
+from muster.stacks.backend import Blueprint, Deviation, Identity, WantedMachine
+from muster.stacks.drift import bucket_gone, machine_deviations, route_gone, rule_deviations
+from muster.stacks.resources import ANYWHERE
+
+_INSIDE = "the cluster"
+
+
+def deviations(session: Session, blueprint: Blueprint) -> Iterator[Deviation]:
+    cluster, ec2 = blueprint.cluster, session.ec2
+    wanted = {resource.type: resource.attributes for resource in blueprint.resources}
+    own_groups = ec2.describe_security_groups(Filters=where({"group-name": names.shared_name(cluster)}))
+    instances = {cluster.machines.get(at): found for at, found in inventory.instances_of(session, cluster).items()}
+    pages = ec2.get_paginator("describe_volumes").paginate(Filters=where({f"tag:{names.LINEAGE_TAG}": cluster.lineage}))
+    sizes = {volume["VolumeId"]: volume["Size"] for page in pages for volume in page["Volumes"]}
+    for machine in (machine for machine in blueprint.machines if machine.key in instances):
+        instance = instances[machine.key]
+        yield from machine_deviations(
+            machine,
+            instance_type=instance["InstanceType"],
+            disk_size=max((sizes.get(d["Ebs"]["VolumeId"], 0) for d in instance["BlockDeviceMappings"]), default=0),
+            labels=(names.machine_tags(cluster, machine), {t["Key"]: t["Value"] for t in instance.get("Tags", ())}),
+            groups=(
+                _groups_of(machine, own_groups) | {*more_groups(machine.shape, cluster.site.pins)},
+                {group["GroupId"] for group in instance["SecurityGroups"]},
+            ),
+        )
+    if "firewall" in wanted:
+        live = {rule for group in own_groups["SecurityGroups"] for rule in _rules(group)}
+        yield from rule_deviations(_wanted_rules(wanted["firewall"]), live)
+    yield from _route(session, cluster)
+    for name in blueprint.buckets:
+        if buckets.exists(session, name) is False:
+            yield bucket_gone(blueprint, name)
+
+
+def _groups_of(machine: WantedMachine, own: Any) -> set[str]:
+    return set(machine.shape.attributes.get("security_groups") or (g["GroupId"] for g in own["SecurityGroups"]))
+
+
+def _wanted_rules(firewall: Mapping[str, Any]) -> set[str]:
+    ssh = (f"tcp 22 from {block}" for block in firewall["ssh_from"])
+    ports = (f"tcp {ports} from {ANYWHERE}" for ports in firewall["ports"])
+    return {f"all from {_INSIDE}", f"all to {ANYWHERE}", *ssh, *ports, *firewall.get("rules", ())}
+
+
+def _rules(group: Any) -> Iterator[str]:
+    for direction, key in (("from", "IpPermissions"), ("to", "IpPermissionsEgress")):
+        for rule in group.get(key, ()):
+            ports = "-".join(dict.fromkeys(str(rule.get(end)) for end in ("FromPort", "ToPort")))
+            what = "all" if rule["IpProtocol"] == "-1" else f"{rule['IpProtocol']} {ports}"
+            peers = [
+                *(item["CidrIp"] for item in rule.get("IpRanges", ())),
+                *(item["CidrIpv6"] for item in rule.get("Ipv6Ranges", ())),
+                *(item["PrefixListId"] for item in rule.get("PrefixListIds", ())),
+                *(item["GroupId"].replace(group["GroupId"], _INSIDE) for item in rule.get("UserIdGroupPairs", ())),
+            ]
+            yield from (f"{what} {direction} {peer}" for peer in peers)
+
+
+def _route(session: Session, cluster: Identity) -> Iterator[Deviation]:
+    if cluster.network.use_internal_ips:
+        return
+    ec2, pins = session.ec2, cluster.site.pins
+    scope = {"subnet-id": pins["subnet"]} if "subnet" in pins else {f"tag:{names.LINEAGE_TAG}": cluster.lineage}
+    for subnet in ec2.describe_subnets(Filters=where({**scope}))["Subnets"]:
+        pages = ec2.get_paginator("describe_route_tables").paginate(Filters=where({"vpc-id": subnet["VpcId"]}))
+        tables = [table for page in pages for table in page["RouteTables"]]
+        if problem := reachability.route_problem(subnet["SubnetId"], tables, None, cluster.network.ssh_from):
+            yield route_gone(f"{subnet['SubnetId']}: {problem.partition('. ')[0]}", is_ours=cluster.network.create)

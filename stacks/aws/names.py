@@ -1,0 +1,19 @@
+"""Names and tags. All carry the lineage, so that a namesake in the same account is never touched."""
+
+from muster.stacks.backend import Identity, WantedMachine
+
+LINEAGE_TAG, CLUSTER_TAG, MACHINE_TAG = "muster:lineage", "muster:cluster", "muster:machine"
+
+
+def shared_name(cluster: Identity) -> str:
+    """For the key pair, the groups and the role. IAM allows 64 characters."""
+    return f"muster-{cluster.name[:40]}-{cluster.lineage}"
+
+
+def tags(cluster: Identity) -> dict[str, str]:
+    return {"Name": shared_name(cluster), LINEAGE_TAG: cluster.lineage, CLUSTER_TAG: cluster.name}
+
+
+def machine_tags(cluster: Identity, machine: WantedMachine) -> dict[str, str]:
+    own = {"Name": f"{cluster.name}-{machine.key}", MACHINE_TAG: machine.key}
+    return {**machine.shape.attributes.get("labels", {}), **tags(cluster), **own}

@@ -1,0 +1,183 @@
+"""The Pulumi program of an AWS cluster."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+import pulumi
+import pulumi_aws as aws
+
+from muster.stacks.aws import buckets, names
+from muster.stacks.aws.images import image_pin
+from muster.stacks.aws.preflight import more_groups
+from muster.stacks.aws.shapes import RESTARTING
+from muster.stacks.backend import Blueprint, WantedMachine
+from muster.stacks.resources import ANYWHERE, NETWORK_RANGE, OWN_ROLE, SUBNET_RANGE, opening_from
+
+# The SDK loads each module at its first use, which two clusters' threads must not do at once.
+_LOADED = (aws.ec2.Instance, aws.ec2transitgateway.InstanceState, aws.iam.Role, aws.s3.Bucket)
+# EC2 reports a lack of capacity as HTTP 500, which the provider would retry 25 times, for most of an hour.
+# muster tells throttling from capacity, and does its own retrying.
+_PROVIDER_RETRIES = 3
+_EC2_MAY_ASSUME = {
+    "Version": "2012-10-17",
+    "Statement": [{"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"}],
+}
+
+
+class ClusterProgram:
+    def __init__(self, blueprint: Blueprint, partition: str, new_buckets: Collection[str]) -> None:
+        self._blueprint, self._partition, self._new_buckets = blueprint, partition, new_buckets
+        self._cluster, self._pins = blueprint.cluster, blueprint.cluster.site.pins
+        self._name, self._tags = names.shared_name(blueprint.cluster), names.tags(blueprint.cluster)
+        self._wanted = {resource.type: resource.attributes for resource in blueprint.resources}
+
+    def __call__(self) -> None:
+        if not (self._blueprint.machines or self._blueprint.resources):
+            return
+        self._provider = aws.Provider("aws", region=self._cluster.site.region, max_retries=_PROVIDER_RETRIES)
+        vpc, subnet = self._network() if "network" in self._wanted else (self._pins["vpc"], self._pins["subnet"])
+        key = aws.ec2.KeyPair("key", key_name=self._name, public_key=self._blueprint.public_key, **self._own())
+        shared: dict[str, Any] = {"subnet_id": subnet, "key_name": key.key_name}
+        if strategy := self._pins.get("placement_group"):
+            shared["placement_group"] = aws.ec2.PlacementGroup(
+                "placement", name=self._name, strategy=strategy, **self._own()
+            ).name
+        groups = [self._firewall(vpc)] if "firewall" in self._wanted else []
+        profile = self._role() if "role" in self._wanted else None
+        instances = [self._machine(machine, shared, groups, profile) for machine in self._blueprint.machines]
+        for resource in self._blueprint.resources:
+            name = resource.attributes.get("name", "")
+            if resource.type == "bucket" and name in self._new_buckets:
+                # After the machines, so that a try in a region without capacity leaves no bucket there.
+                aws.s3.Bucket(resource.name, bucket=name, **self._own(retain_on_delete=True, depends_on=instances))
+
+    def _options(self, **options: Any) -> pulumi.ResourceOptions:
+        return pulumi.ResourceOptions(provider=self._provider, delete_before_replace=True, **options)
+
+    def _own(self, **options: Any) -> dict[str, Any]:
+        return {"tags": self._tags, "opts": self._options(**options)}
+
+    def _network(self) -> tuple[pulumi.Input[str], pulumi.Input[str]]:
+        vpc = aws.ec2.Vpc("network", cidr_block=NETWORK_RANGE, enable_dns_hostnames=True, **self._own())
+        gateway = aws.ec2.InternetGateway("network/gateway", vpc_id=vpc.id, **self._own())
+        routes: Any = [{"cidr_block": ANYWHERE, "gateway_id": gateway.id}]
+        table = aws.ec2.RouteTable("network/routes", vpc_id=vpc.id, routes=routes, **self._own())
+        zone = self._cluster.site.zone
+        subnet = aws.ec2.Subnet(
+            "network/subnet", vpc_id=vpc.id, cidr_block=SUBNET_RANGE, availability_zone=zone, **self._own()
+        )
+        link = aws.ec2.RouteTableAssociation(
+            "network/link", subnet_id=subnet.id, route_table_id=table.id, opts=self._options()
+        )
+        # Through the link, so that machines go before the gateway does.
+        return vpc.id, link.id.apply(lambda _: subnet.id)
+
+    def _firewall(self, vpc: pulumi.Input[str]) -> pulumi.Output[str]:
+        wanted = self._wanted["firewall"]
+        everything = {"protocol": "-1", "from_port": 0, "to_port": 0}
+        sources = {
+            "cidr_blocks": [block for block in wanted["ssh_from"] if ":" not in block],
+            "ipv6_cidr_blocks": [block for block in wanted["ssh_from"] if ":" in block],
+        }
+        ingress: Any = [{**everything, "self": True}, {"protocol": "tcp", "from_port": 22, "to_port": 22, **sources}]
+        for ports in wanted["ports"]:
+            first, _, last = ports.partition("-")
+            if ports != "22" or ANYWHERE not in wanted["ssh_from"]:  # EC2 refuses a rule twice
+                ingress.append(
+                    {
+                        "protocol": "tcp",
+                        "from_port": int(first),
+                        "to_port": int(last or first),
+                        "cidr_blocks": [ANYWHERE],
+                    }
+                )
+        made = {f"tcp 22 from {block}" for block in wanted["ssh_from"]}
+        for rule in (opening_from(rule) for rule in wanted.get("rules", ()) if rule not in made):
+            key = (
+                "ipv6_cidr_blocks" if ":" in rule.source else "cidr_blocks" if "/" in rule.source else "security_groups"
+            )
+            ingress.append(
+                {"protocol": rule.protocol, "from_port": rule.first, "to_port": rule.last, key: [rule.source]}
+            )
+        egress: Any = [{**everything, "cidr_blocks": [ANYWHERE]}]
+        return aws.ec2.SecurityGroup(
+            "firewall",
+            name=self._name,
+            description="muster cluster",
+            vpc_id=vpc,
+            ingress=ingress,
+            egress=egress,
+            **self._own(),
+        ).id
+
+    def _role(self) -> pulumi.Output[str]:
+        role = aws.iam.Role(
+            "role",
+            name=self._name,
+            assume_role_policy=json.dumps(_EC2_MAY_ASSUME),
+            force_detach_policies=True,  # Systems Manager attaches its own, with which a role cannot be deleted
+            **self._own(),
+        )
+        document = buckets.policy(self._partition, **self._wanted["role"])
+        policy = aws.iam.RolePolicy(
+            "role/policy", name="buckets", role=role.name, policy=document, opts=self._options()
+        )
+        return aws.iam.InstanceProfile(
+            "role/profile", name=self._name, role=role.name, **self._own(depends_on=[policy])
+        ).name
+
+    def _machine(
+        self, machine: WantedMachine, shared: dict[str, Any], groups: list[Any], own_profile: Any
+    ) -> pulumi.Resource:
+        fields = machine.shape.fields
+        tags = names.machine_tags(self._cluster, machine)
+        extras = shared | {name: fields[name] for name in ("ebs_optimized", "placement_group") if name in fields}
+        if "user_data" in fields:  # which runs only at the first boot
+            extras |= {"user_data": fields["user_data"], "user_data_replace_on_change": True}
+        if fields.get("use_spot"):
+            request = {"spot_instance_type": "one-time", "instance_interruption_behavior": "terminate"}
+            request |= {"max_price": fields["spot_max_price"]} if "spot_max_price" in fields else {}
+            extras["instance_market_options"] = {"market_type": "spot", "spot_options": request}
+        else:  # spelt out even when open: the provider takes a missing block for no change
+            target = {"capacity_reservation_target": {"capacity_reservation_id": fields.get("reservation")}}
+            anywhere = {"capacity_reservation_preference": "open"}
+            extras["capacity_reservation_specification"] = target if "reservation" in fields else anywhere
+        # A stopped instance has no public address, which the provider takes for a reason to replace it.
+        ignored = ["associatePublicIpAddress"]
+        if machine.live_shape and machine.live_shape.attributes.get("labels") == fields.get("labels"):
+            ignored += ["tags", "rootBlockDevice.tags"]  # many accounts add tags of their own
+        if machine.live_shape and machine.live_shape.attributes["disk_size"] == fields["disk_size"]:
+            ignored += ["rootBlockDevice.volumeSize"]  # someone may have grown it, and it cannot shrink
+        profile = fields.get("instance_profile")
+        instance = aws.ec2.Instance(
+            machine.key,
+            ami=self._pins[image_pin(machine.shape)],
+            instance_type=machine.shape.instance_type,
+            vpc_security_group_ids=[
+                *(fields.get("security_groups") or groups),
+                *more_groups(machine.shape, self._pins),
+            ],
+            iam_instance_profile=own_profile if profile == OWN_ROLE else profile,
+            associate_public_ip_address=not self._cluster.network.use_internal_ips,
+            root_block_device={
+                "volume_type": fields.get("disk_type", "gp3"),
+                "volume_size": fields["disk_size"],
+                "iops": fields.get("disk_iops"),
+                "throughput": fields.get("disk_throughput"),
+                "encrypted": True,
+                "delete_on_termination": True,
+                "tags": tags,
+            },
+            metadata_options={"http_tokens": "required", "http_endpoint": "enabled", "http_put_response_hop_limit": 2},
+            tags=tags,
+            opts=self._options(ignore_changes=ignored),
+            **extras,
+        )
+        if "stopped" in (machine.power, machine.live_power):
+            # The provider starts an instance after changing one of these. A new name makes this act again.
+            name = "/".join([machine.key, "power", *(fields.get(field, "") for field in RESTARTING)])
+            aws.ec2transitgateway.InstanceState(
+                name, instance_id=instance.id, state=machine.power, opts=self._options()
+            )
+        return instance

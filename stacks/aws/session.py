@@ -1,0 +1,136 @@
+"""boto3 clients for one region. This is where boto3's errors enter."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import boto3
+import boto3.exceptions
+import botocore.exceptions
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
+
+from muster.schemas.diagnostics import Diagnostic, error, failure, warning
+from muster.stacks.aws.errors import DENIED, classify
+from muster.stacks.backend import NoAccess
+
+if TYPE_CHECKING:
+    from mypy_boto3_ec2 import EC2Client
+    from mypy_boto3_ec2.type_defs import FilterTypeDef, TagTypeDef
+    from mypy_boto3_iam import IAMClient
+    from mypy_boto3_s3 import S3Client
+    from mypy_boto3_service_quotas import ServiceQuotasClient
+
+_CONFIG = Config(retries={"mode": "standard", "max_attempts": 8}, connect_timeout=10, read_timeout=60)
+_CREDENTIALS_FIX = "Sign in as you would for the aws command (AWS_PROFILE, or a role), or rehearse with --cloud local."
+_BAD_CREDENTIALS = (
+    *("InvalidClientTokenId", "AuthFailure", "SignatureDoesNotMatch", "UnrecognizedClientException"),
+    *("ExpiredToken", "ExpiredTokenException", "RequestExpired"),  # the last is EC2's word for an expired session
+)
+_creating = threading.Lock()  # boto3 cannot make clients from two threads at once
+
+
+class Session:
+    def __init__(self, region: str) -> None:
+        self.region = region
+        self.images: dict[str, Any] = {}  # by query, so that each is asked once
+        with translated():
+            self._boto = boto3.Session(region_name=region)
+
+    @property
+    def has_credentials(self) -> bool:
+        with translated():
+            return self._boto.get_credentials() is not None
+
+    @cached_property
+    def caller(self) -> str:
+        """The ARN of whoever is signed in."""
+        with _creating:
+            sts = self._boto.client("sts", config=_CONFIG)
+        with translated():
+            return sts.get_caller_identity()["Arn"]
+
+    @property
+    def account(self) -> str:
+        return self.caller.split(":")[4]
+
+    @property
+    def partition(self) -> str:
+        return self.caller.split(":")[1]
+
+    @cached_property
+    def ec2(self) -> "EC2Client":
+        with _creating:
+            return self._boto.client("ec2", config=_CONFIG)
+
+    @cached_property
+    def iam(self) -> "IAMClient":
+        with _creating:
+            return self._boto.client("iam", config=_CONFIG)
+
+    @cached_property
+    def s3(self) -> "S3Client":
+        with _creating:
+            return self._boto.client("s3", config=_CONFIG)
+
+    @cached_property
+    def quotas(self) -> "ServiceQuotasClient":
+        with _creating:
+            return self._boto.client("service-quotas", config=_CONFIG)
+
+
+def where(conditions: dict[str, str | list[str]]) -> list["FilterTypeDef"]:
+    return [
+        {"Name": name, "Values": [value] if isinstance(value, str) else value} for name, value in conditions.items()
+    ]
+
+
+def tag(tags: "list[TagTypeDef] | None", key: str) -> str | None:
+    return next((item["Value"] for item in tags or () if item["Key"] == key), None)
+
+
+def code_of(problem: botocore.exceptions.ClientError) -> str:
+    return problem.response.get("Error", {}).get("Code", "")
+
+
+@contextlib.contextmanager
+def translated() -> Iterator[None]:
+    try:
+        yield
+    except botocore.exceptions.ClientError as problem:
+        if code_of(problem) in _BAD_CREDENTIALS:
+            raise NoAccess(error("AWS refused the credentials", str(problem), _CREDENTIALS_FIX)) from None
+        raise classify(str(problem)) from None
+    except (botocore.exceptions.ConnectionError, botocore.exceptions.HTTPClientError) as problem:
+        raise NoAccess(error("Cannot reach AWS", str(problem), "Check the network and the region's name.")) from None
+    except ResponseParserError:
+        detail, fix = "The reply was cut short, or is a proxy's page.", "Check the network, and run the command again."
+        raise NoAccess(error("Cannot reach AWS", detail, fix)) from None
+    except botocore.exceptions.ParamValidationError as problem:
+        raise failure("AWS would refuse this", str(problem), "Check the names and ids in the spec.") from None
+    except botocore.exceptions.BotoCoreError as problem:  # the rest are about profiles, tokens and keys
+        raise NoAccess(error("No AWS credentials", f"{problem}.", _CREDENTIALS_FIX)) from None
+    except boto3.exceptions.Boto3Error as problem:
+        raise classify(str(problem)) from None
+
+
+@contextlib.contextmanager
+def ignoring(*codes: str) -> Iterator[None]:
+    try:
+        yield
+    except botocore.exceptions.ClientError as problem:
+        if code_of(problem) not in codes:
+            raise
+
+
+@contextlib.contextmanager
+def if_allowed(check: str, warn: Callable[[Diagnostic], None]) -> Iterator[None]:
+    """A check that the caller may not make is a warning."""
+    try:
+        yield
+    except botocore.exceptions.ClientError as problem:
+        if code_of(problem) not in DENIED:
+            raise
+        warn(warning("Not checked", f"muster may not call {problem.operation_name}, so it did not check {check}."))

@@ -1,0 +1,77 @@
+"""An EC2 machine's fields, its price, and what changing each does."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from muster.schemas.spec import Resources
+from muster.stacks.cloud import HOURS_A_MONTH, Effect, Shape, differences
+from muster.stacks.offers import Offer
+from muster.stacks.priced import DEFAULT_DISK_GB, wants_ml_image
+
+GPU_IMAGE, PLAIN_IMAGE = "default (GPU drivers)", "default (Ubuntu)"
+_TIERS = {"low": (3000, 125), "medium": (3000, 125), "high": (7000, 500), "ultra": (16000, 1000), "best": (16000, 1000)}
+_NO_NVIDIA_DRIVER = ("Inferentia", "Trainium", "Radeon", "Gaudi")
+RESTARTING = ("instance_type", "reservation")
+_REPLACING = ("image", "architecture", "use_spot", "spot_max_price", "user_data", "ebs_optimized", "placement_group")
+DOLLARS_A_GB_MONTH = {"gp3": 0.08, "gp2": 0.1, "io1": 0.125, "io2": 0.125, "standard": 0.05}
+
+
+def architecture(instance_type: str) -> str:
+    """Graviton families have a g after their generation. Preflight asks EC2 to confirm it."""
+    return "arm64" if re.match(r"a1\.|[a-z]+[0-9]+g|[a-z0-9]+-gb", instance_type) else "x86_64"
+
+
+def make_shape(offer: Offer, wanted: Resources, access: Mapping[str, Any], current: Shape | None) -> Shape:
+    """Where the spec is silent, an existing machine keeps what it has: no new default may replace it."""
+    kept = current.attributes if current else {}
+    accelerators = {name: max(1, round(count)) for name, count in offer.machine.accelerators.items()}
+    is_gpu = bool(accelerators) or bool(not offer.machine.cpus and re.match(r"[gp]r?[0-9]", offer.machine.name))
+    needs_driver = is_gpu and not "".join(accelerators).startswith(_NO_NVIDIA_DRIVER)
+    default_image = GPU_IMAGE if needs_driver or wants_ml_image(wanted, current, GPU_IMAGE) else PLAIN_IMAGE
+    size = wanted.disk_size or kept.get("disk_size", DEFAULT_DISK_GB)
+    iops, throughput, monthly = _disk(wanted, size)
+    attributes = {
+        "architecture": architecture(offer.machine.name),
+        "image": wanted.images.get(offer.region) or wanted.images.get("*") or default_image,
+        "disk_size": size,
+        "disk_type": wanted.disk_type != "gp3" and wanted.disk_type,
+        "disk_iops": iops,
+        "disk_throughput": throughput,
+        "use_spot": wanted.use_spot,
+        "reservation": wanted.reservation,
+        "labels": wanted.labels,
+        "spot_max_price": wanted.use_spot and wanted.spot_max_price,
+        "user_data": wanted.user_data,
+        "ebs_optimized": wanted.ebs_optimized,
+        "placement_group": wanted.placement_group,
+        "more_groups": list(wanted.security_groups),
+        **access,
+    }
+    disk = monthly / HOURS_A_MONTH
+    cost = None if offer.price is None else round(offer.price + disk, 4)
+    attributes = {name: value for name, value in attributes.items() if value}
+    return Shape(offer.machine.name, accelerators, attributes, hourly_cost=cost, stopped_hourly_cost=round(disk, 4))
+
+
+def _disk(wanted: Resources, size: int) -> tuple[int | None, int | None, float]:
+    """Its IOPS and its throughput, where its type lets them be set, and what it costs in a month."""
+    space = DOLLARS_A_GB_MONTH.get(wanted.disk_type or "gp3", 0) * size
+    if wanted.disk_type not in (None, "gp3"):
+        return wanted.disk_iops, None, space + 0.065 * (wanted.disk_iops or 0)
+    iops, throughput = _TIERS[wanted.disk_tier or "medium"]
+    iops = wanted.disk_iops or max(3000, min(iops, 500 * size))  # gp3's limits
+    throughput = wanted.disk_throughput or min(throughput, iops // 4)
+    return iops, throughput, space + 0.005 * max(0, iops - 3000) + 0.04 * max(0, throughput - 125)
+
+
+def effects(before: Shape, after: Shape) -> dict[str, Effect]:
+    def effect(name: str) -> Effect:
+        if name in _REPLACING or (name == "disk_size" and after.attributes[name] < before.attributes[name]):
+            return "replace"
+        if name in RESTARTING:  # which take a stop, and a spot machine has none
+            return "replace" if after.attributes.get("use_spot") else "restart"
+        return "update"
+
+    # The accelerators follow from the type, and a newer catalog may spell them differently.
+    return {name: effect(name) for name in differences(before, after) if name != "accelerators"}

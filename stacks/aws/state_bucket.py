@@ -1,0 +1,141 @@
+"""State in S3. A version is an ETag."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+import boto3
+import botocore.exceptions
+import urllib3.exceptions
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
+
+from muster.schemas.diagnostics import failure
+from muster.stacks.aws.errors import DENIED
+from muster.stacks.aws.session import code_of, ignoring
+from muster.stacks.state_bucket import (
+    ABSENT,
+    Found,
+    StateBucket,
+    Unanswered,
+    WrongVersion,
+    denied,
+    no_such_bucket,
+    not_the_service,
+    refused,
+)
+
+_CONFIG = Config(retries={"total_max_attempts": 1}, connect_timeout=10, read_timeout=30, max_pool_connections=32)
+_PASSING = ("RequestTimeout", "BadDigest", "IncompleteBody")
+_NO_ANSWER = (
+    botocore.exceptions.ConnectionError,
+    botocore.exceptions.HTTPClientError,
+    botocore.exceptions.IncompleteReadError,
+    botocore.exceptions.FlexibleChecksumError,
+    urllib3.exceptions.HTTPError,  # botocore lets a TLS error in mid-body through
+)
+
+
+def open_bucket(name: str) -> StateBucket:
+    return S3Bucket(name)
+
+
+def pulumi_environment() -> dict[str, str]:
+    return {}
+
+
+class S3Bucket:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        with self._translated(""):
+            try:
+                self._s3 = boto3.Session().client("s3", config=_CONFIG)  # it follows a bucket to its region
+            except ValueError as problem:
+                raise refused(f"s3://{name}", problem) from None
+
+    def get(self, key: str) -> Found:
+        with self._translated(key), ignoring("NoSuchKey"):
+            reply = self._s3.get_object(Bucket=self._name, Key=key)
+            return Found(reply["Body"].read(), reply["ETag"])
+        return Found(None, ABSENT)
+
+    def put(self, key: str, content: bytes, version: str | None) -> str:
+        with self._translated(key):
+            return self._s3.put_object(Bucket=self._name, Key=key, Body=content, **_condition(version))["ETag"]
+
+    def delete(self, key: str, version: str | None) -> None:
+        with self._translated(key):
+            self._s3.delete_object(Bucket=self._name, Key=key, **_condition(version))
+
+    def age(self, key: str) -> float:
+        with self._translated(key), ignoring("404", "NoSuchKey"):
+            reply = self._s3.head_object(Bucket=self._name, Key=key)
+            # A proxy may repeat the header, and the copies are then joined with commas.
+            date = reply["ResponseMetadata"]["HTTPHeaders"]["date"].partition("GMT")[0]
+            return (parsedate_to_datetime(f"{date}GMT") - reply["LastModified"]).total_seconds() - 1  # both are rounded
+        return 0.0
+
+    def keys(self, prefix: str, *, deep: bool) -> list[str]:
+        depth: dict[str, Any] = {} if deep else {"Delimiter": "/"}
+        found = []
+        with self._translated(prefix):
+            for page in self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=prefix, **depth):
+                if "IsTruncated" not in page:  # any XML would pass for an empty list
+                    raise not_the_service(f"s3://{self._name}/{prefix}")
+                found += [item["Key"] for item in page.get("Contents", ())]
+                found += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
+        return found
+
+    def pulumi_url(self, prefix: str) -> str:
+        """Pulumi follows no redirect, so it is told the region."""
+        options = {"region": self._region()}
+        endpoint = self._s3.meta.endpoint_url
+        if re.fullmatch(r".*\.(amazonaws\.com(\.cn)?|api\.aws)|[\d.]+", urlsplit(endpoint).hostname or ""):
+            options["awssdk"] = "v2"  # which finds credentials and endpoints as boto3 does
+        else:  # boto3 puts the bucket in the path there, and Pulumi would put it in the host's name
+            options |= {"endpoint": endpoint, "s3ForcePathStyle": "true"}
+        return f"s3://{self._name}/{quote(prefix)}?{urlencode(options)}"
+
+    def _region(self) -> str:
+        with self._translated(""):
+            try:
+                headers = self._s3.head_bucket(Bucket=self._name)["ResponseMetadata"]["HTTPHeaders"]
+            except botocore.exceptions.ClientError as problem:
+                if code_of(problem) not in DENIED:
+                    raise
+                headers = problem.response["ResponseMetadata"]["HTTPHeaders"]  # as when rights end at a prefix
+        return headers.get("x-amz-bucket-region") or self._s3.meta.region_name.replace("aws-global", "us-east-1")
+
+    @contextlib.contextmanager
+    def _translated(self, key: str) -> Iterator[None]:
+        url = f"s3://{self._name}/{key}"
+        try:
+            yield
+        except botocore.exceptions.ClientError as problem:
+            code, status = code_of(problem), problem.response["ResponseMetadata"]["HTTPStatusCode"]
+            if status == 412 or code == "NoSuchKey":  # the second is S3's answer to If-Match on nothing
+                raise WrongVersion(key) from None
+            if code == "NoSuchBucket":
+                raise no_such_bucket(f"s3://{self._name}") from None
+            # A bare 404 is a reply that was cut short before it said what is missing.
+            if code in (*_PASSING, "404") or status in (408, 409, 429, 500, 502, 503, 504):
+                raise Unanswered(url, problem) from None
+            raise (denied(url, str(problem)) if status == 403 else refused(url, problem)) from None
+        except _NO_ANSWER as problem:
+            raise Unanswered(url, problem) from None
+        except (KeyError, ResponseParserError):
+            raise not_the_service(url) from None
+        except botocore.exceptions.ParamValidationError as problem:
+            raise refused(url, problem) from None
+        except botocore.exceptions.BotoCoreError as problem:  # the rest are about profiles, tokens and keys
+            fix = "Sign in as you would for the aws command (AWS_PROFILE, or a role)."
+            raise failure("No AWS credentials", f"The state is in s3://{self._name}. {problem}.", fix) from None
+
+
+def _condition(version: str | None) -> dict[str, Any]:
+    if version is None:
+        return {}
+    return {"IfNoneMatch": "*"} if version == ABSENT else {"IfMatch": version}

@@ -1,0 +1,44 @@
+"""The deviations that all public clouds can show, in the same words."""
+
+from collections.abc import Iterator, Mapping
+
+from muster.schemas.diagnostics import listed
+from muster.stacks.backend import Blueprint, Deviation, WantedMachine
+
+
+def machine_deviations(
+    machine: WantedMachine,
+    *,
+    instance_type: str,
+    disk_size: int,
+    labels: tuple[Mapping[str, str], Mapping[str, str]],
+    groups: tuple[set[str], set[str]],
+) -> Iterator[Deviation]:
+    """Each pair is what is wanted, and what is there. Labels that others add are theirs to keep."""
+    key, shape = machine.key, machine.shape
+    if instance_type != shape.instance_type:
+        yield Deviation(key, "resized", shape.instance_type, instance_type, instance_type)
+    if disk_size > (wanted := shape.attributes.get("disk_size", disk_size)):
+        advice = f"A disk cannot shrink, so set disk_size to {disk_size}."
+        yield Deviation(key, "resized", f"a disk of {wanted} GB", f"a disk of {disk_size} GB", advice=advice)
+    if wrong := [name for name, value in labels[0].items() if labels[1].get(name) != value]:
+        expected, actual = (listed(f"{n}={side[n]}" if n in side else f"no {n}" for n in wrong) for side in labels)
+        yield Deviation(key, "retagged", expected, actual)
+    if groups[0] != groups[1]:
+        yield Deviation(key, "regrouped", listed(sorted(groups[0])), listed(sorted(groups[1])) or "none")
+
+
+def rule_deviations(wanted: set[str], live: set[str]) -> Iterator[Deviation]:
+    yield from (Deviation("firewall", "rule_added", "no such rule", rule) for rule in sorted(live - wanted))
+    yield from (Deviation("firewall", "rule_removed", rule, "no such rule") for rule in sorted(wanted - live))
+
+
+def route_gone(actual: str, *, is_ours: bool) -> Deviation:
+    advice = "" if is_ours else "muster did not make that route, so put it back by hand."
+    return Deviation("network", "route_gone", "a route to the internet", actual, advice=advice)
+
+
+def bucket_gone(blueprint: Blueprint, name: str) -> Deviation:
+    is_managed = any(resource.name == f"bucket[{name}]" for resource in blueprint.resources)
+    advice = "" if is_managed else "muster did not make it, so restore it or change the spec."
+    return Deviation(f"bucket[{name}]", "bucket_gone", "a bucket", "there is none", name, advice=advice)

@@ -1,0 +1,10 @@
+"""GCP's heavy half. It loads without the `gcp` extra, so that it can say how to install it."""
+
+from muster.stacks.backend import Backend, require_extra
+
+
+def open_backend() -> Backend:
+    require_extra("gcp", "pulumi_gcp", "requests", "google", "google.auth")
+    from muster.stacks.gcp.compute_backend import GcpBackend
+
+    return GcpBackend()

@@ -1,0 +1,92 @@
+"""The Backend protocol over Compute Engine and the TPU API: it ties the other modules here together."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+from muster.schemas.diagnostics import Diagnostic, note
+from muster.stacks.backend import (
+    Blueprint,
+    CloudError,
+    Deviation,
+    Identity,
+    LiveMachine,
+    NoAccess,
+    Program,
+    problems_observing,
+)
+from muster.stacks.cloud import Resource, Site
+from muster.stacks.gcp import buckets, drift, errors, inventory, power, removal
+from muster.stacks.gcp.preflight import Preflight
+from muster.stacks.gcp.session import Session
+
+
+class GcpBackend:
+    """A cluster's project is pinned, so whichever one the caller has set, it is looked for in its own."""
+
+    ssh_patience = 600.0
+
+    def __init__(self) -> None:
+        self._session = Session()
+
+    def prepare(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
+        cluster = blueprint.cluster
+        project = cluster.site.pins.get("project") or cluster.network.project or self._session.default_project
+        return Preflight(self._session, project, blueprint, warn).sites()
+
+    def program(self, blueprint: Blueprint) -> Program:
+        from muster.stacks.gcp.program import ClusterProgram
+
+        return Program(ClusterProgram(blueprint, buckets.to_make(self._session, blueprint)))
+
+    def complete(self, blueprint: Blueprint, discarded: Sequence[Resource]) -> bool:
+        session, cluster = self._session, blueprint.cluster
+        ids = {machine.key: machine.id for machine in self.observe(cluster)}
+        turning = (m for m in blueprint.machines if m.key in ids and m.power != (m.live_power or "running"))
+        power.set_power(session, {ids[machine.key]: machine.power for machine in turning})
+        if "firewall" in blueprint.repairs:
+            removal.delete_added_rules(session, cluster)
+        for resource in discarded:
+            buckets.delete_if_made(session, resource.attributes["name"], cluster.lineage)
+        return False  # the program does not name power, so the checkpoint is as good as it was
+
+    def classify(self, message: str) -> CloudError:
+        return errors.classify(message)
+
+    def observe(self, cluster: Identity) -> list[LiveMachine]:
+        return inventory.live_machines(self._session, cluster)
+
+    def inspect(self, blueprint: Blueprint) -> list[Deviation]:
+        return list(drift.deviations(self._session, blueprint))
+
+    def halted_themselves(self, cluster: Identity) -> bool:
+        """Compute Engine does not say who stopped a machine."""
+        return True
+
+    def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
+        removal.delete_machines(self._session, machines)
+
+    def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
+        removal.sweep(self._session, cluster, recorded)
+
+    def obstacles(self, cluster: Identity) -> list[str]:
+        return inventory.network_holders(self._session, cluster)
+
+    def console(self, cluster: Identity, machine_id: str) -> str:
+        if inventory.service_of(machine_id) == "tpu":
+            return ""
+        return str(self._session.call("GET", "compute", f"{machine_id}/serialPort").get("contents", ""))
+
+    def upload(self, cluster: Identity, files: Mapping[str, str]) -> None:
+        buckets.upload(self._session, files)
+
+    def bucket_place(self, cluster: Identity, bucket: str) -> str:
+        return "gs"
+
+    def diagnose(self, known: Sequence[Identity]) -> Iterator[Diagnostic]:
+        try:
+            project = known[0].site.pins["project"] if known else self._session.default_project
+        except NoAccess as problem:
+            yield note("GCP", f"{problem.diagnostics[0].summary}, which only applying to GCP needs.")
+            return
+        self._session.call("GET", "compute", f"projects/{project}")
+        yield note("GCP", f"Signed in to the project {project}.")
+        yield from problems_observing(self, known)

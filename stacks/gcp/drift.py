@@ -1,0 +1,42 @@
+"""How a cluster's machines, firewall, route and buckets differ from what muster made."""
+
+from collections.abc import Iterator
+
+from muster.stacks.backend import Blueprint, Deviation
+from muster.stacks.drift import bucket_gone, machine_deviations, route_gone, rule_deviations
+from muster.stacks.gcp import buckets, firewall, inventory, names
+from muster.stacks.gcp.network_check import NetworkCheck
+from muster.stacks.gcp.session import Json, Session
+
+
+def deviations(session: Session, blueprint: Blueprint) -> Iterator[Deviation]:
+    cluster, tag = blueprint.cluster, names.shared_name(blueprint.cluster)
+    found = {cluster.machines.get(at): machine for at, machine in inventory.machines_of(session, cluster).items()}
+    for machine in (machine for machine in blueprint.machines if machine.key in found):
+        live, wanted = found[machine.key], machine.shape.attributes
+        tags = live.get("tags", ())
+        yield from machine_deviations(
+            machine,
+            instance_type=names.last(live.get("machineType", machine.shape.instance_type)),
+            disk_size=int(live.get("disks", [{}])[0].get("diskSizeGb", 0)),
+            labels=(wanted.get("labels", {}) | names.labels(cluster), live.get("labels", {})),
+            groups=(
+                {tag, *wanted.get("network_tags", ())},
+                {*(tags.get("items", ()) if "machineType" in live else tags)},
+            ),
+        )
+    for resource in (resource for resource in blueprint.resources if resource.type == "firewall"):
+        expected = {_described(rule, tag) for rule in firewall.rules(resource.attributes, tag).values()}
+        active = (rule for rule in inventory.own_rules(session, cluster) if not rule.get("disabled"))
+        yield from rule_deviations(expected, {_described(rule, tag) for rule in active})
+    check = NetworkCheck(session, cluster.site.pins["project"], cluster.site.region, cluster.network, lambda _: None)
+    if lack := check.missing_route(inventory.network_of(cluster)):
+        yield route_gone(lack, is_ours=False)  # even in a network that muster made, the route came from Google
+    yield from (bucket_gone(blueprint, name) for name in blueprint.buckets if buckets.may_grant(session, name) is None)
+
+
+def _described(rule: Json, tag: str) -> str:
+    verb, entries = ("allow", rule["allowed"]) if rule.get("allowed") else ("deny", rule["denied"])
+    what = "; ".join(" ".join([entry["IPProtocol"], *sorted(entry.get("ports", ()))]) for entry in entries)
+    sources = sorted([*rule.get("sourceRanges", ()), *rule.get("sourceTags", ())])
+    return f"{verb} {what} from {', '.join(sources).replace(tag, 'the cluster')} at {rule['priority']}"

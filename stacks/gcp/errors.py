@@ -1,0 +1,58 @@
+"""Google's errors, sorted by whether and where trying again can help."""
+
+import re
+
+from muster.schemas.diagnostics import error
+from muster.stacks.backend import CloudError, ErrorKind
+from muster.stacks.plugin_errors import GAVE_UP_WAITING, NO_ANSWER
+
+# The provider passes on messages, and seldom their codes. The first that matches decides.
+_KINDS: tuple[tuple[ErrorKind, str], ...] = (
+    ("busy", "is not supported while in state|unable to queue the operation|resourceNotReady|is not ready"),
+    ("busy", f"waiting for (Deleting|instance to delete).*{GAVE_UP_WAITING}"),
+    ("transient", "rateLimitExceeded|Rate Limit Exceeded|per minute|RATE_LIMIT_EXCEEDED|Operation rate exceeded"),
+    ("capacity", r"Quota .{0,80}PerZone"),
+    (
+        "quota",
+        r"QUOTA_EXCEEDED|quotaExceeded|Quota .{1,200}? (exceeded|exhausted)|violates constraint.*resourceLocations"
+        r"|You have reached \w+ limit",
+    ),
+    (
+        "capacity",
+        "RESOURCE_POOL_EXHAUSTED|does not have enough resources|is currently unavailable in|no more capacity"
+        "|Insufficient (reserved )?capacity|does not have available resources|STOCKOUT|IP_SPACE_EXHAUSTED"
+        "|failed to start due to preemption",
+    ),
+    (
+        "transient",
+        r"Error (408|429|5\d\d)|Error code (13|14),|backendError|internal[ _]?error|resourceInUseByAnotherResource"
+        "|is already being used by|concurrent policy changes|Service ?account.{1,120}(does not exist|not found)",
+    ),
+    # A call whose answer was lost is sent again, and hears that it is done already. What muster names holds the
+    # lineage, so it is no one else's: the next try clears it as a stray, or goes on with it.
+    ("transient", rf"{NO_ANSWER}|[ /]muster-\S+ already exists|you already own it|Error deleting.*Error 404"),
+)
+_WORDS = {
+    "busy": ("Still busy", "Nothing was deleted for it. Run the same command again."),
+    "transient": ("GCP is busy", "Run the same command again."),
+    "quota": ("Over quota", "Ask for more on the console's Quotas page, or allow other regions."),
+    "capacity": ("No capacity", "Allow other zones or machines, or keep trying with --retry-until-up."),
+}
+DISABLED = re.compile(r"has not been used in project|SERVICE_DISABLED|accessNotConfigured")
+
+
+def classify(text: str) -> CloudError:
+    """`text` is a message from Pulumi's plugin, or one that session.py has made in the same form."""
+    lines = [line.strip(" \t*") for line in text.partition("\nDetails:")[0].splitlines()]
+    said = " ".join(line for line in lines if line and not re.fullmatch(r"(.*: )?\d+ errors? occurred:", line))[:600]
+    if DISABLED.search(text):
+        service = re.search(r"apis/api/([\w.]+)", text)
+        fix = f"Run `gcloud services enable {service[1] if service else 'SERVICE'}`, wait a minute, and try again."
+        return CloudError("permanent", error("API not enabled", said, fix))
+    if denied := re.search(r"Required '([\w.]+)' permission|[Pp]ermission '?([a-z]+\.[\w.]+)'? (denied|is req)", text):
+        fix = f"Grant {denied[1] or denied[2]}. docs/gcp.md lists the roles."
+        return CloudError("permanent", error("Permission denied", said, fix))
+    for kind, pattern in _KINDS:
+        if re.search(pattern, text, re.IGNORECASE):
+            return CloudError(kind, error(_WORDS[kind][0], said, _WORDS[kind][1]))
+    return CloudError("permanent", error("GCP refused", said, "Mend the cause, and run the command again."))

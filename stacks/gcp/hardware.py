@@ -1,0 +1,131 @@
+"""Which accelerators go with which machines. The catalog prices the two apart, and this puts them together."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from muster.stacks.catalog import Catalog, MachineType
+
+TPU_VM = "TPU-VM"
+_BUILT_IN = {
+    r"g2-standard-(4|8|12|16|32)": ("L4", 1),
+    r"g2-standard-24": ("L4", 2),
+    r"g2-standard-48": ("L4", 4),
+    r"g2-standard-96": ("L4", 8),
+    r"a2-(high|mega)gpu-(?P<count>\d+)g": ("A100", 0),
+    r"a2-ultragpu-(?P<count>\d+)g": ("A100-80GB", 0),
+    r"a3-(high|edge)gpu-(?P<count>\d+)g.*": ("H100", 0),
+    r"a3-megagpu-8g": ("H100-MEGA", 8),
+    r"a3-ultragpu-8g.*": ("H200", 8),
+    r"a4-highgpu-8g": ("B200", 8),
+}
+# The GPUs that n1 takes: for each count, the most vCPUs that it may have.
+ATTACHABLE = {
+    "T4": {1: 48, 2: 48, 4: 96},
+    "P4": {1: 24, 2: 48, 4: 96},
+    "P100": {1: 16, 2: 32, 4: 96},
+    "V100": {1: 12, 2: 24, 4: 48, 8: 96},
+}
+# For each generation: a host's vCPUs and GB, and the sizes of the slices that the small table is scaled to.
+_TPUS = {
+    "v2": (96, 334, (8, 32, 128, 256, 512)),
+    "v3": (96, 334, (8, 32, 64, 128, 256, 512, 1024, 2048)),
+    "v4": (240, 400, (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)),
+    "v5p": (208, 448, (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)),
+    "v5litepod": (112, 192, (1, 4, 8, 16, 32, 64, 128, 256)),
+    "v6e": (180, 720, (1, 4, 8, 16, 32, 64, 128, 256)),
+}
+_OTHER_HOSTS = {"v5litepod-1": (24, 48), "v5litepod-8": (224, 384), "v6e-1": (44, 176), "v6e-8": (180, 1440)}
+
+
+def tpu_of(accelerators: dict[str, int] | dict[str, float]) -> str | None:
+    """As the TPU API spells it: v2-8."""
+    return next((name.removeprefix("tpu-") for name in accelerators if name.startswith("tpu-")), None)
+
+
+def tpu_hosts(tpu: str) -> int:
+    """The newer generations are sized in chips, four to a host; the others in cores, eight to a host."""
+    generation, size = _parts(tpu)
+    return 1 if size <= 8 else size // (4 if generation in ("v5litepod", "v6e") else 8)
+
+
+def default_runtime(tpu: str) -> str:
+    runtimes = {"v5litepod": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
+    return runtimes.get(_parts(tpu)[0], "tpu-vm-base")
+
+
+def built_in(machine_type: str) -> dict[str, int]:
+    for pattern, (gpu, count) in _BUILT_IN.items():
+        if match := re.fullmatch(pattern, machine_type):
+            return {gpu: count or int(match["count"])}
+    return {}
+
+
+def family(machine_type: str) -> str:
+    return machine_type.partition("-")[0].replace("custom", "n1")
+
+
+def can_migrate(machine_type: str) -> bool:
+    """Not with GPUs, which a type that the catalog lacks may have, nor as bare metal or for HPC."""
+    return not re.match(r"[agh]\d|.*-metal", machine_type)
+
+
+def attached_type(machine_type: str, accelerators: dict[str, int]) -> str | None:
+    """Compute Engine's name for GPUs that must be asked for beside the machine type."""
+    return f"nvidia-tesla-{''.join(accelerators).lower()}" if accelerators and family(machine_type) == "n1" else None
+
+
+def key_of(machine_type: str, accelerators: dict[str, int] | dict[str, float]) -> str:
+    """Where `combined` lists such a machine."""
+    is_added = machine_type == TPU_VM or family(machine_type) == "n1"
+    return machine_type + "".join(f"+{name}:{count:g}" for name, count in accelerators.items() if is_added)
+
+
+def combined(catalog: Catalog) -> Catalog:
+    machines = [*(whole for bare in catalog.types.values() for whole in _equipped(bare, catalog)), *_tpus(catalog)]
+    return Catalog({key_of(machine.name, machine.accelerators): machine for machine in machines}, catalog.is_full)
+
+
+def _equipped(machine: MachineType, catalog: Catalog) -> Iterator[MachineType]:
+    def adding(gpu: str, count: int) -> MachineType:
+        card = catalog.accelerators.get(f"{gpu}:{count}")
+        if not card and (single := catalog.accelerators.get(f"{gpu}:1")):
+            card = _scaled(single, count)
+        prices, spot = (
+            {region: round(price + extra[region], 5) for region, price in own.items() if region in extra}
+            for own, extra in (
+                (machine.prices, card.prices if card else {}),
+                (machine.spot_prices, card.spot_prices if card else {}),
+            )
+        )
+        return replace(machine, accelerators={gpu: count}, prices=prices, spot_prices=spot)
+
+    if gpus := built_in(machine.name):
+        yield adding(*next(iter(gpus.items())))
+        return
+    yield machine
+    for gpu, limits in ATTACHABLE.items() if family(machine.name) == "n1" else ():
+        yield from (replace(adding(gpu, n), is_attached=True) for n, most in limits.items() if machine.cpus <= most)
+
+
+def _tpus(catalog: Catalog) -> Iterator[MachineType]:
+    rows = {tpu: row for row in catalog.accelerators.values() if (tpu := tpu_of(row.accelerators))}
+    for generation, (*_, sizes) in () if catalog.is_full else _TPUS.items():
+        for smaller, size in itertools.pairwise(sizes):
+            if row := rows.get(f"{generation}-{smaller}"):
+                rows.setdefault(f"{generation}-{size}", _scaled(row, size / smaller))
+    for tpu, row in rows.items():
+        cpus, memory = _OTHER_HOSTS.get(tpu) or _TPUS.get(_parts(tpu)[0], _TPUS["v2"])[:2]
+        yield replace(row, name=TPU_VM, accelerators={f"tpu-{tpu}": 1}, cpus=cpus, memory=memory)
+
+
+def _scaled(row: MachineType, factor: float) -> MachineType:
+    prices, spot = ({at: round(p * factor, 5) for at, p in table.items()} for table in (row.prices, row.spot_prices))
+    return replace(row, prices=prices, spot_prices=spot)
+
+
+def _parts(tpu: str) -> tuple[str, int]:
+    generation, _, size = tpu.partition("-")
+    return generation, int(size) if size.isdigit() else 0

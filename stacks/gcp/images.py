@@ -1,0 +1,50 @@
+"""Finding a machine's image, once."""
+
+import re
+
+from muster.schemas.diagnostics import failure
+from muster.stacks.cloud import Shape
+from muster.stacks.gcp import names, shapes
+from muster.stacks.gcp.session import Json, Session
+
+_UBUNTU = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-{}"
+
+
+def image_pin(shape: Shape) -> str:
+    return f"image/{shape.attributes['image']}/{shapes.architecture(shape.instance_type)}"
+
+
+def find_image(session: Session, project: str, shape: Shape, pinned: str | None) -> str:
+    wanted, architecture = shape.attributes["image"], shapes.architecture(shape.instance_type)
+    if pinned or wanted not in (shapes.GPU_IMAGE, shapes.PLAIN_IMAGE):
+        path = pinned or (names.path_of(wanted) if "/" in wanted else f"projects/{project}/global/images/{wanted}")
+        image = session.find("compute", path)
+    elif wanted == shapes.PLAIN_IMAGE:
+        image = session.find("compute", _UBUNTU.format("arm64" if architecture == "arm64" else "amd64"))
+    else:
+        image = _newest_with_cuda(session, architecture)
+    if not image:
+        fix = "Set resources.image_id to projects/PROJECT/global/images/NAME, or .../images/family/FAMILY."
+        raise failure("No such image", f"There is no image {pinned or wanted}.", fix)
+    if image.get("architecture", "").lower() in {"arm64", "x86_64"} - {architecture}:
+        detail = f"{image['name']} is for {image['architecture'].lower()}, and {shape.instance_type} is {architecture}."
+        raise failure("Wrong architecture", detail, "Change the image or the machine type.")
+    if (size := shape.attributes["disk_size"]) < (least := int(image.get("diskSizeGb", 0))):
+        detail = f"{image['name']} needs a disk of {least} GB, and disk_size is {size}."
+        raise failure("Disk too small", detail, f"Set resources.disk_size to {least} or more.")
+    return names.path_of(image["selfLink"])
+
+
+def _newest_with_cuda(session: Session, architecture: str) -> Json | None:
+    """The families' names hold CUDA's version and the driver's, so none of them lasts, and they must be listed."""
+    current = [
+        image
+        for image in session.items("compute", f"projects/{shapes.DEEP_LEARNING_PROJECT}/global/images")
+        if re.match(r"common-cu\d+", image.get("family", "")) and "deprecated" not in image
+        if image.get("architecture", "X86_64").lower() == architecture
+    ]
+    return max(current, key=_newness, default=None)
+
+
+def _newness(image: Json) -> tuple[list[int], str]:
+    return [*map(int, re.findall(r"\d+", image["family"]))], image["creationTimestamp"]

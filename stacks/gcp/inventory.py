@@ -1,0 +1,116 @@
+"""What exists under a lineage."""
+
+from collections.abc import Iterator
+
+from muster.schemas.spec import Power
+from muster.stacks.backend import Endpoint, Identity, LiveMachine
+from muster.stacks.gcp import hardware, names
+from muster.stacks.gcp.session import Json, Session, ignoring
+
+_GOING_OFF = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING", "HIDING")
+_OFF = (*_GOING_OFF, "STOPPED", "SUSPENDED", "TERMINATED", "HIDDEN")
+_TPU_FAULTS = {"PREEMPTED": "preempted", "TERMINATED": "terminated"}
+
+
+def service_of(machine_id: str) -> str:
+    return "tpu" if "/nodes/" in machine_id else "compute"
+
+
+def id_of(machine: Json) -> str:
+    return names.path_of(machine.get("selfLink") or machine["name"])
+
+
+def state_of(machine: Json) -> str:
+    return str(machine.get("status") or machine.get("state"))
+
+
+def fault_of(machine: Json) -> str | None:
+    return _TPU_FAULTS.get(machine.get("state", ""))
+
+
+def power_of(machine: Json) -> Power:
+    return "stopped" if state_of(machine) in _OFF or fault_of(machine) else "running"
+
+
+def labelled(session: Session, project: str, zone: str, label: str, value: str, *, tpus: bool) -> Iterator[Json]:
+    wanted = f'labels.{label}="{value}"'  # bare, a lineage may read as a number
+    yield from session.items("compute", f"projects/{project}/zones/{zone}/instances", filter=wanted)
+    if tpus:
+        nodes = session.items("tpu", f"projects/{project}/locations/{zone}/nodes", "nodes")
+        yield from (node for node in nodes if node.get("labels", {}).get(label) == value)
+
+
+def machines_of(session: Session, cluster: Identity) -> dict[str, Json]:
+    """By id."""
+    pins, zone = cluster.site.pins, cluster.site.zone
+    if not zone or "project" not in pins:
+        return {}
+    ours = labelled(session, pins["project"], zone, names.LINEAGE_LABEL, cluster.lineage, tpus="tpus" in pins)
+    found = {id_of(machine): machine for machine in ours}
+    # A machine whose labels someone has removed must not read as gone.
+    for machine_id in sorted(cluster.machines.keys() - found.keys()):
+        if machine := session.find(service_of(machine_id), machine_id):
+            found[machine_id] = machine
+    return {at: machine for at, machine in found.items() if state_of(machine) != "DELETING"}
+
+
+def live_machines(session: Session, cluster: Identity) -> list[LiveMachine]:
+    return [_live(cluster, at, machine) for at, machine in machines_of(session, cluster).items()]
+
+
+def _live(cluster: Identity, machine_id: str, machine: Json) -> LiveMachine:
+    network, metadata = cluster.network, machine.get("metadata", {})
+    if service_of(machine_id) == "tpu":  # which lists its hosts in worker order
+        hosts = machine.get("networkEndpoints", ())
+        addresses = [(host.get("ipAddress"), host.get("accessConfig", {}).get("externalIp")) for host in hosts]
+    else:
+        metadata = {item["key"]: item.get("value") for item in metadata.get("items", ())}
+        first = machine["networkInterfaces"][0]
+        addresses = [(first.get("networkIP"), (first.get("accessConfigs") or [{}])[0].get("natIP"))]
+    user, power = network.ssh_user or names.LOGIN, power_of(machine)
+    proxy = network.proxy_for(names.last(machine_id))
+    endpoints = tuple(
+        Endpoint(user, private if network.use_internal_ips else public, 22, private, proxy)
+        for private, public in addresses
+    )
+    is_reachable = power == "running" and all(endpoint.address for endpoint in endpoints)
+    key = cluster.machines.get(machine_id) or metadata.get(names.MACHINE_KEY) or machine_id
+    return LiveMachine(
+        key, machine_id, power, endpoints if is_reachable else (), fault_of(machine), *_hardware(machine)
+    )
+
+
+def _hardware(machine: Json) -> tuple[str, dict[str, int]]:
+    if "acceleratorType" in machine:
+        return hardware.TPU_VM, {f"tpu-{machine['acceleratorType']}": 1}
+    cards = (card for card in machine.get("guestAccelerators", ()) if "-tesla-" in card["acceleratorType"])
+    attached = {card["acceleratorType"].rpartition("-")[2].upper(): card["acceleratorCount"] for card in cards}
+    return names.last(machine["machineType"]), attached
+
+
+def own_rules(session: Session, cluster: Identity) -> list[Json]:
+    """The firewall rules that are for this cluster alone, whoever made them."""
+    found = session.items("compute", f"{network_of(cluster).partition('/networks/')[0]}/firewalls")
+    return [rule for rule in found if rule.get("targetTags") == [names.shared_name(cluster)]]
+
+
+def network_of(cluster: Identity) -> str:
+    pins = cluster.site.pins
+    return pins.get("network") or f"projects/{pins['project']}/global/networks/{names.shared_name(cluster)}"
+
+
+def network_holders(session: Session, cluster: Identity) -> list[str]:
+    """Other people's machines and rules in a network that muster made, which would block its deletion."""
+    if not (cluster.network.create and "project" in cluster.site.pins):
+        return []
+    project, network = cluster.site.pins["project"], network_of(cluster)
+    holders = []
+    with ignoring(403):
+        for page in session.pages("compute", f"projects/{project}/aggregated/instances"):
+            for machine in (found for zone in page.get("items", {}).values() for found in zone.get("instances", ())):
+                is_ours = machine.get("labels", {}).get(names.LINEAGE_LABEL) == cluster.lineage
+                is_inside = any(link["network"].endswith(network) for link in machine["networkInterfaces"])
+                holders += [machine["name"]] * (is_inside and not is_ours and id_of(machine) not in cluster.machines)
+        rules = session.items("compute", f"projects/{project}/global/firewalls")
+        holders += [r["name"] for r in rules if r["network"].endswith(network) and cluster.lineage not in r["name"]]
+    return [f"{holder} is in {names.last(network)}" for holder in holders]

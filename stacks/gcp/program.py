@@ -1,0 +1,203 @@
+"""The Pulumi program of a GCP cluster."""
+
+from collections.abc import Collection
+from typing import Any
+
+import pulumi
+import pulumi_gcp as gcp
+
+from muster.stacks.backend import Blueprint, WantedMachine
+from muster.stacks.gcp import buckets, firewall, hardware, inventory, names, shapes
+from muster.stacks.gcp.images import image_pin
+from muster.stacks.resources import OWN_ROLE, SUBNET_RANGE
+
+# The SDK loads each module at its first use, which two clusters' threads must not do at once.
+_LOADED = (gcp.compute.Instance, gcp.serviceaccount.Account, gcp.storage.Bucket, gcp.tpu.V2Vm)
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]  # roles decide what an account may do
+
+
+class ClusterProgram:
+    def __init__(self, blueprint: Blueprint, new_buckets: Collection[str]) -> None:
+        self._new_buckets = new_buckets
+        self._blueprint, self._cluster, self._site = blueprint, blueprint.cluster, blueprint.cluster.site
+        self._name, self._labels = names.shared_name(blueprint.cluster), names.labels(blueprint.cluster)
+        self._wanted = {resource.type: resource.attributes for resource in blueprint.resources}
+
+    def __call__(self) -> None:
+        if not (self._blueprint.machines or self._blueprint.resources):
+            return
+        site = self._site
+        self._provider = gcp.Provider(
+            "gcp", project=site.pins["project"], region=site.region, zone=site.zone, add_pulumi_attribution_label=False
+        )
+        self._network = inventory.network_of(self._cluster)
+        self._subnet = site.pins.get("subnet", "")
+        first = self._own_network() if "network" in self._wanted else []
+        first += self._firewall(first) if "firewall" in self._wanted else []
+        account = [self._account()] if "role" in self._wanted else []
+        machines = [
+            (self._tpu if shapes.is_tpu(machine.shape) else self._instance)(machine, first + account)
+            for machine in self._blueprint.machines
+        ]
+        made = self._buckets(machines)
+        if account:
+            self._grants(account + made)
+
+    def _options(self, after: list[pulumi.Resource], **options: Any) -> pulumi.ResourceOptions:
+        return pulumi.ResourceOptions(
+            provider=self._provider, delete_before_replace=True, depends_on=[*after], **options
+        )
+
+    def _own_network(self) -> list[pulumi.Resource]:
+        """A new network comes with a route to the internet."""
+        site = self._site
+        network = gcp.compute.Network("network", name=self._name, auto_create_subnetworks=False, opts=self._options([]))
+        subnet = gcp.compute.Subnetwork(
+            "network/subnet",
+            name=self._name,
+            network=self._network,
+            ip_cidr_range=SUBNET_RANGE,
+            opts=self._options([network]),
+        )
+        self._subnet = f"projects/{site.pins['project']}/regions/{site.region}/subnetworks/{self._name}"
+        return [network, subnet]
+
+    def _firewall(self, after: list[pulumi.Resource]) -> list[pulumi.Resource]:
+        def entries(rule: dict[str, Any], kind: str) -> Any:
+            return [{"protocol": item["IPProtocol"], "ports": item.get("ports")} for item in rule.get(kind, ())] or None
+
+        return [
+            gcp.compute.Firewall(
+                f"firewall/{suffix}",
+                name=f"{self._name}-{suffix}",
+                project=self._network.split("/")[1],  # a shared VPC's rules live in its host project
+                network=self._network,
+                priority=rule["priority"],
+                allows=entries(rule, "allowed"),
+                denies=entries(rule, "denied"),
+                source_ranges=rule.get("sourceRanges"),
+                source_tags=rule.get("sourceTags"),
+                target_tags=[self._name],
+                opts=self._options(after),
+            )
+            for suffix, rule in firewall.rules(self._wanted["firewall"], self._name).items()
+        ]
+
+    def _account(self) -> pulumi.Resource:
+        title = f"muster: {self._cluster.name}"[:100]
+        return gcp.serviceaccount.Account(
+            "role", account_id=names.account_id(self._cluster), display_name=title, opts=self._options([])
+        )
+
+    def _buckets(self, machines: list[pulumi.Resource]) -> list[pulumi.Resource]:
+        """After the machines, so that a try in a region without capacity leaves no bucket there."""
+        return [
+            gcp.storage.Bucket(
+                resource.name,
+                name=resource.attributes["name"],
+                location=self._site.region.upper(),
+                uniform_bucket_level_access=True,
+                labels=self._labels,
+                opts=self._options(machines, retain_on_delete=True),
+            )
+            for resource in self._blueprint.resources
+            if resource.type == "bucket" and resource.attributes["name"] in self._new_buckets
+        ]
+
+    def _grants(self, after: list[pulumi.Resource]) -> None:
+        role = self._wanted["role"]
+        reads, writes = ({path.partition("/")[0] for path in role[kind]} for kind in ("reads", "writes"))
+        for bucket in sorted(name for name in reads if self._site.pins[buckets.pin(name)] != buckets.CLOSED):
+            right = "objectUser" if bucket in writes else "objectViewer"
+            gcp.storage.BucketIAMMember(
+                f"role/{bucket}/{right}",
+                bucket=bucket,
+                role=f"roles/storage.{right}",
+                member=f"serviceAccount:{names.account_address(self._cluster)}",
+                opts=self._options(after),
+            )
+
+    def _shared(self, machine: WantedMachine, after: list[pulumi.Resource], ignored: list[str]) -> dict[str, Any]:
+        """The arguments that both kinds of machine take."""
+        fields = machine.shape.fields
+        given = fields.get("metadata", {})
+        own_key = f"{self._cluster.network.ssh_user or names.LOGIN}:{self._blueprint.public_key}"
+        metadata = given | {
+            "ssh-keys": "\n".join([own_key, *given.get("ssh-keys", "").splitlines()]),
+            "enable-oslogin": "FALSE",
+            names.MACHINE_KEY: machine.key,
+        }
+        if fields["accelerators"] and shapes.is_deep_learning(machine.shape):
+            metadata.setdefault("install-nvidia-driver", "True")
+        account = fields.get("service_account")
+        address = names.account_address(self._cluster) if account == OWN_ROLE else account
+        return {
+            "name": names.machine_name(self._cluster, machine.key),
+            "zone": self._site.zone,
+            "metadata": metadata,
+            "labels": fields.get("labels", {}) | self._labels,
+            "tags": [self._name, *fields.get("network_tags", ())],
+            "service_account": {"email": address, "scopes": fields.get("scopes", _SCOPES)} if address else None,
+            # gcloud and the console add their users' keys to the metadata.
+            "opts": self._options(after, ignore_changes=["metadata", *ignored]),
+        }
+
+    def _instance(self, machine: WantedMachine, after: list[pulumi.Resource]) -> pulumi.Resource:
+        shape, fields = machine.shape, machine.shape.fields
+        is_spot = bool(fields.get("use_spot"))
+        extras: dict[str, Any] = {}
+        if gpu := hardware.attached_type(shape.instance_type, shape.accelerators):
+            extras["guest_accelerators"] = [{"type": gpu, "count": sum(shape.accelerators.values())}]
+        if reservation := fields.get("reservation"):
+            target = {"key": "compute.googleapis.com/reservation-name", "values": [reservation]}
+            extras["reservation_affinity"] = {"type": "SPECIFIC_RESERVATION", "specific_reservation": target}
+        migrates = hardware.can_migrate(shape.instance_type) and not (shape.accelerators or is_spot)
+        scheduling: Any = {
+            "on_host_maintenance": "MIGRATE" if migrates else "TERMINATE",
+            "automatic_restart": not is_spot,
+            "preemptible": is_spot,
+            "provisioning_model": "SPOT" if is_spot else "STANDARD",
+            "instance_termination_action": "DELETE" if is_spot else None,  # or its disk would bill on unseen
+        }
+        disk: Any = {
+            "image": self._site.pins[image_pin(shape)],
+            "size": fields["disk_size"],
+            "type": fields["disk_type"],
+        }
+        link: Any = {
+            "subnetwork": self._subnet,
+            "access_configs": [] if self._cluster.network.use_internal_ips else [{}],
+        }
+        ignored = ["scratchDisks"]  # which come with some machine types
+        # Backup and cost tools label disks, and people attach their own. The provider would undo both.
+        ignored += ["bootDisk.initializeParams.labels", "attachedDisks"]
+        if machine.live_shape and machine.live_shape.attributes["disk_size"] == fields["disk_size"]:
+            ignored += ["bootDisk.initializeParams.size"]  # someone may have grown it, and it cannot shrink
+        return gcp.compute.Instance(
+            machine.key,
+            machine_type=shape.instance_type,
+            boot_disk={"initialize_params": disk | {"labels": self._labels}},
+            network_interfaces=[link],
+            scheduling=scheduling,
+            allow_stopping_for_update=True,
+            **self._shared(machine, after, ignored),
+            **extras,
+        )
+
+    def _tpu(self, machine: WantedMachine, after: list[pulumi.Resource]) -> pulumi.Resource:
+        fields = machine.shape.fields
+        manner: Any = (
+            {"spot": True} if fields.get("use_spot") else {"reserved": True} if "reservation" in fields else None
+        )
+        return gcp.tpu.V2Vm(
+            machine.key,
+            accelerator_type=hardware.tpu_of(machine.shape.accelerators),
+            runtime_version=fields["runtime_version"],
+            network_config={
+                "network": self._network,
+                "subnetwork": self._subnet,
+                "enable_external_ips": not self._cluster.network.use_internal_ips,
+            },
+            scheduling_config=manner,
+            **self._shared(machine, after, []),
+        )

@@ -1,0 +1,39 @@
+"""Removing what Pulumi never recorded."""
+
+from collections.abc import Collection, Sequence
+
+from muster.stacks.backend import Identity, LiveMachine
+from muster.stacks.gcp import firewall, names
+from muster.stacks.gcp.inventory import network_of, own_rules, service_of
+from muster.stacks.gcp.session import Session, ignoring
+
+
+def delete_machines(session: Session, machines: Sequence[LiveMachine]) -> None:
+    for service in ("compute", "tpu"):
+        session.delete(service, [machine.id for machine in machines if service_of(machine.id) == service])
+
+
+def delete_added_rules(session: Session, cluster: Identity) -> None:
+    """Pulumi puts its own rules right, and knows of no others."""
+    ours = {f"{names.shared_name(cluster)}-{suffix}" for suffix in firewall.SUFFIXES}
+    added = (rule for rule in own_rules(session, cluster) if rule["name"] not in ours)
+    session.delete("compute", [names.path_of(rule["selfLink"]) for rule in added])
+
+
+def sweep(session: Session, cluster: Identity, recorded: Collection[str]) -> None:
+    """Deletes, in the order of their dependencies, the lineage's resources other than machines that no one recorded."""
+    if not (project := cluster.site.pins.get("project")):
+        return
+    name, network = names.shared_name(cluster), network_of(cluster)
+    rules = f"{network.partition('/networks/')[0]}/firewalls/{name}"
+    layers = [{f"firewall/{rule}": f"{rules}-{rule}" for rule in firewall.SUFFIXES}]
+    if cluster.network.create:
+        layers += [{"network/subnet": f"projects/{project}/regions/{cluster.site.region}/subnetworks/{name}"}]
+        layers += [{"network": network}]
+    for layer in layers:
+        with ignoring(403):  # who may not look has made none
+            strays = [path for own, path in layer.items() if own not in recorded and session.find("compute", path)]
+            session.delete("compute", strays)
+    if "role" not in recorded:
+        with ignoring(403, 404):
+            session.call("DELETE", "iam", f"projects/{project}/serviceAccounts/{names.account_address(cluster)}")

@@ -1,0 +1,205 @@
+"""Google's REST APIs, with the credentials and endpoints that Pulumi's plugin uses. Their errors enter here."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import google.auth
+import google.auth.exceptions
+import google.auth.transport.requests
+import google.oauth2.credentials
+import requests
+import tenacity
+
+from muster.schemas.diagnostics import Diagnostic, error, listed, warning
+from muster.stacks.backend import BUSY_PATIENCE, CloudError, NoAccess, busy_pause
+from muster.stacks.gcp import errors, names
+
+Json = dict[str, Any]
+_ENDPOINTS = {
+    "compute": ("GOOGLE_COMPUTE_CUSTOM_ENDPOINT", "https://compute.googleapis.com/compute/v1/"),
+    "tpu": ("GOOGLE_TPU_V2_CUSTOM_ENDPOINT", "https://tpu.googleapis.com/v2/"),
+    "iam": ("GOOGLE_IAM_CUSTOM_ENDPOINT", "https://iam.googleapis.com/v1/"),
+    "projects": ("GOOGLE_RESOURCE_MANAGER_CUSTOM_ENDPOINT", "https://cloudresourcemanager.googleapis.com/v1/"),
+    "storage": ("GOOGLE_STORAGE_CUSTOM_ENDPOINT", "https://storage.googleapis.com/storage/v1/"),
+}
+_PROJECT_VARIABLES = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
+_SIGN_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
+logging.getLogger("google.auth").addHandler(logging.NullHandler())
+
+
+class Refused(CloudError):
+    def __init__(self, status: int, text: str) -> None:
+        found = errors.classify(text)
+        super().__init__(found.kind, *found.diagnostics)
+        self.status, self.is_disabled = status, bool(errors.DISABLED.search(text))
+        self.is_throttled = status == 403 and found.kind == "transient"  # Compute's status for it, as for a denial
+
+
+class Unanswered(NoAccess):
+    """The request may have taken effect."""
+
+
+class Session:
+    @cached_property
+    def _signed_in(self) -> tuple[requests.Session, str | None]:
+        credentials: Any
+        project = None
+        if token := os.environ.get("GOOGLE_OAUTH_ACCESS_TOKEN"):
+            credentials = google.oauth2.credentials.Credentials(token)  # type: ignore[no-untyped-call]
+        else:
+            with _translated():
+                credentials, project = google.auth.default(["https://www.googleapis.com/auth/cloud-platform"])
+        return google.auth.transport.requests.AuthorizedSession(credentials), project  # type: ignore[no-untyped-call]
+
+    @property
+    def default_project(self) -> str:
+        of_credentials = self._signed_in[1]
+        if project := next(filter(None, map(os.environ.get, _PROJECT_VARIABLES)), of_credentials):
+            return project
+        raise NoAccess(error("No GCP project", "The credentials name none.", "Set GOOGLE_CLOUD_PROJECT."))
+
+    def url(self, service: str, path: str) -> str:
+        variable, default = _ENDPOINTS[service]
+        return f"{(os.environ.get(variable) or default).rstrip('/')}/{path}"
+
+    def send(self, method: str, url: str, timeout: tuple[int, int] = (20, 150), **request: Any) -> requests.Response:
+        """One try."""
+        with _translated():
+            reply = self._signed_in[0].request(method, url, timeout=timeout, **request)
+        if reply.status_code == 401:
+            raise NoAccess(error("GCP refused the credentials", _message(reply), _SIGN_IN))
+        if reply.status_code >= 400:
+            raise Refused(reply.status_code, f"Error {reply.status_code}: {_message(reply)}")
+        return reply
+
+    def call(self, method: str, service: str, path: str, body: Json | None = None, **query: Any) -> Json:
+        reply = retrying()(self.send, method, self.url(service, path), json=body, params=query)
+        return dict(reply.json()) if reply.content else {}
+
+    def find(self, service: str, path: str) -> Json | None:
+        with ignoring(404):
+            return self.call("GET", service, path)
+        return None
+
+    def pages(self, service: str, path: str, **query: Any) -> Iterator[Json]:
+        def whole_page(token: str | None) -> Json:
+            """A listing that could not reach its zone is empty, with HTTP 200."""
+            page = dict(self.send("GET", self.url(service, path), params=query | {"pageToken": token}).json())
+            if missed := page.get("unreachable"):
+                raise Refused(503, f"Error 503: The listing could not reach {listed(missed)}.")
+            return page
+
+        page = retrying()(whole_page, None)
+        yield page
+        while token := page.get("nextPageToken"):
+            page = retrying()(whole_page, token)
+            yield page
+
+    def items(self, service: str, path: str, key: str = "items", **query: Any) -> list[Json]:
+        return [item for page in self.pages(service, path, **query) for item in page.get(key, ())]
+
+    def finish(self, service: str, operation: Json) -> None:
+        """Waits for a long-running operation, and raises its error."""
+        path = operation["name"] if service == "tpu" else names.path_of(operation["selfLink"])
+        for _ in patiently(path):
+            if operation.get("done") or operation.get("status") == "DONE":
+                break
+            operation = self.call("GET", service, path)
+        if failed := operation.get("error"):
+            causes = failed.get("errors") or [failed]
+            raise errors.classify(" ".join(f"Error code {c.get('code')}, message: {c.get('message')}" for c in causes))
+
+    def delete(self, service: str, paths: list[str]) -> None:
+        """Side by side. One that cannot go does not keep the others billing."""
+        with ThreadPoolExecutor(32) as pool:
+            attempts = [pool.submit(self._delete, service, path) for path in paths]
+        for attempt in attempts:
+            attempt.result()
+
+    def _delete(self, service: str, path: str) -> None:
+        for _ in patiently(path):
+            try:
+                self.finish(service, self.call("DELETE", service, path))
+                return
+            except CloudError as problem:
+                if not self.find(service, path):  # a preemption, or an earlier request, came first
+                    return
+                if problem.kind != "busy":
+                    raise
+
+
+def retrying() -> tenacity.Retrying:
+    def may_pass(call: tenacity.RetryCallState) -> bool:
+        problem = call.outcome.exception() if call.outcome else None
+        if isinstance(problem, Unanswered):  # fewer tries, since each may have waited out its timeout
+            return call.attempt_number < 3
+        return isinstance(problem, CloudError) and problem.kind == "transient"
+
+    return tenacity.Retrying(
+        retry=may_pass,
+        stop=tenacity.stop_after_attempt(7),
+        wait=tenacity.wait_random_exponential(multiplier=0.5, max=20),
+        reraise=True,
+    )
+
+
+def patiently(subject: str) -> Iterator[None]:
+    """A loop with growing pauses, which raises at the deadline."""
+    deadline, tries = time.monotonic() + BUSY_PATIENCE, 0
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(busy_pause(tries := tries + 1) * (tries > 1))
+    detail = f"{subject} was still in the middle of an operation after {BUSY_PATIENCE:g} s."
+    raise CloudError("busy", error("Still busy", detail, "Nothing was deleted for it. Run the same command again."))
+
+
+@contextlib.contextmanager
+def unless_busy() -> Iterator[None]:
+    try:
+        yield
+    except CloudError as problem:
+        if problem.kind != "busy":
+            raise
+
+
+@contextlib.contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    try:
+        yield
+    except Refused as problem:
+        if problem.status not in statuses or problem.is_throttled:
+            raise
+
+
+@contextlib.contextmanager
+def if_allowed(check: str, warn: Callable[[Diagnostic], None]) -> Iterator[None]:
+    """A check that the caller may not make is a warning. An API that is off is an error."""
+    try:
+        yield
+    except Refused as problem:
+        if problem.status != 403 or problem.is_disabled or problem.is_throttled:
+            raise
+        warn(warning("Not checked", f"muster may not check {check}. {problem.diagnostics[0].detail}"))
+
+
+def _message(reply: requests.Response) -> str:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        refusal = reply.json()["error"]
+        return ", ".join([refusal["message"], *(cause["reason"] for cause in refusal.get("errors", ())[:1])])
+    return reply.text[:300]
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (requests.RequestException, google.auth.exceptions.TransportError) as problem:
+        raise Unanswered(error("Cannot reach GCP", f"{problem}.", "Check the network.")) from None
+    except google.auth.exceptions.GoogleAuthError as problem:
+        raise NoAccess(error("No GCP credentials", str(problem), _SIGN_IN)) from None

@@ -1,0 +1,97 @@
+"""A machine's fields, its price, and what changing each does."""
+
+import re
+from typing import Any
+
+from muster.schemas.spec import ClusterSpec, Resources
+from muster.stacks.cloud import HOURS_A_MONTH, Effect, Shape, differences
+from muster.stacks.gcp import hardware
+from muster.stacks.offers import Offer
+from muster.stacks.priced import DEFAULT_DISK_GB, wants_ml_image
+from muster.stacks.resources import OWN_ROLE
+
+GPU_IMAGE, PLAIN_IMAGE = "default (Deep Learning)", "default (Ubuntu)"
+DEEP_LEARNING_PROJECT = "deeplearning-platform-release"
+DOLLARS_A_GB_MONTH = {"pd-standard": 0.04, "pd-balanced": 0.1, "pd-ssd": 0.17, "hyperdisk-balanced": 0.08}
+_TIERS = {"low": "pd-standard", "medium": "pd-balanced"}
+# These take every kind of persistent disk, and one can become another.
+_CLASSIC_FAMILIES = ("n1", "n2", "n2d", "e2", "c2", "c2d")
+_NEEDS_HYPERDISK = re.compile(r"[a-z]+[4-9]|a3-ultra")
+_UPDATING = ("labels", "network_tags")
+
+
+def is_tpu(shape: Shape) -> bool:
+    return shape.instance_type == hardware.TPU_VM
+
+
+def is_deep_learning(shape: Shape) -> bool:
+    image = shape.attributes.get("image", "")
+    return bool(image == GPU_IMAGE or f"projects/{DEEP_LEARNING_PROJECT}/" in image or "projects/ml-images/" in image)
+
+
+def architecture(instance_type: str) -> str:
+    return "arm64" if re.match(r"(t2a|[cn]4a|a4x)-", instance_type) else "x86_64"
+
+
+def make_shape(offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
+    kept, name = current.attributes if current else {}, offer.machine.name
+    accelerators = hardware.built_in(name) or {gpu: round(n) for gpu, n in offer.machine.accelerators.items()}
+    tpu = hardware.tpu_of(accelerators)
+    # An account changes only with a stop, and a TPU's never. So a TPU has one from the start, and none is taken away.
+    needs_own = spec.own_buckets or tpu or kept.get("service_account") == OWN_ROLE
+    attributes: dict[str, Any] = {
+        "use_spot": wanted.use_spot,
+        "reservation": wanted.reservation,
+        "labels": wanted.labels,
+        "login": spec.network.ssh_user,  # another has another home, which none of the steps have seen
+        "network_tags": sorted({*spec.network.security_groups, *wanted.security_groups}),
+        "metadata": wanted.metadata,
+        "scopes": list(wanted.scopes) if wanted.service_account else None,
+        "service_account": wanted.service_account or (OWN_ROLE if needs_own else None),
+    }
+    disk = 0.0
+    if tpu:
+        is_same = current and current.accelerators == accelerators
+        default = kept["runtime_version"] if is_same else hardware.default_runtime(tpu)
+        attributes["runtime_version"] = wanted.runtime_version or default
+    else:
+        default = GPU_IMAGE if accelerators or wants_ml_image(wanted, current, GPU_IMAGE) else PLAIN_IMAGE
+        attributes |= {
+            "image": wanted.images.get(offer.region) or wanted.images.get("*") or default,
+            "disk_size": wanted.disk_size or kept.get("disk_size", DEFAULT_DISK_GB),
+            "disk_type": wanted.disk_type or _disk_type(name, wanted.disk_tier, kept.get("disk_type")),
+        }
+        disk = attributes["disk_size"] * DOLLARS_A_GB_MONTH.get(attributes["disk_type"], 0) / HOURS_A_MONTH
+    return Shape(
+        hardware.TPU_VM if tpu else name,
+        accelerators,
+        {field: value for field, value in attributes.items() if value},
+        hosts=hardware.tpu_hosts(tpu) if tpu else 1,
+        hourly_cost=None if offer.price is None else round(offer.price + disk, 4),
+        stopped_hourly_cost=round(disk, 4),
+    )
+
+
+def _disk_type(machine_type: str, tier: str | None, kept: str | None) -> str:
+    if _NEEDS_HYPERDISK.match(machine_type):
+        return "hyperdisk-balanced"
+    kind = _TIERS.get(tier, "pd-ssd") if tier else kept if kept and kept.startswith("pd-") else "pd-balanced"
+    takes_standard = hardware.family(machine_type) in (*_CLASSIC_FAMILIES, "t2d", "t2a")
+    return "pd-balanced" if kind == "pd-standard" and not takes_standard else kind
+
+
+def effects(before: Shape, after: Shape) -> dict[str, Effect]:
+    def effect(name: str) -> Effect:
+        if name in _UPDATING:
+            return "update"
+        if is_tpu(before) or is_tpu(after):
+            return "replace"
+        if name == "disk_size":
+            return "update" if after.attributes[name] > before.attributes[name] else "replace"
+        if name == "instance_type":
+            families = {hardware.family(shape.instance_type) for shape in (before, after)}
+            can_change = families <= {*_CLASSIC_FAMILIES} or (len(families) == 1 and not families & {"a2", "a3", "a4"})
+            return "restart" if can_change else "replace"
+        return "restart" if name in ("service_account", "scopes") else "replace"
+
+    return {name: effect(name) for name in differences(before, after)}

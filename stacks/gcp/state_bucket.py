@@ -1,0 +1,137 @@
+"""State in Cloud Storage. A version is a generation."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import requests
+
+from muster.schemas.diagnostics import MusterError
+from muster.stacks.backend import NoAccess
+from muster.stacks.gcp.session import Refused, Session
+from muster.stacks.state_bucket import (
+    ABSENT,
+    Found,
+    StateBucket,
+    Unanswered,
+    WrongVersion,
+    denied,
+    no_such_bucket,
+    not_the_service,
+    refused,
+)
+
+_TIMEOUT = (10, 30)  # to connect and to answer, which is well within a lock's lease
+
+
+def open_bucket(name: str) -> StateBucket:
+    return GcsBucket(name)
+
+
+def pulumi_environment() -> dict[str, str]:
+    """The checkpoint must go where the document does. This is Pulumi's only setting for it, and means plain HTTP."""
+    endpoint = urlsplit(Session().url("storage", ""))
+    return {"STORAGE_EMULATOR_HOST": endpoint.netloc if endpoint.scheme == "http" else ""}
+
+
+class _NoSuchObject(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Upload:
+    """In pieces, so that the timeout is for each. Not a stream: after a 401 google-auth sends the body again."""
+
+    content: bytes
+
+    def __len__(self) -> int:
+        return len(self.content)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self.content[start : start + (1 << 16)] for start in range(0, len(self), 1 << 16))
+
+
+class GcsBucket:
+    def __init__(self, name: str) -> None:
+        self._name, self._session = name, Session()
+        self._objects = self._session.url("storage", f"b/{name}/o")
+
+    def get(self, key: str) -> Found:
+        with contextlib.suppress(_NoSuchObject), self._translated(key, of_object=True):
+            reply = self._send("GET", key, alt="media")
+            return Found(reply.content, reply.headers["X-Goog-Generation"])
+        return Found(None, ABSENT)
+
+    def put(self, key: str, content: bytes, version: str | None) -> str:
+        url = self._objects.replace("/storage/v1/", "/upload/storage/v1/")
+        query = {"uploadType": "media", "name": key, **_condition(version)}
+        with self._translated(key, of_object=False):
+            body, headers = _Upload(content) or b"", {"Content-Type": "application/octet-stream"}
+            return str(
+                self._session.send("POST", url, _TIMEOUT, params=query, data=body, headers=headers).json()["generation"]
+            )
+
+    def delete(self, key: str, version: str | None) -> None:
+        try:
+            with self._translated(key, of_object=True):
+                self._send("DELETE", key, **_condition(version))
+        except _NoSuchObject:
+            if version:
+                raise WrongVersion(key) from None
+
+    def age(self, key: str) -> float:
+        with contextlib.suppress(_NoSuchObject), self._translated(key, of_object=True):
+            reply = self._send("GET", key)
+            written = datetime.fromisoformat(reply.json()["timeCreated"])
+            return (parsedate_to_datetime(reply.headers["Date"]) - written).total_seconds() - 1  # Date is rounded
+        return 0.0
+
+    def keys(self, prefix: str, *, deep: bool) -> list[str]:
+        query = {"prefix": prefix} | ({} if deep else {"delimiter": "/"})
+        found: list[str] = []
+        while True:
+            with self._translated(prefix, of_object=False):
+                page = self._session.send("GET", self._objects, _TIMEOUT, params=query).json()
+            found += [*(item["name"] for item in page.get("items", ())), *page.get("prefixes", ())]
+            if not page.get("nextPageToken"):
+                return found
+            query["pageToken"] = page["nextPageToken"]
+
+    def pulumi_url(self, prefix: str) -> str:
+        return f"gs://{self._name}/{quote(prefix)}"
+
+    def _send(self, method: str, key: str, **query: Any) -> requests.Response:
+        return self._session.send(method, f"{self._objects}/{quote(key, safe='')}", _TIMEOUT, params=query)
+
+    @contextlib.contextmanager
+    def _translated(self, key: str, *, of_object: bool) -> Iterator[None]:
+        url = f"gs://{self._name}/{key}"
+        try:
+            yield
+        except Refused as problem:
+            said = problem.diagnostics[0].detail
+            if problem.status == 404:
+                if of_object and "bucket does not exist" not in said:
+                    raise _NoSuchObject from None
+                raise no_such_bucket(f"gs://{self._name}") from None
+            if problem.status == 412 and "orgPolicy" not in said:  # a policy's refusal has the same status
+                raise WrongVersion(key) from None
+            if problem.status in (408, 409, 429) or problem.status >= 500:
+                raise Unanswered(url, said) from None
+            raise (denied(url, said) if problem.status == 403 else refused(url, said)) from None
+        except NoAccess as problem:
+            if problem.diagnostics[0].summary.startswith("Cannot reach"):
+                raise Unanswered(url, problem.diagnostics[0].detail) from None
+            raise MusterError(*problem.diagnostics) from None
+        except (requests.JSONDecodeError, KeyError):
+            raise not_the_service(url) from None
+
+
+def _condition(version: str | None) -> dict[str, str]:
+    if version is None:
+        return {}
+    return {"ifGenerationMatch": "0" if version == ABSENT else version}

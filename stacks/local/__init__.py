@@ -1,0 +1,1 @@
+"""Nodes that are OpenSSH servers on this machine."""

@@ -1,0 +1,130 @@
+"""One local node: a real sshd with its own disk, home and host key."""
+
+import contextlib
+import getpass
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from muster.schemas.diagnostics import failure
+from muster.stacks import toolchain
+from muster.stacks.backend import Endpoint
+from muster.stacks.local import podman, sandbox, sshd
+from muster.stacks.processes import ProcessId, kill_marked, kill_trees
+
+_MARK = "MUSTER_LOCAL_NODE"
+_START_TIMEOUT = 60
+
+
+class Boot(msgspec.Struct, frozen=True):
+    id: str
+    process: ProcessId
+    endpoint: Endpoint
+
+
+@dataclass(frozen=True)
+class LocalNode:
+    folder: Path
+
+    @property
+    def root(self) -> Path:
+        return self.folder / "root"
+
+    @property
+    def halt_mark(self) -> Path:
+        return self.root / sandbox.HALTED.lstrip("/")
+
+    def endpoint(self) -> Endpoint | None:
+        """None when the node is stopped, as it is after this machine has rebooted."""
+        boot = self._last_boot()
+        return boot.endpoint if boot and boot.process.find() else None
+
+    def start(self, public_key: str, confined: bool) -> None:
+        self.stop()
+        boot_id = uuid.uuid4().hex
+        endpoint = _free_endpoint(sandbox.USER if confined else getpass.getuser())
+        command = self._prepare_boot(public_key, confined, endpoint, boot_id)
+        # sshd waits behind `read` until it is on record, so that no crash can leave an unknown node running.
+        with (self.folder / "sshd.log").open("wb") as log:
+            process = subprocess.Popen(
+                ["/bin/sh", "-c", 'read -r go && exec "$@" </dev/null', "sh", *command],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                env={_MARK: boot_id},
+                start_new_session=True,
+            )
+        assert process.stdin
+        with process.stdin as gate:
+            draft = self.folder / "boot.draft"
+            draft.write_bytes(msgspec.json.encode(Boot(boot_id, ProcessId.of(process.pid), endpoint)))
+            draft.replace(self.folder / "boot.json")
+            gate.write(b"\n")
+        deadline = time.monotonic() + _START_TIMEOUT
+        while process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), socket.create_connection((endpoint.address, endpoint.port), timeout=1):
+                return
+            time.sleep(0.01)
+        self.stop()
+        raise failure("A local node did not start", (self.folder / "sshd.log").read_text(errors="replace").strip())
+
+    def stop(self) -> None:
+        if boot := self._last_boot():
+            kill_trees(filter(None, [boot.process.find()]))
+            kill_marked(_MARK, boot.id)  # what has left the tree, where no pid namespace holds it
+
+    def delete(self) -> None:
+        self.stop()
+        _remove_tree(self.folder)
+        with contextlib.suppress(OSError):  # the last node takes the cluster's folder with it
+            self.folder.parent.rmdir()
+
+    def _last_boot(self) -> Boot | None:
+        try:
+            return msgspec.json.decode((self.folder / "boot.json").read_bytes(), type=Boot)
+        except (FileNotFoundError, msgspec.DecodeError):  # a power cut can leave it empty
+            return None
+
+    def _prepare_boot(self, public_key: str, confined: bool, endpoint: Endpoint, boot_id: str) -> list[str]:
+        """Lays out the disk, and returns the command that boots it."""
+        for name in ("tmp", "run"):  # as a real boot does
+            _remove_tree(self.root / name)
+        self.halt_mark.unlink(missing_ok=True)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        seen_root = Path("/") if confined else self.root
+        sshd.lay_out(self.root, seen_root, public_key)
+        server = sshd.configure(self.root, seen_root, endpoint, {"MUSTER_BOOT_ID": boot_id, _MARK: boot_id})
+        if not confined:
+            return server
+        programs = [toolchain.require("sshd"), toolchain.require("ssh")]
+        if engine := podman.find():
+            podman.install(engine, self.root)
+            programs.append(engine)
+        return [*sandbox.command(self.root, self.folder.name, programs), *server]
+
+
+def _free_endpoint(user: str) -> Endpoint:
+    """Linux answers on all of 127/8, so each boot gets a new address, as on a real cloud."""
+    octets = (1 + secrets.randbelow(254) for _ in range(3))
+    address = "127.{}.{}.{}".format(*octets) if sys.platform == "linux" else "127.0.0.1"
+    with socket.create_server((address, 0)) as probe:
+        return Endpoint(user, address, probe.getsockname()[1], address)
+
+
+def _remove_tree(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder)
+    except FileNotFoundError:
+        pass
+    except PermissionError:  # a job left read-only folders
+        subprocess.run(["chmod", "-R", "u+rwX", folder], check=False)
+        shutil.rmtree(folder)

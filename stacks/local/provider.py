@@ -1,0 +1,55 @@
+"""The Pulumi provider of local nodes. The engine starts it as `pulumi-resource-musterlocal`."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from pulumi.provider.experimental import provider as rpc
+from pulumi.provider.experimental import server
+from pulumi.provider.experimental.property_value import PropertyValue
+
+from muster.stacks.local.node import LocalNode
+
+Properties = dict[str, PropertyValue]
+
+
+class LocalProvider(rpc.Provider):
+    """A node's id is its folder. It is never replaced in place: a replacement is another resource."""
+
+    async def diff(self, request: rpc.DiffRequest) -> rpc.DiffResponse:
+        changed = [name for name, value in request.new_inputs.items() if request.old_state.get(name) != value]
+        return rpc.DiffResponse(changes=bool(changed), diffs=changed)
+
+    async def create(self, request: rpc.CreateRequest) -> rpc.CreateResponse:
+        folder = str(request.properties["folder"].value)
+        if not request.preview:
+            await asyncio.to_thread(_converge, LocalNode(Path(folder)), request.properties, restart=False)
+        return rpc.CreateResponse(folder, request.properties)
+
+    async def read(self, request: rpc.ReadRequest) -> rpc.ReadResponse:
+        node = LocalNode(Path(request.resource_id))
+        if not node.folder.is_dir():
+            return rpc.ReadResponse("")
+        power = {"power": PropertyValue("running" if node.endpoint() else "stopped")}
+        return rpc.ReadResponse(request.resource_id, request.properties | power, request.inputs)
+
+    async def update(self, request: rpc.UpdateRequest) -> rpc.UpdateResponse:
+        if not request.preview:
+            restart = request.olds["hardware"] != request.news["hardware"]
+            await asyncio.to_thread(_converge, LocalNode(Path(request.resource_id)), request.news, restart)
+        return rpc.UpdateResponse(request.news)
+
+    async def delete(self, request: rpc.DeleteRequest) -> None:
+        await asyncio.to_thread(LocalNode(Path(request.resource_id)).delete)
+
+
+def _converge(node: LocalNode, wanted: Properties, restart: bool) -> None:
+    node.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if wanted["power"].value == "stopped":
+        node.stop()
+    elif restart or not node.endpoint():
+        node.start(str(wanted["publicKey"].value), bool(wanted["confined"].value))
+
+
+if __name__ == "__main__":
+    server.main(sys.argv[1:], "1.0.0", LocalProvider())

@@ -1,0 +1,54 @@
+"""Giving a node a root of its own with bubblewrap."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from muster.stacks import toolchain
+
+USER = "muster"
+HOME = f"/home/{USER}"
+CONFIG = "/.node"
+HALTED = f"{CONFIG}/halted"  # left by a node that powered itself off
+SHARED_WITH_HOST = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys", "/nix")
+RESERVED = (*SHARED_WITH_HOST, "/proc", "/dev", CONFIG)
+# As any uid but 0, sshd needs no privilege-separation account.
+_NAMESPACES = ("--unshare-user", "--uid", "1000", "--gid", "1000", "--unshare-pid", "--unshare-uts")
+
+
+def works() -> bool:
+    """Whether this user may make the namespaces. Until bwrap has been fetched, unshare answers for it."""
+    if sys.platform != "linux":
+        return False
+    if bwrap := toolchain.find("bwrap"):
+        trial = [str(bwrap), *_NAMESPACES, "--ro-bind", "/", "/", "--proc", "/proc", "true"]
+    elif unshare := shutil.which("unshare"):
+        trial = [unshare, "--map-root-user", "--pid", "--fork", "--mount-proc", "true"]
+    else:
+        return True  # apply tries again with bwrap, before it makes anything
+    return subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, check=False).returncode == 0
+
+
+def command(root: Path, hostname: str, programs: Iterable[Path]) -> list[str]:
+    """The start of a command line that runs inside `root`, where the programs' own folders are visible."""
+    config = root / CONFIG.lstrip("/")
+    accounts = {
+        "passwd": f"{USER}:x:1000:1000::{HOME}:{shutil.which('bash')}\n",
+        "group": f"{USER}:x:1000:\n",
+        "hosts": f"{Path('/etc/hosts').read_text()}\n127.0.0.1 {hostname}\n",
+    }
+    words = [str(toolchain.require("bwrap")), *_NAMESPACES, "--hostname", hostname, "--bind", str(root), "/"]
+    prefixes = {str(program.resolve().parent.parent) for program in programs} - {"/"}
+    for path in (*SHARED_WITH_HOST, *sorted(prefixes), str(Path("/etc/resolv.conf").resolve())):
+        words += ["--ro-bind-try", path, path]
+    for name, text in accounts.items():
+        (config / name).write_text(text)
+        words += ["--ro-bind", str(config / name), f"/etc/{name}"]
+    if Path("/etc/ssh").is_dir():
+        words += ["--tmpfs", "/etc/ssh"]  # ssh refuses its files, whose owner has no name in here
+    words += ["--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
+    for gpu in sorted(Path("/dev").glob("nvidia*")):
+        words += ["--dev-bind", str(gpu), str(gpu)]
+    return words

@@ -1,0 +1,241 @@
+"""The part of the light half that clouds with a price catalog share: where a spec can land, and at what price."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, note
+from muster.schemas.spec import ClusterSpec, Group, Network, ReadyCheck, Resources
+from muster.stacks import offers, remarks, resources
+from muster.stacks.catalog import Catalog, MachineType
+from muster.stacks.cloud import Foreign, Placement, Proposal, Shape, Site
+from muster.stacks.offers import Offer
+
+MOST_PLACES = 8
+DEFAULT_DISK_GB = 256
+_Candidate = tuple[Offer, Resources]
+
+
+class PricedCloud(ABC):
+    name: str
+    title: str
+    store: str
+    is_billed = True
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+
+    @abstractmethod
+    def default_regions(self) -> list[str]:
+        """For a request that names none, in order of preference."""
+
+    @abstractmethod
+    def region_of(self, choice: Resources) -> str | None:
+        """Raises Foreign if the choice names a place, or anything else, that is not this cloud's."""
+
+    @abstractmethod
+    def check_network(self, spec: ClusterSpec) -> None:
+        """Raises Foreign."""
+
+    @abstractmethod
+    def is_usual(self, machine: MachineType, wanted: Resources) -> bool:
+        """Whether it may be chosen without being named."""
+
+    @abstractmethod
+    def make_shape(self, offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
+        """Where the spec is silent, an existing machine keeps what it has: no new default may replace it."""
+
+    @abstractmethod
+    def needs_role(self, spec: ClusterSpec, shapes: list[Shape]) -> bool: ...
+
+    @abstractmethod
+    def remarks(self, spec: ClusterSpec, choice: Resources) -> Iterator[Diagnostic]: ...
+
+    @abstractmethod
+    def why_unstoppable(self, shape: Shape) -> str | None: ...
+
+    def portable_pins(self, site: Site) -> dict[str, str]:
+        return {}
+
+    def power_off_command(self, shape: Shape) -> str | None:
+        return "sudo -n poweroff"
+
+    def default_ready(self, shapes: list[Shape]) -> tuple[ReadyCheck, ...]:
+        return ()
+
+    def machine_of(self, shape: Shape) -> MachineType | None:
+        return self.catalog.types.get(shape.instance_type)
+
+    def offers(self, wanted: Resources) -> list[Offer]:
+        region = self.region_of(wanted)
+        regions = [region] if region else self.default_regions()
+        if wanted.images and "*" not in wanted.images:
+            regions = [name for name in ([region] if region else wanted.images) if name in wanted.images]
+        found = offers.find_offers(self.catalog, wanted, regions, named=bool(region or wanted.images))
+        return [offer for offer in found if wanted.instance_type or self.is_usual(offer.machine, wanted)]
+
+    def nearest(self, wanted: Resources) -> str:
+        return offers.nearest(self.catalog, wanted) + " `muster catalog update` adds more." * (not self.catalog.is_full)
+
+    def propose(self, spec: ClusterSpec, current: Placement | None, applied: ClusterSpec | None) -> Proposal:
+        if applied and resources.fixed_network(applied.network) != resources.fixed_network(spec.network):
+            raise _cannot_move("network", ("network",))
+        if current and not _is_within(current.site, spec.network):
+            raise _cannot_move("zone or project", ("network",))
+        self.check_network(spec)
+        self._check_zones(spec)
+        if foreign := next((bucket for bucket in spec.own_buckets if bucket.store != self.store), None):
+            detail = f"{self.title} machines have no role with which to reach {foreign.store}://{foreign.name}."
+            fix = "Use the bucket's own cloud. A public bucket can be copied anywhere, with mode: COPY."
+            raise Foreign(error("Bucket in another cloud", detail, fix, at=("file_mounts",)))
+        said = list(remarks.on_buckets(spec))
+        head, *others = groups = [self._own_choices(group, said) for group in spec.groups]
+
+        def shape_of(group: Group, candidate: _Candidate) -> Shape:
+            offer, wanted = candidate
+            wanted = replace(wanted, wants_ml_image=True) if group.container else wanted  # which has docker
+            return self.make_shape(offer, wanted, spec, current.shapes.get(group.name) if current else None)
+
+        placements: dict[object, Placement] = {}
+        refusals: list[MusterError] = []
+        for offer, choice in self._candidates(head, current.site if current else None, current):
+            site = current.site if current else Site(offer.region, choice.zone)
+            key = (site.region, site.zone, offer.machine.name, *offer.machine.accelerators.items(), offer.spot)
+            if key not in placements and len(placements) < (1 if current else MOST_PLACES):
+                try:
+                    rest = {group.name: shape_of(group, self._candidates(group, site, current)[0]) for group in others}
+                except MusterError as refusal:  # the head's next region may have the other machines too
+                    refusals.append(refusal)
+                    continue
+                found = Placement(site, {head.name: shape_of(head, (offer, choice)), **rest})
+                if all(_hosts(found) == _hosts(other) for other in placements.values()):  # the plan's ranks must hold
+                    placements[key] = found
+        if not placements:
+            raise refusals[0]
+        if not current and len(groups) > 1 and not head.ordered:
+            placements = dict(sorted(placements.items(), key=lambda item: _cost(spec, item[1])))
+        shapes = [shape for placement in placements.values() for shape in placement.shapes.values()]
+        said += self._remarks_on(spec, groups, list(placements.values()), current)
+        wanted = resources.wanted_resources(spec, self.needs_role(spec, shapes))
+        return Proposal(
+            tuple(placements.values()), tuple(wanted), tuple(dict.fromkeys(said)), self.default_ready(shapes)
+        )
+
+    def _check_zones(self, spec: ClusterSpec) -> None:
+        """Raises Foreign unless they are all of one region."""
+        region = spec.first_choice.region
+        for zone in spec.network.zones:
+            region = self.region_of(Resources(region=region, zone=zone))
+
+    def _own_choices(self, group: Group, said: list[Diagnostic]) -> Group:
+        """An alternative that names no cloud may still be meant for another."""
+        own: list[Resources] = []
+        refusals: list[Diagnostic] = []
+        for choice in (choice for choice in group.choices if choice.cloud in (None, self.name)):
+            try:
+                self.region_of(choice)
+                own.append(choice)
+            except Foreign as refusal:
+                if choice.cloud:
+                    raise
+                refusals += refusal.diagnostics
+        if not own:
+            raise Foreign(*dict.fromkeys(refusals))
+        said += (note("An alternative is passed over", found.detail, at=found.field) for found in refusals)
+        return replace(group, choices=tuple(own))
+
+    def _candidates(self, group: Group, site: Site | None, current: Placement | None) -> list[_Candidate]:
+        """Never empty. For each choice and region there is the cheapest machine that fits."""
+        choices = list(group.choices)
+        if site:
+            choices = [replace(choice, region=site.region) for choice in choices if self._allows(choice, site)]
+            if not choices:
+                raise _cannot_move("region or zone", ("resources", "region"))
+        if current and (shape := current.shapes.get(group.name)) and (kept := self._kept(shape, choices, current.site)):
+            return [kept]
+        found: list[_Candidate] = []
+        for choice in choices:
+            cheapest: dict[str, Offer] = {}
+            for offer in self.offers(choice):
+                cheapest.setdefault(offer.region, offer)
+            found += [(offer, choice) for offer in cheapest.values()]
+        if not found:
+            detail = f"No {self.title} machine{f' in {site}' if site else ''} meets this request."
+            raise failure("Nothing fits", detail, self.nearest(choices[0]), at=("resources",))
+        if not group.ordered:
+            return sorted(found, key=lambda candidate: candidate[0].ceiling)
+        share = max(1, MOST_PLACES // len(choices))  # so that the last choice is on the list too
+        return [c for choice in choices for c in [candidate for candidate in found if candidate[1] is choice][:share]]
+
+    def _allows(self, choice: Resources, site: Site) -> bool:
+        return self.region_of(choice) in (None, site.region) and choice.zone in (None, site.zone)
+
+    def _kept(self, shape: Shape, choices: list[Resources], site: Site) -> _Candidate | None:
+        """The machine type stays for as long as it meets the spec, whatever has become cheaper."""
+        machine = self.machine_of(shape)
+        is_spot = bool(shape.attributes.get("use_spot"))
+        for choice in sorted(choices, key=lambda choice: choice.use_spot != is_spot):
+            if machine is None:  # it was chosen from another catalog, so only its name and GPUs can be compared
+                named = (choice.instance_type or shape.instance_type).lower() == shape.instance_type.lower()
+                is_implied = choice.instance_type and not choice.accelerators and not self.attaches(shape)
+                if named and (is_implied or choice.accelerators == shape.accelerators):
+                    stand_in = MachineType(shape.instance_type, dict(shape.accelerators), 0, 0, {})
+                    return Offer(stand_in, site.region, choice.use_spot, None), choice
+            elif offers.fits(machine, choice):
+                prices = machine.spot_prices if choice.use_spot else machine.prices
+                return Offer(machine, site.region, choice.use_spot, prices.get(site.region)), choice
+        return None
+
+    def attaches(self, shape: Shape) -> bool:
+        """Whether its accelerators are added to the machine type, rather than part of it."""
+        return False
+
+    def _remarks_on(
+        self, spec: ClusterSpec, groups: list[Group], placements: list[Placement], current: Placement | None
+    ) -> Iterator[Diagnostic]:
+        for choice in (choice for group in groups for choice in group.choices):
+            yield from (*self.remarks(spec, choice), *remarks.on_choice(choice))
+        for group, shape in placements[0].shapes.items():
+            before = current.shapes.get(group) if current else None
+            instead = () if self.machine_of(shape) else self.catalog.types
+            yield from remarks.on_shape(shape, before, placements[0].site.region, instead)
+        yield from remarks.on_network(spec, is_new=not current)
+        if wanted := spec.autostop:
+            for shape in (shape for placement in placements for shape in placement.shapes.values()):
+                can_power_off, can_stop = bool(self.power_off_command(shape)), not self.why_unstoppable(shape)
+                yield from remarks.on_autostop(wanted, shape, can_power_off=can_power_off, can_stop=can_stop)
+
+
+def require_form(
+    values: Iterable[str | None], pattern: str, kind: str, example: str, key: str, section: str = "resources"
+) -> None:
+    if odd := next((value for value in values if value and not re.fullmatch(pattern, value)), None):
+        raise Foreign(error("Invalid value", f'"{odd}" is not {kind}.', f"Write it like {example}", at=(section, key)))
+
+
+def wants_ml_image(wanted: Resources, current: Shape | None, ml_image: str) -> bool:
+    """A machine keeps whichever default image it has: a first container is no reason to replace it."""
+    image = current.attributes.get("image", "") if current else ""
+    return image == ml_image if image.startswith("default ") else wanted.wants_ml_image
+
+
+def _is_within(site: Site, network: Network) -> bool:
+    project = site.pins.get("project", network.project)
+    return network.project in (None, project) and (not network.zones or site.zone in (None, *network.zones))
+
+
+def _cost(spec: ClusterSpec, placement: Placement) -> tuple[int, float]:
+    """Of the whole cluster. A region that prices fewer of its machines may not have them, and so comes later."""
+    costs = [(placement.shapes[group.name].hourly_cost, group.count) for group in spec.groups]
+    return sum(cost is None for cost, _ in costs), sum((cost or 0) * count for cost, count in costs)
+
+
+def _hosts(placement: Placement) -> list[int]:
+    return [shape.hosts for shape in placement.shapes.values()]
+
+
+def _cannot_move(what: str, at: tuple[str, ...]) -> MusterError:
+    fix = "Destroy it first, or apply this under another name with -c."
+    return failure("A cluster cannot move", f"The spec asks for another {what} than its machines are in.", fix, at=at)

@@ -1,0 +1,74 @@
+"""Finds clouds by name. Each is a folder here with `cloud.open_cloud()` and `backend.open_backend()`."""
+
+import functools
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+from muster.schemas.diagnostics import failure
+from muster.stacks.backend import Backend, NoAccess, require_extra
+from muster.stacks.cloud import Cloud
+from muster.stacks.state_bucket import StateBucket
+
+STORE_SCHEMES = {"s3": ("aws", "boto3"), "gs": ("gcp", "requests", "google", "google.auth")}
+"""For each, the cloud whose `state_bucket.py` drives it, and the modules which that needs."""
+
+
+def cloud_names() -> list[str]:
+    return list(_folders_with("cloud.py"))
+
+
+def priced_names() -> list[str]:
+    return list(_folders_with("prices.csv"))
+
+
+@functools.cache
+def _folders_with(name: str) -> list[str]:
+    return sorted(folder.name for folder in Path(__file__).parent.iterdir() if (folder / name).exists())
+
+
+def billed_clouds() -> list[Cloud]:
+    return [open_cloud(name) for name in priced_names()]
+
+
+def open_cloud(name: str) -> Cloud:
+    cloud: Cloud = importlib.import_module(_module(name, "cloud")).open_cloud()
+    return cloud
+
+
+def is_region(name: str, region: str) -> bool:
+    """Of a priced cloud, by its form alone: no catalog is read, so a damaged one can be replaced."""
+    return bool(importlib.import_module(_module(name, "cloud")).PLACE.match(region))
+
+
+def open_backend(name: str) -> Backend:
+    backend: Backend = importlib.import_module(_module(name, "backend")).open_backend()
+    return backend
+
+
+def open_state_bucket(scheme: str, name: str) -> StateBucket:
+    bucket: StateBucket = _store_driver(scheme).open_bucket(name)
+    return bucket
+
+
+def checkpoint_environment(url: str) -> dict[str, str]:
+    """What Pulumi needs, besides the URL, to reach its checkpoint."""
+    scheme = url.partition(":")[0]
+    return dict(_store_driver(scheme).pulumi_environment()) if scheme in STORE_SCHEMES else {}
+
+
+def _store_driver(scheme: str) -> ModuleType:
+    cloud, *modules = STORE_SCHEMES[scheme]
+    try:
+        require_extra(cloud, *modules)
+    except NoAccess as problem:
+        usual = problem.diagnostics[0]
+        raise failure(usual.summary, f"State in {scheme}:// needs it, even to plan.", usual.fix) from None
+    return importlib.import_module(f"{__package__}.{cloud}.state_bucket")
+
+
+def _module(name: str, half: str) -> str:
+    if name not in cloud_names():
+        detail = f"muster has no {name} cloud. It has: {', '.join(cloud_names())}."
+        raise failure("Cloud not available", detail, "Rehearse with --cloud local.", at=("resources", "cloud"))
+    return f"{__package__}.{name}.{half}"

@@ -1,0 +1,64 @@
+"""What a cluster in a public cloud has beside its machines."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from muster.schemas.spec import ClusterSpec, Network, Opening
+from muster.stacks.cloud import Resource
+
+ANYWHERE = "0.0.0.0/0"
+OWN_ROLE = "(the cluster's own)"
+NETWORK_RANGE, SUBNET_RANGE = "10.77.0.0/16", "10.77.0.0/18"
+
+
+def fixed_network(network: Network) -> dict[str, Any]:
+    """The keys that decide where machines are, and so cannot change under them."""
+    return {
+        "vpc": network.vpc,
+        "subnets": network.subnets,
+        "create": network.create,
+        "use_internal_ips": network.use_internal_ips,
+    }
+
+
+def _traffic_of(opening: Opening) -> str:
+    ports = str(opening.first) if opening.first == opening.last else f"{opening.first}-{opening.last}"
+    return "all" if opening.protocol == "-1" else f"{opening.protocol} {ports}"
+
+
+def _ports_of(opening: Opening) -> str:
+    return _traffic_of(opening).removeprefix("tcp ")
+
+
+def opening_from(rule: str) -> Opening:
+    """Reads one of a firewall's `rules` back."""
+    found = re.fullmatch(r"(\S+)(?: (-?\d+)(?:-(-?\d+))?)? from (\S+)", rule)
+    assert found
+    protocol, first, last, source = found.groups()
+    return Opening("-1" if protocol == "all" else protocol, int(first or 0), int(last or first or 0), source)
+
+
+def wanted_resources(spec: ClusterSpec, needs_role: bool) -> Iterator[Resource]:
+    network = spec.network
+    if network.create:
+        yield Resource("network", "network", {"range": NETWORK_RANGE})
+    if not network.security_groups:
+        ranges = sorted({pair for choice in spec.choices for pair in choice.ports})
+        ports = [str(low) if low == high else f"{low}-{high}" for low, high in ranges]
+        ssh_from = list(network.ssh_from or [ANYWHERE])
+        is_ssh_open = any(block.endswith("/0") for block in ssh_from)
+        public = dict.fromkeys(_ports_of(opening) for opening in network.openings if opening.source.endswith("/0"))
+        opened = () if network.use_internal_ips else (*ports, *["22"] * is_ssh_open, *public)
+        rules = sorted(f"{_traffic_of(opening)} from {opening.source}" for opening in network.openings)
+        attributes: dict[str, Any] = {"ssh_from": ssh_from, "ports": ports, **({"rules": rules} if rules else {})}
+        yield Resource("firewall", "firewall", attributes, open_to_world=opened)
+    if needs_role:
+        reads = sorted({bucket.path for bucket in spec.own_buckets})
+        writes = sorted({bucket.path for bucket in spec.own_buckets if bucket.is_writable})
+        yield Resource("role", "role", {"reads": reads, "writes": writes})
+    # One mount that wants a bucket kept is enough to keep it.
+    kept = {bucket.name for bucket in spec.own_buckets if bucket.persistent}
+    for name in sorted({bucket.name for bucket in spec.own_buckets if bucket.managed}):
+        attributes = {"name": name, "persistent": name in kept}
+        yield Resource("bucket", f"bucket[{name}]", attributes, on_delete="keep" if name in kept else "lose_data")

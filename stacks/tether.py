@@ -1,0 +1,23 @@
+"""A process that waits for muster to end, however it ends, and then kills the Pulumi that it started.
+
+Otherwise a killed muster would leave an engine that goes on creating machines under no lock.
+"""
+
+import shutil
+import sys
+
+MARK = "MUSTER_TETHER"
+
+
+def kill_pulumi(mark: str) -> None:
+    """Only what carries the mark: a local node is its provider's child, and must outlive it as any machine does."""
+    from muster.stacks.processes import kill_each, kill_marked
+
+    kill_marked(MARK, mark, kill_each)
+
+
+if __name__ == "__main__":
+    sys.stdin.buffer.read()
+    mark, workspace = sys.argv[1:]
+    kill_pulumi(mark)
+    shutil.rmtree(workspace, ignore_errors=True)
