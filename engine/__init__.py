@@ -1,0 +1,1 @@
+"""Reconciling a spec with stored state."""

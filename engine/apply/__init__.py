@@ -1,0 +1,1 @@
+"""Carrying out a plan, and looking at what it left running."""

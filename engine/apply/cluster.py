@@ -1,0 +1,239 @@
+"""One cluster's apply, from taking its lock to the end of its job."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from muster.engine.apply import kept_files, purge, serving, uploads
+from muster.engine.apply.borrowing import Borrowing
+from muster.engine.apply.hosts import HostPhase
+from muster.engine.apply.jobs import Jobs
+from muster.engine.apply.options import Options
+from muster.engine.apply.secrets import secret_values
+from muster.engine.drift import observe, recording
+from muster.engine.drift.survey import survey
+from muster.engine.events import Progress, Report
+from muster.engine.plan import origins
+from muster.engine.plan.choosing import how_to_choose
+from muster.engine.plan.files import FileTree
+from muster.engine.plan.model import ON_HOSTS, ClusterPlan, WorldMoved
+from muster.engine.remote import archive, autostop
+from muster.engine.remote.environment import Environment
+from muster.engine.remote.fleet import Fleet
+from muster.engine.state.fingerprints import fingerprint
+from muster.engine.state.keys import read_keys
+from muster.engine.state.lock import now, who
+from muster.engine.state.model import Applied, ClusterState, Job
+from muster.engine.state.store import Store
+from muster.engine.state.transaction import Transaction
+from muster.schemas.diagnostics import error, failure, listed, note, raise_errors
+from muster.stacks import registry
+from muster.stacks.backend import LendsMachines, NoAccess
+
+
+class ClusterApply:
+    """`check`, `converge` and `follow` are called in that order. `close` may come from any thread at any time."""
+
+    def __init__(
+        self,
+        plan: ClusterPlan,
+        store: Store,
+        tree: FileTree | None,
+        spec_path: Path | None,
+        report: Report,
+        lock_timeout: float,
+    ) -> None:
+        self.plan, self._store, self._tree, self._spec_path, self._report = plan, store, tree, spec_path, report
+        with self._offering_other_clouds():
+            self._backend = registry.open_backend(plan.cloud)
+        self._secrets: dict[str, str] = {}
+        self._fleet: Fleet | None = None
+        self._cleanup = contextlib.ExitStack()  # in reverse, so Pulumi is dead before the lock is free
+        self._transaction = self._cleanup.enter_context(Transaction(store, plan.name, plan.mode, lock_timeout))
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    @property
+    def state(self) -> ClusterState | None:
+        return self._transaction.current
+
+    @property
+    def job(self) -> Job | None:
+        return self.state.job if self.state else None
+
+    def check(self, given_secrets: Mapping[str, str]) -> None:
+        """Refuses a plan that no longer fits. Changes nothing but state's knowledge of the live world."""
+        transaction, plan = self._transaction, self.plan
+        if transaction.current and plan.repairs:
+            found = survey(self._store, transaction.state)
+            recording.store_observation(transaction, observe.Observation(found.state, found.tails))
+        elif transaction.current:
+            recording.store_observation(transaction, observe.observe(self._store, transaction.state))
+        if (transaction.current.basis() if transaction.current else None) != plan.basis:
+            detail = f"The state of {plan.name}, or one of its machines, has changed since it was made."
+            raise WorldMoved(error("The plan is stale", detail, "Plan again."))
+        if self._tree:
+            raise_errors(self._tree.diagnostics)
+            if fingerprint(self._tree.manifest) != plan.files:
+                detail = f"The files that {plan.name} syncs have changed since it was made."
+                raise failure("The plan is stale", detail, "Plan again, or apply from the folder that it was made in.")
+            for entry in self._tree.entries.values():
+                if entry.counts and not archive.is_unchanged(entry):
+                    raise archive.changed_since_plan(entry.source)
+        if plan.uses_kept_files:
+            keys = read_keys(self._store, plan.name)
+            self._tree = kept_files.restore(self._store, transaction.state, keys, self._scratch())
+        self._secrets = secret_values(plan, self._spec_path, given_secrets)
+
+    def converge(self, options: Options) -> None:
+        """Makes every change, starts the run and frees the lock."""
+        plan, transaction = self.plan, self._transaction
+        with contextlib.closing(transaction), autostop.holding(self._hold_autostop):
+            drops_mounts = transaction.current and plan.spec.drops_mounts_of(transaction.state.spec)
+            if drops_mounts and not options.abandon_uploads:
+                with self._impatient_fleet() as fleet:
+                    self._jobs(fleet).await_uploads()  # while the role still allows them
+            if any(change.is_infrastructure for change in plan.changes):
+                self._change_machines(options)
+            if plan.mode == "destroy":
+                purge.forget_cluster(transaction)
+                return
+            state = self._signed(replace(transaction.state, spec=plan.spec, origin=plan.origin))
+            if plan.change("settings"):  # which may be the way to the nodes
+                state = observe.with_live_machines(state, self._backend.observe(state.identity))
+            transaction.save(state)
+            self._store_files()
+            if any(change.type in ON_HOSTS for change in plan.changes):
+                self._change_hosts(options)
+
+    def _signed(self, state: ClusterState) -> ClusterState:
+        """Says who applied which commit. A recovery applies none, and uses up a try once it has machines."""
+        if self.plan.recovers and state.job:
+            return replace(state, job=replace(state.job, recoveries=state.job.recoveries + 1))
+        if self.plan.mode != "apply" or not self._spec_path:
+            return state
+        project, commit = origins.checkout_of(origins.project_root(self._spec_path))
+        applied = Applied(who(), now(), commit) if self.plan.changes else state.applied
+        return replace(state, project=project or state.project, applied=applied)
+
+    def _store_files(self) -> None:
+        plan, transaction = self.plan, self._transaction
+        if not self._tree or plan.held or plan.uses_kept_files:
+            return
+        if plan.change("sync") or plan.change("bucket"):
+            uploads.upload(transaction, self._backend, self._tree, self._report, everything=plan.resends_files)
+        is_wanted = (plan.spec.detach or plan.spec.may_use_spot) and plan.spec.mounts
+        if is_wanted and not kept_files.has(transaction, self._tree):
+            keys = read_keys(self._store, plan.name)
+            if refusal := kept_files.keep(transaction, keys, self._tree, self._scratch()):
+                self._report(refusal)
+
+    def _scratch(self) -> Path:
+        return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="muster-")))
+
+    def _hold_autostop(self, seconds: int) -> None:
+        state = self._transaction.current
+        if self.plan.changes and state and state.spec.autostop and self.plan.mode != "destroy":
+            with self._impatient_fleet() as fleet:
+                autostop.hold(fleet, seconds)
+
+    def waits(self, options: Options) -> bool:
+        """Whether `follow` is to be called."""
+        spec = self.plan.spec
+        return self.plan.mode == "apply" and not options.detach and bool(spec.probe or not spec.detach)
+
+    def follow(self) -> Job | None:
+        job = self.job
+        if not (job and job.status == "running"):
+            return job
+        fleet, probe = self._connected(), self.plan.spec.probe
+        if probe and serving.await_answer(fleet, job, probe, self._secrets, self._report):
+            return job
+        return self._jobs(fleet).follow(job)
+
+    @contextlib.contextmanager
+    def _offering_other_clouds(self) -> Iterator[None]:
+        try:
+            yield
+        except NoAccess as problem:
+            if not (others := self.plan.other_clouds):
+                raise
+            detail = f"muster chose {self.plan.cloud} for {self.plan.name}, whose spec also fits {listed(others)}."
+            raise NoAccess(
+                *problem.diagnostics, note("Another cloud would do", detail, how_to_choose(others))
+            ) from None
+
+    def _jobs(self, fleet: Fleet) -> Jobs:
+        return Jobs(self.plan, self._transaction, fleet, self._report)
+
+    def _new_fleet(self, patience: float | None = None) -> Fleet:
+        return Fleet(self._transaction.state, read_keys(self._store, self.plan.name), self._backend, patience)
+
+    def _impatient_fleet(self) -> contextlib.closing[Fleet]:
+        """For work that goes on without a node that does not answer."""
+        return contextlib.closing(self._new_fleet(observe.QUICK_PATIENCE))
+
+    def _connected(self) -> Fleet:
+        if not self._fleet:
+            self._fleet = self._new_fleet()
+            self._cleanup.callback(self._fleet.close)
+        return self._fleet
+
+    def _change_machines(self, options: Options) -> None:
+        self._report(Progress(self.plan.name, None, "machines", "started"))
+        if isinstance(self._backend, LendsMachines):
+            borrowing = Borrowing(self.plan, self._transaction, self._backend, self._new_fleet, self._report)
+            borrowing.apply(lambda: self._wind_down(options))
+        else:
+            self._run_pulumi(options)
+        self._report(Progress(self.plan.name, None, "machines", "done"))
+
+    def _run_pulumi(self, options: Options) -> None:
+        from muster.engine.apply.infrastructure import Infrastructure  # imports Pulumi
+
+        infrastructure = Infrastructure(self.plan, self._transaction, self._backend, self._report)
+        self._cleanup.callback(infrastructure.close)
+        with contextlib.closing(infrastructure), self._offering_other_clouds():
+            infrastructure.apply(lambda: self._wind_down(options), retry_until_up=options.retry_until_up)
+
+    def _wind_down(self, options: Options) -> None:
+        with self._impatient_fleet() as fleet:
+            self._jobs(fleet).wind_down()
+            if not options.abandon_uploads:
+                self._jobs(fleet).await_uploads()
+
+    def _change_hosts(self, options: Options) -> None:
+        plan, fleet = self.plan, self._connected()
+        jobs, environment = self._jobs(fleet), Environment(fleet, registry.open_cloud(plan.cloud))
+        if plan.change("run") and jobs.had_finished():
+            plan = replace(plan, changes=tuple(change for change in plan.changes if change.type != "run"))
+        job = jobs.upcoming()
+        variables = environment.for_job(job.number, job.task_id) if job else ""
+        if plan.change("run"):
+            jobs.give_way()
+        for_setup = variables + environment.for_step("setup", self._secrets)
+        HostPhase(
+            plan,
+            self._transaction,
+            self._backend,
+            fleet,
+            environment,
+            self._report,
+            tree=self._tree,
+            secrets=self._secrets,
+            setup_environment=for_setup,
+            scratch=self._scratch,
+        ).apply()
+        if plan.change("sync"):
+            kept_files.drop_unused(self._transaction)
+        if plan.change("run") and job:
+            is_followed = self.waits(options) and not plan.spec.probe
+            jobs.start(
+                job, variables + environment.for_step("run", self._secrets), self._secrets, is_followed=is_followed
+            )
+        elif plan.change("run"):
+            self._transaction.update(job=None)

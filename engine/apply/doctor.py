@@ -1,0 +1,67 @@
+"""Checks that this machine can apply, and that plans would pass their preflight."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from muster.engine.plan.model import ClusterPlan
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import Diagnostic, MusterError, counted, listed, note, warning
+from muster.stacks import registry, toolchain
+from muster.stacks.backend import CloudError
+
+
+def examine(store: Store, general: Sequence[Diagnostic], plans: Sequence[ClusterPlan]) -> list[Diagnostic]:
+    """Adds the plans' preflights to the general findings. What stops both, such as a lack of access, is said once."""
+    particular = dict.fromkeys(found for plan in plans for found in _preflight(store, plan))
+    errors = {(found.summary, found.fix) for found in particular if found.severity == "error"}
+    return [*(found for found in general if (found.summary, found.fix) not in errors), *particular]
+
+
+def diagnose(store: Store) -> Iterator[Diagnostic]:
+    states = []
+    try:
+        states = store.states()
+        yield note("State", f"{store.address} holds {counted(len(states), 'cluster')}.")
+        for name in store.names():
+            if (holder := store.lock(name).holder()) and not holder.is_dead:
+                yield warning("Cluster is locked", f"{name} is held by {holder}.")
+        for program in ("pulumi", "ssh"):
+            yield note(program, str(toolchain.require(program)))
+    except MusterError as problem:
+        yield from problem.diagnostics
+    for cloud in registry.cloud_names():
+        known = [state.identity for state in states if state.cloud == cloud]
+        try:
+            yield from registry.open_backend(cloud).diagnose(known)
+        except MusterError as problem:  # a cloud that nothing uses yet may well not work
+            yield from (d if known else replace(d, severity="warning") for d in problem.diagnostics)
+
+
+def _preflight(store: Store, plan: ClusterPlan) -> Iterator[Diagnostic]:
+    """Goes through the plan's places as apply would, up to the first that could work."""
+    remarks: list[Diagnostic] = []
+    passed_over: list[Diagnostic] = []
+    stored = store.read(plan.name)
+    try:
+        backend = registry.open_backend(plan.cloud)
+        for placement in plan.placements:
+            state = (
+                replace(stored, spec=plan.spec)
+                if stored and stored.established
+                else plan.first_state("new", placement.site)
+            )
+            machines = plan.machines_at(placement)
+            try:
+                sites = backend.prepare(state.blueprint(machines, plan.resources), remarks.append)
+            except CloudError as problem:
+                if not problem.may_work_elsewhere:
+                    raise
+                passed_over += problem.diagnostics
+            else:
+                passed_over = [replace(found, severity="warning") for found in passed_over]
+                passed_over.append(note(plan.name, f"The preflight passes in {listed(sites, most=8)}."))
+                break
+    except MusterError as problem:
+        passed_over += problem.diagnostics
+    yield from remarks + passed_over

@@ -1,0 +1,123 @@
+"""A cluster's job during an apply: ending the old one, starting the new one, and following it."""
+
+import contextlib
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from muster.engine.drift import recording
+from muster.engine.events import Progress, Report
+from muster.engine.plan.model import ClusterPlan
+from muster.engine.remote import buckets
+from muster.engine.remote.fleet import Fleet, in_parallel, succeeded
+from muster.engine.remote.gang import Gang
+from muster.engine.remote.node import Node, Unreachable
+from muster.engine.state.lock import now
+from muster.engine.state.model import Job
+from muster.engine.state.transaction import Transaction
+from muster.schemas.diagnostics import MusterError, error, failure, note, warning
+
+
+@dataclass
+class Jobs:
+    plan: ClusterPlan
+    transaction: Transaction
+    fleet: Fleet
+    report: Report
+
+    @property
+    def _stored(self) -> Job | None:
+        return self.transaction.state.job
+
+    def wind_down(self) -> None:
+        """Before machines go, a job gets its grace period. An unreachable node is not waited for."""
+        if (job := self._stored) and job.live:
+            lost = replace(job, status="lost", interrupted=True, ended_at=now())
+            self.transaction.update(job=lost)
+            gang = Gang(self.fleet, job)
+            gang.stop("cancelled")
+            with contextlib.suppress(MusterError):
+                recording.store_job(self.transaction, lost, gang.inspect().tails)
+        elif job and self.plan.mode == "destroy":  # so that `recover` does not bring back what is half destroyed
+            self.transaction.update(job=replace(job, interrupted=True))
+
+    def await_uploads(self) -> None:
+        mounted = [node for node in self.fleet.nodes if node.member.running and node.member.host.buckets]
+        results = in_parallel(mounted, buckets.await_uploads)
+        for node, result in zip(mounted, results, strict=True):
+            if isinstance(result, Unreachable):
+                self.report(warning("Uploads not checked", f"Rank {node.rank} cannot be reached."))
+        succeeded([result for result in results if not isinstance(result, Unreachable)])
+
+    def had_finished(self) -> bool:
+        """Whether a job that was taken for lost turns out, from the disks, to have succeeded."""
+        if not (self.plan.rechecks_job and (old := self._stored)):
+            return False
+        seen = Gang(self.fleet, old).inspect()
+        if seen.job.status != "succeeded":
+            return False
+        recording.store_job(self.transaction, replace(seen.job, failed_rank=None), seen.tails)
+        detail = f"Job {old.number} succeeded before its machines stopped, so it does not run again."
+        self.report(note("The job had finished", detail))
+        return True
+
+    def give_way(self) -> None:
+        """From here on a run is owed, whatever fails before it starts."""
+        old = self._stored
+        if old and old.live and not self.plan.resumes_job:
+            # Nothing is ended until every node answers: a job that cannot start must not cost the one that runs.
+            succeeded(in_parallel(self.fleet.nodes, Node.connect))
+            self.transaction.update(job=replace(old, status="cancelled", interrupted=True, ended_at=now()))
+            succeeded(Gang(self.fleet, old).stop("cancelled"))
+        elif old and not old.live and self.plan.change("setup") and not self.plan.recovers:
+            self.transaction.update(job=replace(old, interrupted=True))
+
+    def upcoming(self) -> Job | None:
+        if self.plan.resumes_job or not self.plan.run:
+            return self._stored if self.plan.run else None
+        state = self.transaction.state
+        number, started = state.jobs_started + 1, now()
+        task_id = f"sky-{started[:-1].replace('T', '-').replace(':', '-')}_{state.name}_{number}"
+        job = Job(number, task_id, self.plan.run, tuple(member.id for member in state.members), "starting", started)
+        old = self._stored if self.plan.recovers else None  # a task finds its checkpoints by its id
+        return replace(job, task_id=old.task_id, recoveries=old.recoveries) if old else job
+
+    def start(self, job: Job, environment: str, secrets: dict[str, str], *, is_followed: bool) -> None:
+        self.transaction.update(job=job, jobs_started=job.number)
+        gang = Gang(self.fleet, job)
+        try:
+            gang.launch(environment, secrets, is_followed=is_followed)
+        except MusterError:
+            self.transaction.update(job=gang.job)
+            raise
+        self.transaction.update(job=replace(job, status="running"))
+        for node in self.fleet.nodes:
+            self.report(Progress(self.plan.name, node.rank, "run", "started"))
+
+    def follow(self, job: Job) -> Job:
+        """Streams the job to its end, with the lock already free. Raises unless it succeeds."""
+        gang, name = Gang(self.fleet, job), self.plan.name
+        try:
+            seen = gang.follow(self.report, recent_only=not self.plan.change("run"))
+        except MusterError as problem:
+            unseen = error("Lost sight of the job", "It may still be running.", f"Try `muster logs {name} -f`.")
+            raise MusterError(*problem.diagnostics, unseen) from None
+        recording.record_job(
+            self.transaction.store, self.transaction.state, replace(seen.job, reported=True), seen.tails
+        )
+        if seen.job.status != "succeeded":
+            raise _failure_of(name, seen.job, seen.tails)
+        return seen.job
+
+
+def _failure_of(cluster: str, job: Job, tails: list[str]) -> MusterError:
+    if job.status == "cancelled":
+        return failure("Job cancelled", f"Job {job.number} of {cluster} was cancelled by another command.")
+    rank = job.failed_rank
+    if job.status == "lost":
+        which = "A rank" if rank is None else f"Rank {rank}"
+        return failure("Job lost", f"{which} of {cluster} was lost with its machine.", "Apply again to run it anew.")
+    tail = tails[rank] if rank is not None else ""
+    others = ", so the other ranks were stopped" * (len(job.members) > 1)
+    detail = f"Rank {rank} of {cluster} exited {job.exit_code}{others}." + f" Its last lines:\n{tail}" * bool(tail)
+    return failure("Job failed", detail, f"See all of it: muster logs {cluster} --rank {rank}")

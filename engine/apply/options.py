@@ -1,0 +1,11 @@
+"""How to go about an apply. Nothing here changes what is applied."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    detach: bool = False
+    retry_until_up: bool = False
+    abandon_uploads: bool = False
+    lock_timeout: float = 0.0

@@ -1,0 +1,35 @@
+"""Reaches the nodes of a cluster that exists, outside an apply."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from muster.engine.drift import observe
+from muster.engine.remote.environment import Environment
+from muster.engine.remote.fleet import Fleet, in_parallel, succeeded
+from muster.engine.remote.node import Node
+from muster.engine.state.keys import read_keys
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import failure
+from muster.stacks import registry
+
+
+@contextlib.contextmanager
+def connected(store: Store, state: ClusterState) -> Iterator[Fleet]:
+    """A fleet at the machines' addresses of today."""
+    backend = registry.open_backend(state.cloud)
+    state = observe.with_live_machines(state, backend.observe(state.identity))
+    with contextlib.closing(Fleet(state, read_keys(store, state.name), backend)) as fleet:
+        yield fleet
+
+
+def running_nodes(fleet: Fleet, ranks: Sequence[int] | None) -> list[Node]:
+    """Nodes that are ready for a login. One whose address has changed behind muster's back is brought up to date."""
+    nodes, name = fleet.select(ranks), fleet.state.name
+    for node in nodes:
+        if not node.member.running:
+            fix = f"Run `muster start {name}`." if node.member.machine.id else "Run `muster apply` with the spec."
+            raise failure("Node is not running", f"Rank {node.rank} of {name} is stopped or gone.", fix)
+    if outdated := [node for node in nodes if node.member.host.access is None]:
+        succeeded(in_parallel(outdated, Environment(fleet, registry.open_cloud(fleet.state.cloud)).configure))
+    return nodes

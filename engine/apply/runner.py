@@ -1,0 +1,98 @@
+"""Applies a plan: every cluster is checked before the first is touched, then they go side by side."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+from muster.engine.apply.cluster import ClusterApply
+from muster.engine.apply.interruption import Interrupted
+from muster.engine.apply.options import Options
+from muster.engine.events import Report
+from muster.engine.plan.model import ClusterPlan, Plan, WorldMoved
+from muster.engine.plan.saved import tree_for
+from muster.engine.remote.fleet import ensure_open_files, in_parallel, succeeded
+from muster.engine.state.model import JobStatus, members_of
+from muster.engine.state.store import Store
+from muster.engine.state.transaction import Transaction
+from muster.schemas.diagnostics import MusterError, note
+
+_SIDE_BY_SIDE = 8  # each has a Pulumi and a provider of its own, which take hundreds of MB
+_LOCKING_GRACE = 2
+
+
+@dataclass(frozen=True)
+class Outcome:
+    cluster: str
+    job: JobStatus | None
+
+
+def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
+    ensure_open_files(sum(len(list(members_of(cluster.machines))) for cluster in plan.clusters))
+    store, gate = Store(plan.state), threading.Semaphore(_SIDE_BY_SIDE)
+    for name in plan.destroyed:
+        with contextlib.suppress(MusterError), Transaction(store, name, "destroy") as transaction:
+            if not transaction.current:
+                transaction.clear_leftovers()
+    works: dict[str, ClusterApply] = {}
+    locking: dict[str, Future[None]] = {cluster.name: Future() for cluster in plan.clusters}
+    with _telling_what_is_left(works), contextlib.ExitStack() as cleanup:
+        # After an interrupt, a lock that is being taken just then is waited for, and freed with the others.
+        cleanup.callback(wait, locking.values(), _LOCKING_GRACE)
+
+        def check(cluster: ClusterPlan) -> None:
+            # One that the plan does not change is not waited for, and does not make it stale.
+            is_bystander = bool(plan.changes) and not cluster.changes
+            try:
+                with contextlib.ExitStack() as afterwards:
+                    afterwards.callback(locking[cluster.name].set_result, None)
+                    tree, spec_path = tree_for(plan, cluster), plan.spec_paths.get(cluster.name)
+                    lock_timeout = 0 if is_bystander else options.lock_timeout
+                    work = ClusterApply(cluster, store, tree, spec_path, report, lock_timeout)
+                    cleanup.callback(work.close)
+                with contextlib.ExitStack() as on_failure:
+                    on_failure.callback(work.close)
+                    work.check(plan.given_secrets.get(cluster.name, {}))
+                    on_failure.pop_all()
+                works[cluster.name] = work
+            except MusterError as problem:
+                if not is_bystander:
+                    raise
+                report(note("Left alone", f"{cluster.name}, which has no changes: {problem.diagnostics[0].summary}."))
+
+        def carry_out(cluster: ClusterPlan) -> Outcome:
+            if not (work := works.get(cluster.name)):
+                return Outcome(cluster.name, None)
+            with gate:
+                work.converge(options)
+            job = work.follow() if work.waits(options) else work.job
+            return Outcome(cluster.name, job.status if job else None)
+
+        checked = in_parallel(plan.clusters, check)
+        try:
+            succeeded(checked)
+        except MusterError as problem:
+            if all(isinstance(result, WorldMoved | None) for result in checked):
+                raise WorldMoved(*problem.diagnostics) from None
+            raise
+        results = in_parallel(plan.clusters, carry_out)
+    if len(results) > 1 and any(isinstance(result, MusterError) for result in results):
+        lines = map(_summary_line, plan.clusters, results)
+        results.append(MusterError(note("Summary", "\n".join(["Each cluster went on by itself.", *lines]))))
+    return succeeded(results)
+
+
+@contextlib.contextmanager
+def _telling_what_is_left(works: dict[str, ClusterApply]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted([work.state for work in [*works.values()] if work.state]) from None
+
+
+def _summary_line(cluster: ClusterPlan, result: Outcome | MusterError) -> str:
+    if isinstance(result, MusterError):
+        return f"{cluster.name}: failed ({result.diagnostics[0].summary})"
+    done = "destroyed" if cluster.mode == "destroy" else "done" if cluster.changes else "no changes"
+    return f"{cluster.name}: {done}" + f", job {result.job}" * bool(result.job)

@@ -1,0 +1,21 @@
+"""Sends a spec's local sources to their buckets. Nothing is ever deleted from a bucket."""
+
+from muster.engine.events import Progress, Report
+from muster.engine.plan.files import FileTree, in_bucket
+from muster.engine.remote import archive
+from muster.engine.state.transaction import Transaction
+from muster.schemas.diagnostics import counted
+from muster.stacks.backend import Backend, HasBuckets
+
+
+def upload(transaction: Transaction, backend: Backend, tree: FileTree, report: Report, *, everything: bool) -> None:
+    state = transaction.state
+    wanted = {url: kind for url, kind in tree.manifest.items() if in_bucket(url) and not kind.startswith("link")}
+    entries = {url: tree.entries[url] for url in wanted if everything or state.uploaded.get(url) != wanted[url]}
+    if entries and isinstance(backend, HasBuckets):
+        if changed := next((entry for entry in entries.values() if not archive.is_unchanged(entry)), None):
+            raise archive.changed_since_plan(changed.source)
+        report(Progress(state.name, None, "upload", "started", counted(len(entries), "file")))
+        backend.upload(state.identity, {url: entry.source for url, entry in entries.items()})
+        report(Progress(state.name, None, "upload", "done"))
+    transaction.update(uploaded=wanted)

@@ -1,0 +1,1 @@
+"""The muster command: arguments, prompts and exit codes."""

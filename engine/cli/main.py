@@ -1,0 +1,36 @@
+"""The entry point. It imports next to nothing before it has taken over the signals."""
+
+import gc
+import signal
+import sys
+import time
+from typing import NoReturn
+
+_GRACE = 5.0  # GitHub's runner sends its second signal after 7.5 s
+_YOUNG_OBJECTS = 200_000  # at the default of 700, the collector keeps searching modules and state that all stay
+_interrupted_at: list[float] = []
+
+
+def _interrupt(number: int, frame: object) -> None:
+    """One request to stop often arrives twice, from a terminal and from a wrapper, and must not cut its clean-up."""
+    if not _interrupted_at or time.monotonic() - _interrupted_at[-1] > _GRACE:
+        _interrupted_at.append(time.monotonic())
+        raise KeyboardInterrupt
+
+
+def main() -> NoReturn:
+    gc.set_threshold(_YOUNG_OBJECTS)
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    try:
+        for number in signals:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+                signal.signal(number, _interrupt)
+        from muster.engine.cli import commands
+
+        sys.exit(commands.run())
+    except KeyboardInterrupt:
+        sys.exit("error: Interrupted")
+    finally:
+        for number in signals:
+            signal.signal(number, signal.SIG_IGN)
+        gc.freeze()  # or the interpreter would take every module apart before it exits

@@ -1,0 +1,98 @@
+"""drift and recover: the commands that run on a schedule."""
+
+from pathlib import Path
+
+import click
+
+from muster.engine import api
+from muster.engine.cli import common
+from muster.engine.cli.planning import CHANGES_EXIT_STATUS
+from muster.engine.plan import gather, guards, origins
+from muster.engine.plan.model import Plan
+from muster.engine.state.lock import Locked
+from muster.engine.state.store import Store
+from muster.engine.views import reporting, reports, text
+from muster.schemas.diagnostics import Diagnostic, MusterError, failure, has_errors, note, raise_errors
+from muster.schemas.loader import claimed_name, specs_in
+from muster.stacks import registry
+
+
+@click.command()
+@click.argument("targets", nargs=-1, metavar="[NAME|PATH]...")
+@common.options(common.where, common.formats_for_review)
+def drift(targets: tuple[str, ...]) -> int:
+    """Compare the live world with state, and write nothing. Exits 2 for drift, and 1 if it could not look."""
+    from muster.engine.drift import report
+
+    address = common.store_address(targets)
+    store = Store(address)
+    states = store.states()
+    if guards.in_ci() and not (address or states):
+        raise failure("No store named", "A new runner's default store is always empty.", "Set MUSTER_STATE.")
+    paths = [Path(target) for target in targets if not store.read(target)]
+    paths = [path for path in paths if path.exists() or origins.from_folder(path, states)]
+    folders = [path for path in paths if not path.is_file()]
+    files = [file for path in paths for file in (specs_in(path) if path in folders else [path])]
+    names = [store.require(target).name for target in targets if Path(target) not in paths]
+    names += (name for file in files for name in origins.names_from(file, states))
+    abandoned, doubts = origins.orphans(store, folders, {*names, *map(claimed_name, files)})
+    names += (state.name for folder in folders for state in origins.from_folder(folder, states))
+    if not targets:
+        root = origins.project_root(Path("here"))
+        names = [state.name for state in states]
+        own = (state for state in states if state.name == state.origin.claimed)
+        files = [root / state.origin.file for state in own if (root / state.origin.file).is_file()]
+    surveys, diagnostics = report.survey_all(store, list(dict.fromkeys(names)))
+    diagnostics += (*report.unapplied(store, files, states, abandoned), *doubts)
+    result = reporting.drift_report([(found.state.name, found.findings) for found in surveys], diagnostics)
+    common.show(result, text.drift_lines)
+    return 1 if has_errors(diagnostics) else CHANGES_EXIT_STATUS if result.findings else 0
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option("--budget", type=click.IntRange(0), default=20, help="How often one task may come back. Default: 20.")
+@common.options(common.cost_cap, common.lock_timeout, common.where, common.formats)
+def recover(names: tuple[str, ...], budget: int, max_hourly_cost: float | None, lock_timeout: float) -> None:
+    """Bring preempted spot jobs back, as they were last applied. It reads no spec."""
+    from muster.engine.drift import recording
+    from muster.engine.plan.recovery import plan_recovery
+    from muster.engine.remote.fleet import in_parallel, succeeded
+
+    address = common.store_address()
+    store = Store(address)
+    states = [*map(store.require, names)] if names else store.states()
+    on_spot = [state.name for state in states if state.spec.may_use_spot]
+
+    def prepare(name: str) -> Plan | list[Diagnostic]:
+        try:
+            store.wait_until_free(name, lock_timeout)
+        except Locked as held:  # whoever has it is looking after it
+            return [note("Left alone", held.diagnostics[0].detail)]
+        seen = recording.refreshed(store, store.require(name))
+        if seen.warnings:
+            raise MusterError(*(common.as_error(remark) for remark in seen.warnings))
+        found = plan_recovery(seen.state, registry.open_cloud(seen.state.cloud), budget)
+        if found is None or isinstance(found, Diagnostic):
+            return [found] if found else []
+        plan = gather.stored_plan([found], [], address)
+        raise_errors(guards.cost_problems(plan, common.cap_of(max_hourly_cost)))
+        return plan
+
+    with common.progress_view(len(on_spot)) as view:
+
+        def bring_back(name: str) -> list[Diagnostic]:
+            if not isinstance(plan := prepare(name), Plan):
+                return plan
+            api.apply(plan, allow_destroy=True, allow_interrupt=True, detach=True, on_event=view)
+            return [note("Recovered", f"The job of {name} is running again.")]
+
+        results = in_parallel(on_spot, bring_back)
+    remarks = [remark for result in results if isinstance(result, list) for remark in result]
+    common.say(remarks)
+    succeeded(results)
+    clusters = [reporting.cluster_status(state, None) for name in on_spot if (state := store.read(name))]
+    if common.wants_json():
+        common.echo_json(reports.StatusReport(clusters=clusters, diagnostics=reporting.messages(remarks)))
+    else:
+        common.echo_lines(map(text.closing_line, clusters) if clusters else ["No spot clusters."])

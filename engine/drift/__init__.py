@@ -1,0 +1,1 @@
+"""Looking at the live world. Nothing here changes a cloud."""

@@ -1,0 +1,1 @@
+"""From a spec, stored state and local files to a plan."""

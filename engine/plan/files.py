@@ -1,0 +1,101 @@
+"""The local files that a spec syncs, and their signatures."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Callable
+from functools import cached_property
+from operator import attrgetter
+
+from msgspec import Struct
+
+from muster.engine.state.model import Manifest
+from muster.schemas.diagnostics import Diagnostic
+
+FOLDER = "folder"
+_SAVED_PLAN_START = re.compile(rb'\W*\{\s*"kind"\s*:\s*"muster-plan"')
+_BRACE = ord("{")
+_CHUNK = 1 << 18
+
+Stamp = tuple[int, ...]
+stamp_of: Callable[[os.stat_result], Stamp] = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns", "st_dev")
+INODE, CTIME, DEVICE = 0, 3, 4  # their places in a stamp
+
+
+class Entry(Struct, frozen=True, gc=False):
+    """`counts` is false for what goes along with a sync but is in no fingerprint.
+
+    That is `.git` and folders, which differ from clone to clone, and the spec, whose parts count by themselves.
+    """
+
+    source: str
+    signature: str
+    counts: bool
+    stamp: Stamp
+
+
+class Listing(Struct):
+    """An open folder. Through its descriptor the kernel need not follow the whole path for each item."""
+
+    path: str
+    descriptor: int
+    items: dict[str, os.DirEntry[str]]  # by name
+
+
+class FileTree(Struct, dict=True):
+    entries: dict[str, Entry] = {}  # by path on the node
+    roots: list[str] = []  # the folders that must exist first
+    diagnostics: list[Diagnostic] = []
+
+    @cached_property
+    def for_nodes(self) -> dict[str, Entry]:
+        return {path: self.entries[path] for path in sorted(self.entries) if not in_bucket(path)}
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return {path: entry.signature for path, entry in self.entries.items() if entry.counts}
+
+
+def in_bucket(path: str) -> bool:
+    return not path.startswith(("/", "~"))
+
+
+def starts_a_saved_plan(content: bytes) -> bool:
+    """Whatever byte-order mark, width of character and indentation it has been saved with since."""
+    start = content[:128]
+    return _BRACE in start and bool(_SAVED_PLAN_START.match(start.replace(b"\0", b"")))
+
+
+def signature_of(source: str, status: os.stat_result) -> str | None:
+    """None for a saved plan."""
+    if stat.S_ISDIR(status.st_mode):
+        return FOLDER
+    if stat.S_ISLNK(status.st_mode):
+        return "link:" + hashlib.sha256(os.readlink(os.fsencode(source))).hexdigest()[:32]  # noqa: PTH115
+    return read_file(source)[1]
+
+
+def read_file(source: str, folder: int | None = None) -> tuple[Stamp, str | None]:
+    """The stamp of the very file that is read, from before the reading, and its signature.
+
+    A saved plan has none: writing one into the workdir must not make it stale.
+    """
+    descriptor = os.open(source, os.O_RDONLY, dir_fd=folder)
+    try:
+        status = os.fstat(descriptor)
+        size = status.st_size
+        content = os.read(descriptor, size + 1 if size < _CHUNK else _CHUNK)  # one more, to see that it ends there
+        if starts_a_saved_plan(content):
+            return stamp_of(status), None
+        digest = hashlib.sha256(content)
+        if not len(content) == size < _CHUNK:
+            while content := os.read(descriptor, _CHUNK):
+                digest.update(content)
+    except OSError as problem:
+        problem.filename = source
+        raise
+    finally:
+        os.close(descriptor)
+    kind = "program:" if status.st_mode & stat.S_IXUSR else "file:"
+    return stamp_of(status), kind + digest.hexdigest()[:32]

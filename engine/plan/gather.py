@@ -1,0 +1,133 @@
+"""Gathers the planner's inputs: state, local files and clouds."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from muster.engine.plan import guards, origins
+from muster.engine.plan.choosing import choose_cloud, lacking_clouds
+from muster.engine.plan.files import FileTree
+from muster.engine.plan.model import ClusterPlan, Mode, Plan
+from muster.engine.plan.planner import STEPS, Request, make_plan
+from muster.engine.plan.scanning import scan
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import (
+    Diagnostic,
+    MusterError,
+    did_you_mean,
+    error,
+    note,
+    raise_errors,
+)
+from muster.schemas.loader import SpecFile, specs_in
+from muster.schemas.spec import ClusterSpec
+from muster.stacks import registry
+
+Refresh = Callable[[Store, ClusterState], tuple[ClusterState, Sequence[Diagnostic]]]
+
+
+def plan_specs(
+    specs: Sequence[SpecFile],
+    address: str | None,
+    replacing: Collection[str] = (),
+    rerun: Collection[str] = (),
+    refresh: Refresh | None = None,
+    folders: Sequence[Path] = (),
+) -> Plan:
+    """Clusters whose files have gone from `folders` are planned for destruction."""
+    store, open_cloud = Store(address), functools.cache(registry.open_cloud)
+    clusters, trees = [], {}
+    diagnostics = list(_option_errors(specs, rerun))
+    unmatched, whole = set(replacing), {folder.resolve() for folder in folders}
+    scanned: dict[object, FileTree] = {}  # specs that are side by side often sync the same files
+    beside = functools.cache(lambda folder: {path.name for path in specs_in(folder)})
+    for file, stored in zip(specs, store.blobs.map(store.read, [file.spec.name for file in specs]), strict=True):
+        found = list(file.warnings)
+        try:
+            state, said = refresh(store, stored) if refresh and stored else (stored and stored.without_drift(), ())
+            found += said
+            path = file.path.resolve()
+            is_among = path.parent in whole
+            origin = origins.origin_of(file.path, file.claimed_name, state.origin.among_specs if state else is_among)
+            found += (*_unfilled_envs(file), *(origins.origin_problems(file, origin, state) if state else ()))
+            chosen = choose_cloud(file, state, open_cloud)
+            found += lacking_clouds(file)
+            spec = file.spec.on_cloud(chosen.cloud.name, chosen.cloud.store)
+            raise_errors(guards.spec_problems(spec, file.path, chosen.cloud, store, is_named=bool(address)))
+            alike = (spec.mounts, path.parent if origin.among_specs and path.name in beside(path.parent) else path)
+            tree = trees[spec.name] = scanned[alike] = scanned.get(alike) or scan(spec, path, origin.among_specs)
+            found += [*tree.diagnostics, *chosen.remarks]
+            # `node[2]` will do when there is one cluster.
+            named = {
+                text: text if text.startswith(f"{spec.name}.") or len(specs) > 1 else f"{spec.name}.{text}"
+                for text in replacing
+            }
+            existing = {machine.address(state.name) for machine in state.machines} if state else set()
+            unmatched -= {text for text, full in named.items() if full in existing}
+            request = Request(spec, origin, tree.manifest, "apply", frozenset(named.values()), frozenset(rerun))
+            cluster, remarks = make_plan(request, state, chosen.cloud)
+            clusters.append(replace(cluster, other_clouds=chosen.others))
+            found += remarks
+        except MusterError as problem:
+            found += problem.diagnostics
+        diagnostics += sorted(map(file.document.locate, found), key=lambda located: located.line or 0)
+    for text in sorted(unmatched):
+        fix = "`muster state show NAME` lists addresses, such as train.node[2]."
+        diagnostics.append(error("Nothing to replace", f'No node has the address "{text}".', fix))
+    raise_errors(diagnostics)
+    gone, doubts = origins.orphans(store, folders, {file.spec.name for file in specs})
+    for state in gone:
+        diagnostics.append(note("Its spec has gone", f"{state.origin.file} described {state.name}."))
+        try:
+            (cluster,) = plan_stored([state.name], "destroy", address, refresh).clusters
+        except MusterError as problem:
+            raise MusterError(*diagnostics, *problem.diagnostics) from None
+        clusters.append(replace(cluster, orphaned=True))
+    paths = {file.spec.name: file.path for file in specs}
+    return Plan(tuple(clusters), (*diagnostics, *doubts), address, paths, trees)
+
+
+def plan_stored(names: Sequence[str], mode: Mode, address: str | None, refresh: Refresh | None) -> Plan:
+    """Plans `stop`, `start` or `destroy`, which read no spec."""
+    store = Store(address)
+    clusters: list[ClusterPlan] = []
+    diagnostics: list[Diagnostic] = []
+    destroyed = tuple(name for name in names if mode == "destroy" and store.was_destroyed(name))
+    for name in dict.fromkeys(names):
+        if name in destroyed:
+            diagnostics.append(note("Already destroyed", f"{name} has only its history left."))
+            continue
+        state = store.require(name)
+        state = refresh(store, state)[0] if refresh else state.without_drift()
+        spec = (
+            state.spec if mode == "destroy" else replace(state.spec, power="stopped" if mode == "stop" else "running")
+        )
+        cluster, remarks = make_plan(Request(spec, state.origin, None, mode), state, registry.open_cloud(state.cloud))
+        clusters.append(cluster)
+        diagnostics += remarks
+    return replace(stored_plan(clusters, diagnostics, address), destroyed=destroyed)
+
+
+def stored_plan(clusters: Sequence[ClusterPlan], diagnostics: Sequence[Diagnostic], address: str | None) -> Plan:
+    root = origins.project_root(Path("here"))  # a secret's value may stand in the spec
+    return Plan(tuple(clusters), tuple(diagnostics), address, {plan.name: root / plan.origin.file for plan in clusters})
+
+
+def _unfilled_envs(file: SpecFile) -> Iterator[Diagnostic]:
+    for name in file.spec.unfilled_envs:
+        yield error("Env has no value", f"{name} is required.", f"Pass --env {name}=VALUE.", at=("envs", name))
+
+
+def _has_step(spec: ClusterSpec, step: str) -> bool:
+    return spec.is_service or bool({"sync": spec.mounts or spec.checkout, "setup": spec.setup, "run": spec.run}[step])
+
+
+def _option_errors(specs: Sequence[SpecFile], rerun: Collection[str]) -> Iterator[Diagnostic]:
+    for step in rerun:
+        if step not in STEPS:
+            yield error("Unknown step", f'"{step}" is no step.', did_you_mean(step, STEPS) or "Use sync, setup or run.")
+        elif not any(_has_step(file.spec, step) for file in specs):
+            yield error("Nothing to rerun", f"The spec has no {step}.", f"Leave out --rerun {step}.")

@@ -1,0 +1,158 @@
+"""Plans the machines, and the cloud's other resources."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from muster.engine.plan.model import Action, Change, Mode, Risk
+from muster.engine.state.model import ClusterState, Host, Machine
+from muster.schemas.diagnostics import listed
+from muster.schemas.spec import ClusterSpec
+from muster.stacks.backend import Deviation
+from muster.stacks.cloud import Cloud, Placement, Resource
+
+_UNFINISHED = "the last apply did not finish changing it"
+
+
+class MachinePlanner(Struct, frozen=True):
+    spec: ClusterSpec
+    state: ClusterState | None
+    cloud: Cloud
+    placement: Placement
+    mode: Mode
+    to_replace: Collection[str]
+
+    def plan(self) -> tuple[tuple[Machine, ...], list[Change]]:
+        """Survivors keep their order, a replacement takes its predecessor's place, and new machines come last."""
+        stored = {(m.group, m.index): m for m in (self.state.machines if self.state else ())}
+        groups = () if self.mode == "destroy" else self.spec.groups
+        wanted = dict.fromkeys((group.name, index) for group in groups for index in range(group.count))
+        if self.mode in ("stop", "start"):
+            wanted = dict.fromkeys(slot for slot, old in stored.items() if not old.parked)
+        slots = dict.fromkeys(
+            [*list(wanted)[:1], *(s for s in stored if s in wanted and not stored[s].parked), *wanted]
+        )
+        if any(shape.borrowed for shape in self.placement.shapes.values()):
+            slots = wanted
+        planned: list[tuple[Machine | None, Change | None]] = [
+            self._machine(group, index, stored.get((group, index))) for group, index in slots
+        ]
+        planned += [self._removal(old) for slot, old in stored.items() if slot not in wanted]
+        return tuple(machine for machine, _ in planned if machine), [change for _, change in planned if change]
+
+    def _removal(self, old: Machine) -> tuple[Machine | None, Change | None]:
+        if old.shape.borrowed:
+            return None, self._change("delete", "muster leaves the host, and removes only what it put there", old, None)
+        if self.mode == "destroy":
+            return None, self._change("delete", "the cluster is being destroyed", old, None)
+        if self.mode == "apply" and not (
+            self.spec.parks_removed and old.id and not old.fault and not self.cloud.why_unstoppable(old.shape)
+        ):
+            return None, self._change("delete", "the cluster is shrinking", old, None)
+        if old.parked and old.power == "stopped":
+            return old, None
+        parked = replace(old, parked=True, power="stopped", hosts=tuple(host.rebooted() for host in old.hosts))
+        return parked, self._change("stop", "the cluster is shrinking, and keeps its disk for later", old, parked)
+
+    def _machine(self, group: str, index: int, old: Machine | None) -> tuple[Machine, Change | None]:
+        if old and (old.id is None or old.fault) and self.mode == "stop":
+            return old, None
+        shape = old.shape if old and self.mode != "apply" else self.placement.shapes[group]
+        generation = (self.state.generation if self.state else 0) + 1
+        fresh = Machine(group, index, generation, shape, self.spec.power, (Host(),) * shape.hosts)
+        if old is None:
+            return fresh, self._change(
+                "create", "the cluster is growing" if self.state and self.state.machines else "new cluster", None, fresh
+            )
+        if old.id is None:
+            return fresh, self._change("create", "its machine does not exist", None, fresh)
+        if old.fault:
+            return fresh, self._change("replace", f"it was {old.fault}, and cannot run again", old, fresh)
+        if old.address(self.spec.name) in self.to_replace:
+            return fresh, self._change("replace", "asked for with --replace", old, fresh)
+        drift = self.state.drift_at(old.address(self.spec.name)) if self.state else []
+        is_unready = any(off.kind == "not_ready" for off in drift) and self.spec.power == old.power == "running"
+        if is_unready and self.cloud.why_unstoppable(old.shape):
+            return fresh, self._change("replace", f"{_drifted(drift)}, and it cannot restart", old, fresh)
+        old = replace(old, shape=self.state.live_shape(old)) if self.state else old
+        effects = self.cloud.effects(old.shape, shape)
+        if forcing := [name for name, effect in effects.items() if effect == "replace"]:
+            return fresh, self._change("replace", f"{listed(forcing)} cannot change in place", old, fresh)
+
+        kept = replace(old, shape=shape if effects or drift else old.shape, power=self.spec.power, parked=False)
+        rebooted = replace(kept, hosts=tuple(host.rebooted() for host in kept.hosts))
+        changed = _drifted(drift) if drift else f"{listed(effects)} changed"
+        if kept.power != old.power:
+            reason = f"it is {old.power}, and should be {kept.power}" + (f"; {changed}" if effects or drift else "")
+            return rebooted, self._change("start" if kept.power == "running" else "stop", reason, old, kept)
+        if (is_unready or "restart" in effects.values()) and kept.power == "running":
+            return rebooted, self._change("restart", changed, old, kept)
+        if effects or drift or (self.state and old.address(self.spec.name) in self.state.unsettled):
+            return kept, self._change("update", changed if effects or drift else _UNFINISHED, old, kept)
+        return (kept, self._change("update", "it is wanted again", old, kept)) if old.parked else (old, None)
+
+    def _change(self, action: Action, reason: str, before: Machine | None, after: Machine | None) -> Change:
+        subject = after or before
+        assert subject
+        risks: list[Risk] = []
+        if before and before.id and not (before.fault or before.shape.borrowed) and action in ("replace", "delete"):
+            risks.append("loses_disk")
+        if after and after.power == "running" and action in ("create", "replace", "start"):
+            is_billed = after.shape.hourly_cost != 0
+            risks += ["never_stops"] if is_billed and after.shape.accelerators and not self.spec.autostop else []
+        address = subject.address(self.spec.name)
+        return Change(address, "node", action, reason, _shown(before), _shown(after), risks=tuple(risks))
+
+
+def _shown(machine: Machine | None) -> dict[str, Any] | None:
+    return {**machine.shape.fields, "power": machine.power} if machine else None
+
+
+def resource_changes(cluster: str, state: ClusterState | None, wanted: tuple[Resource, ...]) -> Iterator[Change]:
+    stored = {resource.name: resource for resource in (state.resources if state else ())}
+    for new in wanted:
+        old = stored.pop(new.name, None)
+        opened = set(new.open_to_world) - set(old.open_to_world if old else ())
+        risks: tuple[Risk, ...] = ("opens_to_world",) if opened else ()
+        address = f"{cluster}.{new.name}"
+        if old is None:
+            yield Change(address, new.type, "create", "the spec needs it", None, new.attributes, risks=risks)
+        elif old.attributes != new.attributes:
+            names = sorted(old.attributes.keys() | new.attributes.keys())
+            reason = f"{listed(n for n in names if old.attributes.get(n) != new.attributes.get(n))} changed"
+            yield Change(address, new.type, "update", reason, old.attributes, new.attributes, risks=risks)
+    for old in stored.values():
+        reason = (
+            "muster lets go of it, and it stays with all that it holds"
+            if old.on_delete == "keep"
+            else "it is no longer needed"
+        )
+        risks = ("loses_disk",) if old.on_delete == "lose_data" else ()
+        yield Change(f"{cluster}.{old.name}", old.type, "delete", reason, old.attributes, None, risks=risks)
+
+
+def _drifted(found: list[Deviation]) -> str:
+    return "it has drifted (" + listed((f"{off.kind.replace('_', ' ')}: {off.actual}" for off in found), most=3) + ")"
+
+
+def repairs(state: ClusterState, planned: list[Change]) -> Iterator[Change]:
+    """For drift in anything but the cluster's own machines."""
+    covered = {change.address for change in planned} | {machine.address(state.name) for machine in state.machines}
+    for address in dict.fromkeys(off.subject for off in state.deviations if off.subject not in covered):
+        found, kind = state.drift_at(address), address.removeprefix(f"{state.name}.").partition("[")[0]
+        if kind == "stray":
+            yield Change(address, kind, "delete", found[0].actual, {"id": found[0].value}, None, risks=("loses_disk",))
+        elif kind == "bucket":
+            yield Change(address, kind, "create", "it has gone", None, {"name": found[0].value})
+        else:
+            before, after = ({"found": [getattr(off, side) for off in found]} for side in ("actual", "expected"))
+            yield Change(address, kind, "update", "it has drifted", before, after)
+
+
+def unfinished_changes(state: ClusterState | None, planned: list[Change]) -> list[Change]:
+    """Whatever an interrupted apply was changing is owed, even if the spec has gone back since."""
+    covered = {change.address for change in planned}
+    unsettled = state.unsettled if state else {}
+    return [Change(at, kind, "update", _UNFINISHED, {}, {}) for at, kind in unsettled.items() if at not in covered]

@@ -1,0 +1,125 @@
+"""Which file a cluster came from, and which clusters a file or a folder stands for."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from muster.engine.state.model import ClusterState, Origin
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
+from muster.schemas.loader import SpecFile, claimed_name, spec_files
+from muster.schemas.settings import FILE_NAME
+
+
+def project_root(spec_path: Path) -> Path:
+    """Paths in state start here, so that they hold in every clone."""
+    above = spec_path.resolve().parents
+    marked = (folder for marker in (".git", FILE_NAME) for folder in above if (folder / marker).exists())
+    return next(marked, Path.cwd())
+
+
+def checkout_of(root: Path) -> tuple[str, str | None]:
+    """The project's name and commit. The name is the path of the remote `origin`, the same in every clone."""
+    if not (root / ".git").exists():
+        return "", None
+    from dulwich.errors import NotGitRepository
+    from dulwich.repo import Repo
+
+    project, commit = "", None
+    try:
+        with Repo(root) as repository:
+            with_remote = repository.get_config()
+            if with_remote.has_section((b"remote", b"origin")):
+                url = with_remote.get((b"remote", b"origin"), b"url").decode(errors="replace")
+                path = re.sub(r"^[\w+]+://[^/]*|^[^/]*:", "", url)  # the host goes, and any token with it
+                project = path.strip("/").removesuffix(".git").lower()
+            commit = repository.head().decode()
+    except (KeyError, ValueError, NotGitRepository):  # such as one with no commit yet
+        pass
+    return project, commit
+
+
+def origin_of(spec_path: Path, claimed: str, among_specs: bool = False) -> Origin:
+    file = spec_path.resolve()
+    base = os.path.relpath(Path.cwd(), file.parent)
+    return Origin(os.path.relpath(file, project_root(file)), base, claimed, among_specs)
+
+
+def stored_names(path: Path, store: Store) -> list[str]:
+    """The clusters that came from a spec or a folder of specs, under whatever name they were applied."""
+    states = store.states()
+    names = [name for file in spec_files(path) for name in names_from(file, states) or _if_destroyed(file, store)]
+    if not names:
+        others = (
+            f"Give a name: {listed(s.name for s in states)}." if states else "Check --state and the current folder."
+        )
+        raise failure("No such cluster", f"{store.address} has no cluster from {path}.", others)
+    return names
+
+
+def _if_destroyed(file: Path, store: Store) -> list[str]:
+    return [name] if store.was_destroyed(name := claimed_name(file)) else []
+
+
+def names_from(file: Path, states: Sequence[ClusterState]) -> list[str]:
+    """Two projects that share a store may have a file of the same path, so the name in the file must agree too."""
+    origin = origin_of(file, claimed_name(file))
+    own = [s.name for s in states if (s.origin.file, s.origin.claimed) == (origin.file, origin.claimed)]
+    if not own and (namesake := next((s for s in states if s.name == origin.claimed), None)):
+        if _still_claims(project_root(file) / namesake.origin.file, file):
+            detail = f'"{namesake.name}" was applied from {namesake.origin.file}, not from {file}.'
+            raise failure("Name taken", detail, f"If you mean that cluster, give its name: {namesake.name}.")
+        own = [namesake.name]
+    if len(own) > 1:
+        raise failure("Several clusters", f"{file} was applied as {listed(own)}.", "Name the ones that you mean.")
+    return own
+
+
+def from_folder(folder: Path, states: Sequence[ClusterState]) -> list[ClusterState]:
+    """The clusters that came from there, unless from a project that is known to be another."""
+    root = project_root(folder / "spec")
+    found = [state for state in states if (root / state.origin.file).parent == folder.resolve()]
+    project = checkout_of(root)[0] if found else ""
+    return [state for state in found if not (project and state.project) or project == state.project]
+
+
+def orphans(
+    store: Store, folders: Sequence[Path], claimed: Collection[str]
+) -> tuple[list[ClusterState], list[Diagnostic]]:
+    """The clusters of this project whose file has gone from one of the folders. A doubt is a warning."""
+    gone, doubts = [], []
+    states = [state for state in store.states() if state.name not in claimed] if folders else []
+    for folder in folders:
+        root = project_root(folder / "spec")
+        for state in from_folder(folder, states):
+            # With no remote to go by, only a store inside the project is surely its own.
+            project = checkout_of(root)[0]
+            is_private = not store.bucket and Path(store.location).resolve().is_relative_to(root)
+            fix = f"If it is no longer wanted, run `muster destroy {state.name}`."
+            if os.path.lexists(root / state.origin.file):
+                if state.name == state.origin.claimed:
+                    detail = f"{state.origin.file} now has another name, and {state.name} still exists."
+                    doubts.append(warning("A cluster is left behind", detail, fix))
+            elif is_private or (project and project == state.project):
+                gone.append(state)
+            else:
+                detail = f"{state.origin.file} is gone, but muster cannot tell that {state.name} is this project's."
+                doubts.append(warning("A cluster is left behind", detail, fix))
+    return gone, doubts
+
+
+def origin_problems(file: SpecFile, origin: Origin, state: ClusterState) -> Iterator[Diagnostic]:
+    if origin.file != state.origin.file:
+        if not file.name_was_given and _still_claims(project_root(file.path) / state.origin.file, file.path):
+            detail = f'"{state.name}" was applied from {state.origin.file}, which still describes it.'
+            fix = f"Give this file another `name`, or pass -c {state.name} to take the cluster over."
+            yield error("Name taken", detail, fix, at=("name",))
+    elif origin.base != state.origin.base and any(not m.source.startswith(("/", "~")) for m in file.spec.mounts):
+        earlier = os.path.relpath(file.path.resolve().parent / state.origin.base)
+        detail = f"Relative paths started at {earlier} when it was applied, and start here now."
+        yield warning("Planned from another folder", detail, f"Pass -C {earlier} for the same files.")
+
+
+def _still_claims(other: Path, file: Path) -> bool:
+    return other.is_file() and not other.samefile(file)

@@ -1,0 +1,68 @@
+"""Whether a fresh plan does only what a reviewed one showed. Synced files may differ: other commits land meanwhile."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from muster.engine.plan.model import ON_HOSTS, Change, ClusterPlan, Plan
+from muster.schemas.diagnostics import error, listed, raise_errors, warning
+
+_HARMLESS = ("sync", "access", "ready")
+_FIX = "Nothing was changed. Have the new plan reviewed, and apply that."
+
+
+def as_reviewed(fresh: Plan, reviewed: Plan) -> Plan:
+    """Returns what may be applied, or raises.
+
+    A reviewed change that is no longer needed is no obstacle, so that a job that was cut off can run again. Nor is
+    trouble in a cluster that the review did not change, such as a failed job: that cluster is left out.
+    """
+    approved = {cluster.name: cluster for cluster in reviewed.clusters}
+    clusters, diagnostics = [], list(fresh.diagnostics)
+    for cluster in fresh.clusters:
+        old = approved.get(cluster.name)
+        differences = listed(_differences(cluster, old)) if cluster.changes else ""
+        if not differences:
+            clusters.append(cluster)
+        elif reviewed.changes and old and not old.changes and (old.mode, old.spec) == (cluster.mode, cluster.spec):
+            diagnostics.append(
+                warning("Left alone", f"{cluster.name} had no changes in the review, and {differences}.")
+            )
+        else:
+            diagnostics.append(error("Not what was reviewed", f"{cluster.name}: {differences}.", _FIX))
+    raise_errors(diagnostics)
+    return replace(fresh, clusters=tuple(clusters), diagnostics=tuple(diagnostics))
+
+
+def _differences(fresh: ClusterPlan, old: ClusterPlan | None) -> Iterator[str]:
+    if old is None:
+        yield "it was not in the reviewed plan"
+        return
+    if (fresh.mode, fresh.cloud) != (old.mode, old.cloud):
+        yield f"this is to {fresh.mode} on {fresh.cloud}, and that was to {old.mode} on {old.cloud}"
+        return
+    if fresh.spec != old.spec:
+        changed = [key for key in old.spec.__struct_fields__ if getattr(old.spec, key) != getattr(fresh.spec, key)]
+        yield f"its spec has changed since ({listed(key.replace('groups', 'resources') for key in changed)})"
+    elif not _places(fresh) <= _places(old):
+        yield "it may land in other places, or on other machines"
+    shown = {change.address: change for change in old.changes}
+    # Machines that autostop has powered off come back for a reviewed change. Those that it deleted are set up anew.
+    is_rebuilt = any(change.type == "node" and change.action == "create" for change in fresh.changes)
+    excused = (*_HARMLESS, *(("node", "mount", "start", *ON_HOSTS * is_rebuilt) if fresh.wakes and old.changes else ()))
+    for change in fresh.changes:
+        before = shown.get(change.address)
+        if risks := [risk for risk in change.risks if not before or risk not in before.risks]:
+            yield f"{change.address} now {listed(risks).replace('_', ' ')}"
+        elif not (change.type in excused or (before and _same(change, before))):
+            yield f"{change.address} ({change.action}) " + ("differs" if before else "was not shown")
+
+
+def _same(change: Change, shown: Change) -> bool:
+    """A resource that has changed since would have someone else's work undone."""
+    starts_alike = change.before == shown.before or change.action in ("setup", "run")
+    return (change.action, change.after) == (shown.action, shown.after) and starts_alike
+
+
+def _places(plan: ClusterPlan) -> set[object]:
+    return {placement.outline for placement in plan.placements}

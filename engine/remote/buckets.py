@@ -1,0 +1,34 @@
+"""Mounting and copying buckets on a node."""
+
+import shlex
+from collections.abc import Callable
+
+from muster.engine.remote.node import Node
+from muster.engine.state.fingerprints import fingerprint
+from muster.schemas.diagnostics import failure, listed
+from muster.schemas.spec import ClusterSpec
+
+_OPTIONS = {
+    "MOUNT": ["--vfs-cache-mode", "minimal", "--vfs-write-back", "0s"],
+    "MOUNT_CACHED": ["--vfs-cache-mode", "full", "--vfs-write-back", "1s"],
+}
+
+
+def set_buckets(node: Node, spec: ClusterSpec, place_of: Callable[[str], str]) -> None:
+    mounts, copies = [], []
+    for bucket in spec.buckets:
+        place = f"public-{bucket.store}" if bucket.is_public else place_of(bucket.name)
+        where = [place, bucket.path, node.facts.absolute(bucket.target)]
+        if bucket.mode == "COPY":
+            copies.append(shlex.join(["copy_bucket", *where]))
+        else:
+            options = [*_OPTIONS[bucket.mode], *["--read-only"] * bucket.read_only]
+            mounts.append(shlex.join(["mount_bucket", *where, fingerprint(where[1:]), *options]))
+    node.call("set_buckets", "\n".join(mounts), "\n".join(copies))
+
+
+def await_uploads(node: Node) -> None:
+    """Raises, naming the files, if some are still waiting at the deadline."""
+    if pending := node.call("unfinished_uploads", str(node.upload_timeout)).decode(errors="replace").splitlines():
+        detail = f"Rank {node.rank} has not uploaded {listed(pending, most=20)}, so its machine is kept."
+        raise failure("Uploads are pending", detail, "Try again later, or give them up with --abandon-uploads.")

@@ -1,0 +1,1 @@
+"""What muster remembers about each cluster, and where."""

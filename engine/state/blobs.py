@@ -1,0 +1,51 @@
+"""The little that state needs from a place to live."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+STORE_MARKER = "muster-store"
+"""A file of this name makes its folder a store, which is never synced."""
+
+
+class Conflict(Exception):
+    """The stored value is not the one that the writer expected. Nothing was changed."""
+
+
+class Blobs(Protocol):
+    """Keys are paths with slashes. A failure to look is a MusterError, never an absent key."""
+
+    bucket: str | None
+
+    def marker(self) -> bytes:
+        """What `initialise` was given. It is empty for a folder that became a store by being written to."""
+
+    def initialise(self, marker: bytes) -> bool:
+        """False, with nothing changed, if it is a store already."""
+
+    def read(self, key: str) -> bytes | None: ...
+
+    def swap(self, key: str, expected: bytes | None, new: bytes | None) -> None:
+        """Writes or deletes atomically. Raises Conflict unless the key holds `expected`."""
+
+    def write(self, key: str, content: bytes | None) -> None:
+        """Writes or deletes atomically, whatever the key holds."""
+
+    def age(self, key: str) -> float:
+        """Seconds since the key was written, by the store's own clock. 0 if it is absent."""
+
+    def children(self, prefix: str) -> list[str]: ...
+
+    def walk(self, prefix: str) -> list[str]:
+        """The rest of every key under the prefix, at any depth."""
+
+    def clear(self, prefix: str) -> None: ...
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Side by side, where a request takes long enough for that to pay."""
+
+    def describe(self, key: str) -> str: ...
+
+    def pulumi_url(self, prefix: str) -> str: ...

@@ -1,0 +1,187 @@
+"""Blobs in a bucket: comparing and swapping, made of conditional writes."""
+
+import contextlib
+import functools
+import hashlib
+import re
+import uuid
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import tenacity
+
+from muster.engine.state.blobs import STORE_MARKER, Conflict
+from muster.schemas.diagnostics import failure
+from muster.stacks import registry
+from muster.stacks.state_bucket import ABSENT, StateBucket, Unanswered, WrongVersion
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+TRIES = 7
+FIRST_PAUSE = 0.1
+PATIENCE = 60
+"""Seconds after which no new try starts, since one that stalls takes long."""
+_ADDRESS = re.compile(r"(\w+)://([a-z0-9][a-z0-9._-]+[a-z0-9])((?:/(?!\.\.?(?:/|$))[\w.=@+-]+)*)/?", re.ASCII)
+
+
+class _Seen(NamedTuple):
+    digest: bytes | None
+    version: str
+
+
+_NOTHING = _Seen(None, ABSENT)
+
+
+class BucketBlobs:
+    """Until the store's marker has been seen, nothing else is read or written."""
+
+    def __init__(self, address: str) -> None:
+        if not (parts := _ADDRESS.fullmatch(address)):
+            scheme = address.partition(":")[0].lower()
+            fix = f"Write {scheme}://BUCKET or {scheme}://BUCKET/PREFIX, with letters, digits and . _ - in each part."
+            raise failure("Invalid store address", "It is not a bucket with a prefix.", fix)  # it may hold a password
+        self._scheme, self._name = parts[1], parts[2]
+        self._prefix = f"{parts[3]}/".lstrip("/")
+        self.bucket: str | None = f"{self._scheme}://{self._name}"
+        self._seen: dict[str, _Seen] = {}
+        self._marker: bytes | None = None
+
+    @functools.cached_property
+    def _service(self) -> StateBucket:
+        return registry.open_state_bucket(self._scheme, self._name)
+
+    def marker(self) -> bytes:
+        self._marker = self._marker or self._get(STORE_MARKER)
+        if not self._marker:
+            self._keys("", deep=False)  # which tells a missing bucket from a missing object
+            root = self.describe("").rstrip("/")
+            fix = f"Check the address. For a new store, run `muster state init --state {root}`."
+            raise failure("Not a state store", f"{root} has not been made a store.", fix)
+        return self._marker
+
+    def initialise(self, marker: bytes) -> bool:
+        if stored := self._get(STORE_MARKER):
+            return False
+        if self._keys("clusters/", deep=False):
+            detail = f"{self.describe('clusters/')} holds files, and the store's marker, {STORE_MARKER}, is missing."
+            fix = "Copy the marker from a backup or from a new store with the same passphrase, or choose a prefix."
+            raise failure("Not a new store", detail, fix)
+        self._check_conditions()
+        with contextlib.suppress(Conflict):
+            self._swap(STORE_MARKER, stored, marker)
+            return True
+        return False
+
+    def read(self, key: str) -> bytes | None:
+        self.marker()
+        return self._get(key)
+
+    def swap(self, key: str, expected: bytes | None, new: bytes | None) -> None:
+        self.marker()
+        self._swap(key, expected, new)
+
+    def write(self, key: str, content: bytes | None) -> None:
+        self.marker()
+        _retrying()(self._store, key, content, None)
+
+    def age(self, key: str) -> float:
+        return _retrying()(self._service.age, self._prefix + key)
+
+    def children(self, prefix: str) -> list[str]:
+        self.marker()
+        return sorted({name.rstrip("/") for name in self._keys(f"{prefix}/".lstrip("/"), deep=False)} - {""})
+
+    def walk(self, prefix: str) -> list[str]:
+        self.marker()
+        return sorted(name for name in self._keys(f"{prefix}/", deep=True) if name and not name.endswith("/"))
+
+    def clear(self, prefix: str) -> None:
+        self.map(lambda name: self.write(f"{prefix}/{name}", None), self.walk(prefix))
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        with ThreadPoolExecutor(10) as pool:
+            return list(pool.map(function, items))
+
+    def describe(self, key: str) -> str:
+        return f"{self.bucket}/{self._prefix}{key}"
+
+    def pulumi_url(self, prefix: str) -> str:
+        self.marker()
+        return _retrying()(self._service.pulumi_url, self._prefix + prefix)
+
+    def _swap(self, key: str, expected: bytes | None, new: bytes | None) -> None:
+        """One request, if this process was the last to see the key."""
+        wanted, may_have_written = _digest(expected), False
+
+        def is_written(seen: _Seen) -> bool:
+            nonlocal may_have_written
+            if seen.digest != wanted:
+                return False
+            try:
+                self._store(key, new, seen.version)
+            except WrongVersion:
+                return False
+            except Unanswered:
+                may_have_written = True
+                raise
+            return True
+
+        def attempt() -> None:
+            if (expected, new) != (None, None) and is_written(self._seen.get(key, _NOTHING)):
+                return
+            seen = self._look(key)[1]
+            if seen.digest == _digest(new) and (may_have_written or expected == new):
+                return  # what refused this try was an earlier one, whose reply was lost
+            if not is_written(seen):
+                raise Conflict(key)
+
+        _retrying()(attempt)
+
+    def _get(self, key: str) -> bytes | None:
+        return _retrying()(self._look, key)[0]
+
+    def _look(self, key: str) -> tuple[bytes | None, _Seen]:
+        found = self._service.get(self._prefix + key)
+        seen = self._seen[key] = _Seen(_digest(found.content), found.version)
+        return found.content, seen
+
+    def _store(self, key: str, content: bytes | None, version: str | None) -> None:
+        if content is None:
+            self._service.delete(self._prefix + key, version)
+            self._seen[key] = _NOTHING
+        else:
+            self._seen[key] = _Seen(_digest(content), self._service.put(self._prefix + key, content, version))
+
+    def _keys(self, prefix: str, *, deep: bool) -> list[str]:
+        start = self._prefix + prefix
+        return [key.removeprefix(start) for key in _retrying()(self._service.keys, start, deep=deep)]
+
+    def _check_conditions(self) -> None:
+        """Some services that speak S3 ignore conditions, and there every process would get the lock."""
+        key = f"{self._prefix}{STORE_MARKER}.{uuid.uuid4().hex}"
+        old = _retrying()(self._service.put, key, b"old", None)
+        try:
+            _retrying()(self._service.put, key, b"new", None)
+            for version in (ABSENT, old):
+                with contextlib.suppress(WrongVersion):
+                    _retrying()(self._service.put, key, b"refused", version)
+                    detail = f"{self.bucket} accepted a write whose condition was false, so it cannot hold a lock."
+                    raise failure("No conditional writes", detail, "Use another service, or a newer version of it.")
+        finally:
+            _retrying()(self._service.delete, key, None)
+
+
+def _digest(content: bytes | None) -> bytes | None:
+    return None if content is None else hashlib.sha256(content).digest()
+
+
+def _retrying() -> tenacity.Retrying:
+    """The pauses outgrow the second that Cloud Storage wants between two writes of one object."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(Unanswered),
+        stop=tenacity.stop_after_attempt(TRIES) | tenacity.stop_after_delay(PATIENCE),
+        wait=tenacity.wait_exponential(multiplier=FIRST_PAUSE, max=4) + tenacity.wait_random(0, 3 * FIRST_PAUSE),
+        reraise=True,
+    )

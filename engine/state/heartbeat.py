@@ -1,0 +1,95 @@
+"""Keeps a lease alive, and says so while there is still time to stop if that fails."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from muster.schemas.diagnostics import MusterError
+
+_BEATS_A_LEASE = 6
+_BEATS_BEFORE_GIVING_UP = 4  # which leaves a third of the lease for the holder to stop in
+TAKEN = "was taken away"
+
+
+def _clock() -> float:
+    """Never set, and it runs on while a laptop sleeps."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class Heartbeat:
+    """`renew` returns False if the lease now belongs to another."""
+
+    def __init__(self, lease: float, renew: Callable[[], bool]) -> None:
+        self.lease, self._interval, self._renew = lease, lease / _BEATS_A_LEASE, renew
+        self.loss = TAKEN
+        self._renewed_at = 0.0
+        self._is_started = self._is_lost = False
+        self._ended = threading.Event()
+        self._guard = threading.Lock()
+        self._callbacks: list[Callable[[], object]] = []
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around the write that takes the lease, which is counted from before it was asked for."""
+        self._renewed_at = _clock()
+        yield
+        self._is_started = True
+        threading.Thread(target=self._watch, name="lock heartbeat", daemon=True).start()
+
+    @property
+    def is_beating(self) -> bool:
+        return self._is_started and not self._ended.is_set()
+
+    @property
+    def is_overdue(self) -> bool:
+        return _clock() - self._renewed_at > 2 * self._interval
+
+    def on_lost(self, callback: Callable[[], object]) -> None:
+        with self._guard:
+            if not self._is_lost:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def beat(self) -> None:
+        asked_at = _clock()
+        if self._renew():
+            self._renewed_at = max(self._renewed_at, asked_at)
+        else:
+            self.lose()
+
+    def lose(self, how: str = TAKEN) -> None:
+        with self._guard:
+            if not self._ended.is_set():
+                self._is_lost, self.loss = True, how
+                self._ended.set()
+
+    def stop(self) -> bool:
+        """True for the first caller after the start."""
+        with self._guard:
+            was_started, self._is_started = self._is_started, False
+            self._ended.set()
+        return was_started
+
+    def _watch(self) -> None:
+        """Each renewal has a thread of its own, so that a request which hangs delays neither the next nor the alarm."""
+        first_try = last_try = self._renewed_at
+        while not self._ended.wait(self._interval / 10):
+            moment, renewed_at = _clock(), self._renewed_at
+            if moment - max(last_try, renewed_at) >= self._interval:
+                # A process that was suspended is late through no fault of the store's, so it gets time for one try.
+                if first_try <= renewed_at or moment - last_try > 2 * self._interval:
+                    first_try = moment
+                last_try = moment
+                threading.Thread(target=self._try_to_beat, name="lock renewal", daemon=True).start()
+            if moment >= max(renewed_at + _BEATS_BEFORE_GIVING_UP * self._interval, first_try + self._interval):
+                self.lose("could not be renewed")
+        if self._is_lost:
+            with contextlib.ExitStack() as calls:  # so that one which raises stops no other
+                for callback in self._callbacks:
+                    calls.callback(callback)
+
+    def _try_to_beat(self) -> None:
+        with contextlib.suppress(MusterError):
+            self.beat()

@@ -1,0 +1,264 @@
+"""The state document. Add fields with defaults; any other change needs a new format and a migration."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from muster.engine.state.fingerprints import fingerprint
+from muster.schemas.spec import ClusterSpec, Power, Value
+from muster.stacks.backend import Blueprint, Deviation, Endpoint, Identity, WantedMachine
+from muster.stacks.cloud import Placement, Resource, Shape, Site
+
+FORMAT_VERSION = 1
+
+Manifest = dict[str, str]
+"""Each synced file's path on the nodes, and a signature of its content and execute bit."""
+
+HostScript = Literal["initialize", "setup", "start"]
+HOST_SCRIPTS: tuple[HostScript, ...] = ("initialize", "setup", "start")
+
+JobStatus = Literal["starting", "running", "succeeded", "failed", "cancelled", "lost", "ended"]
+"""An ended job is one whose nodes have since powered themselves off, with the outcome on their disks."""
+
+
+class StepInputs(Value, frozen=True):
+    """All that decides whether a script must run again."""
+
+    script: str
+    envs: dict[str, str] = {}
+    secrets: tuple[str, ...] = ()
+    files: str = ""  # fingerprints, from here on
+    setup: str = ""
+    members: str = ""
+    container: str = ""
+    items: tuple[str, ...] = ()  # not a fingerprint: the script, as commands that each get a login
+
+
+class SetupRecord(Value, frozen=True):
+    id: str
+    inputs: str  # a key of ClusterState.setups
+    status: Literal["started", "succeeded", "failed"]
+
+
+class Host(Value, frozen=True):
+    """What has been done on one host. The strings are fingerprints."""
+
+    endpoint: Endpoint | None = None
+    host_key: str | None = None
+    access: str | None = None
+    ready: str | None = None
+    files: str | None = None  # a key of ClusterState.manifests
+    buckets: str | None = None
+    setup: SetupRecord | None = None
+    edited: tuple[str, ...] = ()  # these two are drift that is still to be repaired
+    unmounted: tuple[str, ...] = ()
+    container: str | None = None
+    checkout: str | None = None
+    initialize: SetupRecord | None = None  # these two are a service's
+    start: SetupRecord | None = None
+    serving: bool = False  # the daemons of some start are up, though a later one may be owed
+
+    @property
+    def records(self) -> list[SetupRecord]:
+        return [record for record in (self.initialize, self.setup, self.start) if record]
+
+    def rebooted(self) -> "Host":
+        return replace(self, access=None, ready=None, start=None, serving=False)
+
+
+class Machine(Value, frozen=True):
+    group: str
+    index: int
+    generation: int
+    shape: Shape
+    power: Power
+    hosts: tuple[Host, ...]
+    id: str | None = None  # None until it exists, and once it is gone
+    fault: str | None = None  # why it will never run again, though it exists
+    parked: bool = False  # it is no longer wanted, and kept stopped in case it is again. Its hosts have no ranks.
+
+    @property
+    def key(self) -> str:
+        return f"{self.group}-{self.index}-g{self.generation}"
+
+    def address(self, cluster: str) -> str:
+        return f"{cluster}.{self.group}[{self.index}]"
+
+
+class Job(Value, frozen=True):
+    number: int
+    task_id: str
+    inputs: StepInputs
+    members: tuple[str, ...]  # by rank
+    status: JobStatus
+    started_at: str
+    ended_at: str | None = None
+    failed_rank: int | None = None
+    exit_code: int | None = None
+    interrupted: bool = False  # by a change that muster applied, which owes it another run
+    recoveries: int = 0  # of its task
+    reported: bool = False  # an apply was there to tell how it ended
+
+    @property
+    def step_id(self) -> str:
+        return f"run-{self.number}"
+
+    @property
+    def live(self) -> bool:
+        return self.status in ("starting", "running")
+
+    @property
+    def owed(self) -> bool:
+        return self.interrupted or self.status in ("starting", "failed", "lost")
+
+
+class Origin(Value, frozen=True):
+    file: str  # from the project's root
+    base: str  # where relative paths started, from the file's folder
+    claimed: str  # the name in the file, which -c may have overridden
+    among_specs: bool = False  # the YAML files beside it are other clusters', so an edit to one is no change to this
+
+
+class Applied(Value, frozen=True):
+    by: str
+    at: str
+    commit: str | None = None
+
+
+class Member(msgspec.Struct, frozen=True):
+    """A host with its rank. Its id lasts as long as its disk."""
+
+    rank: int
+    id: str
+    machine: Machine
+    host: Host
+
+    @property
+    def running(self) -> bool:
+        return self.machine.id is not None and self.machine.power == "running"
+
+
+def members_of(machines: tuple[Machine, ...]) -> Iterator[Member]:
+    hosts = (
+        (machine, number, host)
+        for machine in machines
+        if not machine.parked
+        for number, host in enumerate(machine.hosts)
+    )
+    for rank, (machine, number, host) in enumerate(hosts):
+        yield Member(rank, _member_id(machine.key, number), machine, host)
+
+
+def _member_id(machine_key: str, number: int) -> str:
+    return f"{machine_key}-h{number}"
+
+
+def hourly_cost(machines: tuple[Machine, ...]) -> float | None:
+    costs = [m.shape.hourly_cost if m.power == "running" else m.shape.stopped_hourly_cost for m in machines]
+    return None if None in costs else round(sum(cost or 0.0 for cost in costs), 4)
+
+
+class ClusterState(Value, frozen=True):
+    format_version: int
+    name: str
+    lineage: str
+    serial: int
+    cloud: str
+    origin: Origin
+    spec: ClusterSpec  # as last applied
+    site: Site
+    machines: tuple[Machine, ...] = ()  # in rank order
+    resources: tuple[Resource, ...] = ()
+    generation: int = 0
+    established: bool = False  # its machines have all been up; until then it may still land elsewhere
+    unsettled: dict[str, str] = {}  # address to type, for what Pulumi was changing when last heard of
+    checkpoint_is_stale: bool = False
+    files: str | None = None  # a key of manifests: what the last sync set out to send
+    manifests: dict[str, Manifest] = {}
+    uploaded: Manifest = {}  # what has been put in buckets
+    setups: dict[str, StepInputs] = {}
+    job: Job | None = None
+    jobs_started: int = 0
+    updated_at: str = ""
+    updated_by: str = ""
+    spent: float = 0.0  # US dollars, estimated, up to updated_at
+    applied: Applied | None = None
+    project: str = ""  # the git remote's path, if it had one
+    reviewed: tuple[Placement, ...] = ()  # where its first plan let it land
+    commits: dict[str, str] = {}  # what the checkout, by its fingerprint, was found to be
+    dozing: bool = False  # autostop has powered it off
+    deviations: tuple[Deviation, ...] = ()  # drift that is still to be repaired
+
+    @property
+    def hourly_cost(self) -> float | None:
+        return hourly_cost(tuple(machine for machine in self.machines if machine.id))
+
+    def spent_by(self, moment: str) -> float:
+        """As if the machines had stayed as they were last seen. One whose price is unknown adds nothing."""
+        if not self.updated_at:
+            return self.spent
+        hours = (datetime.fromisoformat(moment) - datetime.fromisoformat(self.updated_at)).total_seconds() / 3600
+        rate = sum(hourly_cost((machine,)) or 0.0 for machine in self.machines if machine.id)
+        return round(self.spent + rate * max(0.0, hours), 6)
+
+    @property
+    def identity(self) -> Identity:
+        known = {machine.id: machine.key for machine in self.machines if machine.id}
+        endpoints = {m.key: tuple(host.endpoint for host in m.hosts if host.endpoint) for m in self.machines}
+        return Identity(self.name, self.lineage, self.site, self.spec.network, known, endpoints)
+
+    @property
+    def members(self) -> list[Member]:
+        return list(members_of(self.machines))
+
+    def live_shape(self, machine: Machine) -> Shape:
+        resized = (off.value for off in self.drift_at(machine.address(self.name)) if off.kind == "resized")
+        return replace(machine.shape, instance_type=next(resized, None) or machine.shape.instance_type)
+
+    def without_drift(self) -> "ClusterState":
+        """What one survey found is for that survey's repair alone: it may have been mended since."""
+        marked = {m.id: m.host for m in self.members if m.host.edited or m.host.unmounted}
+        sound = self.with_hosts({name: replace(host, edited=(), unmounted=()) for name, host in marked.items()})
+        return replace(sound, deviations=())
+
+    def drift_at(self, address: str) -> list[Deviation]:
+        return [off for off in self.deviations if off.subject == address]
+
+    def blueprint(self, machines: tuple[Machine, ...], resources: tuple[Resource, ...], key: str = "") -> Blueprint:
+        live = {machine.key: (machine.power, self.live_shape(machine)) for machine in self.machines if machine.id}
+        wanted = tuple(WantedMachine(m.key, m.shape, m.power, *live.get(m.key, (None, None))) for m in machines)
+        buckets = tuple(sorted({bucket.name for bucket in self.spec.own_buckets}))
+        keys = {machine.address(self.name): machine.key for machine in self.machines}
+        repairs = (keys.get(off.subject, off.subject.removeprefix(f"{self.name}.")) for off in self.deviations)
+        return Blueprint(self.identity, wanted, resources, key, buckets, frozenset(repairs))
+
+    def with_hosts(self, hosts: dict[str, Host]) -> "ClusterState":
+        """Swaps hosts, by member id."""
+
+        def swapped(machine: Machine) -> Machine:
+            key = machine.key
+            new = tuple([hosts.get(_member_id(key, number), host) for number, host in enumerate(machine.hosts)])
+            return machine if machine.parked or new == machine.hosts else replace(machine, hosts=new)
+
+        machines = tuple(map(swapped, self.machines)) if hosts else self.machines
+        return replace(self, machines=machines)
+
+    def pruned(self) -> "ClusterState":
+        hosts = [host for machine in self.machines for host in machine.hosts]
+        used = {self.files, *(host.files for host in hosts), *(r.inputs for host in hosts for r in host.records)}
+        manifests = {key: manifest for key, manifest in self.manifests.items() if key in used}
+        return replace(self, manifests=manifests, setups={k: v for k, v in self.setups.items() if k in used})
+
+    def basis(self) -> str:
+        """What a plan depends on. It is no change that a job has finished well, or that a host key was met."""
+        job = replace(self.job, ended_at=None, reported=False) if self.job else None  # only who looked, and when
+        if job and job.status == "succeeded":
+            job = replace(job, status="running", exit_code=None)
+        bare = self.pruned().with_hosts({member.id: replace(member.host, host_key=None) for member in self.members})
+        bare = replace(bare, deviations=tuple(replace(off, actual="") for off in self.deviations))  # whose words vary
+        return fingerprint(
+            replace(bare, job=job, serial=0, updated_at="", updated_by="", spent=0.0, project="", manifests={})
+        )

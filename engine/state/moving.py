@@ -1,0 +1,93 @@
+"""Moving a cluster between stores, so that at no moment can both act on it, or take it for one that never existed.
+
+1. The target is marked as arriving, and gets all but the document. Only the source can act.
+2. The source is marked as left. Neither can act.
+3. The target gets the document, and can act.
+4. The source is emptied.
+
+After a crash the same command goes on from where the marks say it was.
+"""
+
+import uuid
+
+from msgspec.structs import replace
+
+from muster.engine.state import documents
+from muster.engine.state.forwarding import Forwarding, forwarding_in
+from muster.engine.state.keys import read_keys, write_keys
+from muster.engine.state.model import FORMAT_VERSION, ClusterState
+from muster.engine.state.store import BELONGINGS, Store, history_item, key_of
+from muster.engine.state.transaction import Transaction
+from muster.schemas.diagnostics import failure
+
+
+def move(name: str, source: Store, target: Store, *, lock_timeout: float) -> ClusterState:
+    if source.location == target.location:
+        raise failure("The same store", f"--to names {source.location}, as --state does.", "Give the other store.")
+    with Transaction(source, name, "move", lock_timeout, repairing=True) as old:
+        if old.document is None:
+            raise source.no_such_cluster(name)
+        left = forwarding_in(old.document)
+        state = None if left and left.direction == "left" else source.decode(name, old.document)
+        with Transaction(target, name, "move", lock_timeout, repairing=True) as new:
+            if state:
+                left = _copy(old, new, state)
+                new.confirm()
+                old.swap_document(documents.encode(left))
+            assert left
+            arrived = _activate(old, new, left)
+        old.clear_leftovers()
+        old.clear("history")
+        return arrived
+
+
+def _copy(old: Transaction, new: Transaction, state: ClusterState) -> Forwarding:
+    """Returns the mark for the source."""
+    name, source, target = old.name, old.store, new.store
+    keys = read_keys(source, name)
+    found, entries = forwarding_in(new.document), target.history(name)
+    first_entry = max(entries, default=0) + 1
+    if found and found.direction == "arriving" and found.lineage == state.lineage:
+        first_entry = found.first_entry
+    elif not (found and found.direction == "left") and (namesake := target.decode(name, new.document)):
+        detail = f"{target.location} already has a {name}, of lineage {namesake.lineage}. Nothing was moved."
+        raise failure("Name taken", detail, "Destroy that one first, or choose another store.")
+
+    left = Forwarding(
+        format_version=FORMAT_VERSION + 1,
+        direction="left",
+        other_store=target.location,
+        lineage=state.lineage,
+        move=uuid.uuid4().hex,
+    )
+    arriving = replace(left, direction="arriving", other_store=source.location, state=state, first_entry=first_entry)
+    new.swap_document(documents.encode(arriving))
+    new.clear_leftovers()
+    for number in entries:
+        if number >= first_entry:  # from a move that did not finish
+            new.put(history_item(number), None)
+    write_keys(new, keys)
+
+    def carry(items: tuple[str, str]) -> None:
+        new.put(items[1], source.blobs.read(key_of(name, items[0])))
+
+    renumbered = enumerate(source.history(name), first_entry)
+    target.blobs.map(carry, [(history_item(was), history_item(becomes)) for becomes, was in renumbered])
+    for folder in BELONGINGS:
+        for rest in source.blobs.walk(key_of(name, folder)):  # one at a time: an archive may be large
+            # Pulumi's own lock can only be stale, and .attrs files are its stand-in for a bucket's metadata.
+            if not (folder == "pulumi" and (rest.startswith(".pulumi/locks/") or rest.endswith(".attrs"))):
+                carry((f"{folder}/{rest}",) * 2)
+    return left
+
+
+def _activate(old: Transaction, new: Transaction, left: Forwarding) -> ClusterState:
+    arriving = forwarding_in(new.document)
+    if arriving and arriving.move == left.move and arriving.state:
+        new.swap_document(documents.encode(arriving.state))  # unchanged, so it matches its newest history
+        return arriving.state
+    state = None if arriving else new.store.decode(new.name, new.document)
+    if not (state and state.lineage == left.lineage):
+        old.store.decode(old.name, old.document)  # raises, saying where it went
+    assert state
+    return state

@@ -1,0 +1,150 @@
+"""Clusters' documents, history and locks, laid out in a store."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from muster.engine.state import documents
+from muster.engine.state.blobs import Blobs
+from muster.engine.state.folder_blobs import FolderBlobs
+from muster.engine.state.forwarding import Elsewhere, forwarding_in
+from muster.engine.state.lock import Lock
+from muster.engine.state.model import FORMAT_VERSION, ClusterState
+from muster.engine.state.passphrase import VARIABLE, Passphrase
+from muster.engine.state.soundness import check_state
+from muster.schemas.diagnostics import MusterError, did_you_mean, error, failure, listed
+from muster.stacks.registry import STORE_SCHEMES
+
+DEFAULT_ADDRESS = ".muster"
+BELONGINGS = ("pulumi", "logs", "files")
+"""The folders that go with a cluster, when it is destroyed and when it moves."""
+
+
+def open_blobs(address: str) -> Blobs:
+    scheme, colon, _ = address.partition(":")
+    if colon and scheme.lower() in STORE_SCHEMES:  # s3:/bucket is a slip, and must not become a folder
+        from muster.engine.state.bucket_blobs import BucketBlobs
+
+        return BucketBlobs(scheme.lower() + address[len(scheme) :])
+    if "://" in address:
+        fix = "Give --state a folder's path, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX."
+        raise failure("Unsupported store", f"muster cannot keep state in {scheme}://.", fix)
+    return FolderBlobs(Path(os.path.expanduser(address)).absolute())  # noqa: PTH111 (Path's raises for ~nobody)
+
+
+class Store:
+    def __init__(self, address: str | None, passphrase_variable: str = VARIABLE) -> None:
+        self.address = address or DEFAULT_ADDRESS
+        self.blobs: Blobs = open_blobs(self.address)
+        self.passphrase = Passphrase(passphrase_variable)
+
+    @property
+    def bucket(self) -> str | None:
+        """s3://BUCKET or gs://BUCKET, and None for a folder."""
+        return self.blobs.bucket
+
+    @property
+    def location(self) -> str:
+        """An address that holds from any folder."""
+        return self.blobs.describe("").rstrip("/")
+
+    def initialise(self) -> bool:
+        """False if it was a store already."""
+        is_new = self.blobs.initialise(self.passphrase.new_marker(self.blobs))
+        self.passphrase.check(self.blobs)
+        return is_new
+
+    def names(self) -> list[str]:
+        """Every cluster that exists, is locked or has moved. A destroyed one leaves only its history."""
+        folders = self._folders()
+        contents = self.blobs.map(lambda folder: self.blobs.children(f"clusters/{folder}"), folders)
+        return [
+            folder.partition("~")[0]
+            for folder, items in zip(folders, contents, strict=True)
+            if {"state.json", "lock.json"} & {*items}
+        ]
+
+    def states(self) -> list[ClusterState]:
+        def unless_gone(folder: str) -> ClusterState | None:
+            try:
+                return self.read(folder.partition("~")[0])
+            except Elsewhere as elsewhere:
+                if elsewhere.forwarding.direction == "arriving":  # it may have no other home by now
+                    raise
+                return None
+
+        return [state for state in self.blobs.map(unless_gone, self._folders()) if state]
+
+    def read(self, name: str) -> ClusterState | None:
+        return self.decode(name, self.blobs.read(key_of(name, "state.json")))
+
+    def was_destroyed(self, name: str) -> bool:
+        return self.read(name) is None and bool(self.history(name))
+
+    def require(self, name: str) -> ClusterState:
+        if state := self.read(name):
+            return state
+        raise self.no_such_cluster(name)
+
+    def no_such_cluster(self, name: str) -> MusterError:
+        names = [other for other in self.names() if other != name]
+        others = f"It has: {listed(names)}." if names else "Check --state and the current folder."
+        return failure("No such cluster", f'{self.address} has no "{name}".', did_you_mean(name, names) or others)
+
+    def decode(self, name: str, content: bytes | None) -> ClusterState | None:
+        if content is None:
+            return None
+        file = self.blobs.describe(key_of(name, "state.json"))
+        fix = f"See `muster state history {name}`, and go back with `muster state restore {name} SERIAL`."
+        try:
+            state = decode_state(content, file, fix)
+        except MusterError:
+            if forwarding := forwarding_in(content):
+                raise Elsewhere(name, self.location, file, forwarding) from None
+            raise
+        if state.name != name:  # as after copying a cluster's folder: both would act on the same machines
+            raise MusterError(error("Cannot read the state", f'It is that of "{state.name}".', fix, file=file))
+        return state
+
+    def history(self, name: str) -> list[int]:
+        """The numbers of its entries, oldest first. Unlike serials, they go on when a name is used again."""
+        items = self.blobs.children(key_of(name, "history"))
+        return [int(item[:8]) for item in items if re.fullmatch(r"[0-9]{8}\.json", item)]
+
+    def lock(self, name: str) -> Lock:
+        return Lock(self.blobs, name, key_of(name, "lock.json"))
+
+    def wait_until_free(self, name: str, seconds: float) -> None:
+        """Raises Locked if, after that long, a live holder is still doing more than recording."""
+        self.lock(name).wait_until_free(seconds)
+
+    def log_tails(self, state: ClusterState) -> list[str]:
+        """By rank, the end of the last job's logs, if muster saw it end."""
+        key = state.job and key_of(state.name, f"logs/{state.job.step_id}.json")
+        if not (key and (stored := self.blobs.read(key))):
+            return []
+        with documents.explained(file=self.blobs.describe(key), what="stored logs", fix="Delete the file."):
+            return msgspec.json.decode(stored, type=list[str])
+
+    def _folders(self) -> list[str]:
+        return [folder for folder in self.blobs.children("clusters") if not folder.startswith(".")]
+
+
+def decode_state(content: bytes, file: str, fix: str) -> ClusterState:
+    return documents.decode(
+        content, ClusterState, newest=FORMAT_VERSION, file=file, what="state", fix=fix, check=check_state
+    )
+
+
+def key_of(cluster: str, item: str) -> str:
+    # Some file systems ignore case, so a name with capitals gets a suffix of its own.
+    plain = re.fullmatch(r"[a-z0-9][a-z0-9._-]*", cluster)
+    suffix = "" if plain else "~" + hashlib.sha256(cluster.encode(errors="replace")).hexdigest()[:8]
+    return f"clusters/{re.sub(r'[^A-Za-z0-9._-]', '_', cluster)[:100]}{suffix}/{item}"
+
+
+def history_item(number: int) -> str:
+    return f"history/{number:08}.json"

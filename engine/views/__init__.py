@@ -1,0 +1,1 @@
+"""Turning values and events into text and JSON."""

@@ -1,0 +1,125 @@
+"""Markdown that holds other people's text, and fits in a pull request's comment.
+
+Such text goes only into code spans and fenced blocks, where GitHub and GitLab see no mention, link, HTML or command.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from muster.engine.views.inert import defused, inert
+from muster.schemas.diagnostics import counted
+
+MOST_BYTES = 60_000
+"""GitHub refuses a comment of over 65,536 characters. The rest is for whoever posts the page."""
+
+_CLOSING_BYTES = 600
+_LEAST_FOLD_BYTES = 2_000
+_LONGEST_SPAN, _LONGEST_LINE = 300, 1_000
+
+
+def code(text: str, longest: int = _LONGEST_SPAN) -> str:
+    shown = _safe(text, longest).strip() or "-"
+    ticks = _more_ticks_than(shown, at_least=1)
+    return f"{ticks} {shown} {ticks}" if len(ticks) > 1 else f"`{shown}`"
+
+
+class Fold(NamedTuple):
+    """A collapsed block. The title and the lines may be anyone's text."""
+
+    title: str
+    lines: Sequence[str]
+    language: str = "text"
+
+    def markdown(self, count: int) -> str:
+        lines = [_safe(line, _LONGEST_LINE) for line in self.lines[:count]]
+        lines += [f"… and {counted(len(self.lines) - count, 'more line')}"] * (count < len(self.lines))
+        body = "\n".join(lines)
+        fence = _more_ticks_than(body, at_least=3)
+        title = "".join(f"&#{ord(c)};" if c in "&<>" else c for c in _safe(self.title, _LONGEST_SPAN))
+        return (
+            f"<details><summary><code>{title}</code></summary>\n\n{fence}{self.language}\n{body}\n{fence}\n\n</details>"
+        )
+
+
+class Page:
+    """What is added first gets room first, and the last line says what did not fit."""
+
+    def __init__(self) -> None:
+        self._blocks: list[str] = []
+        self._room = MOST_BYTES - _CLOSING_BYTES
+        self._cut: Counter[str] = Counter()
+
+    def add(self, block: str) -> None:
+        self._blocks.append(block)
+        self._room -= _size(block)
+
+    def rows(self, head: str, rows: Sequence[str], noun: str) -> None:
+        """A list or a table, which leaves half of the room to what follows it."""
+        room, kept = self._room // 2 - _size(head), []
+        for row in rows:
+            room -= _size(row)
+            if room < 0:
+                break
+            kept.append(row)
+        self._cut[noun] += len(rows) - len(kept)
+        if kept:
+            self.add("\n".join(filter(None, [head, *kept])))
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], noun: str) -> None:
+        def line(cells: Iterable[str]) -> str:
+            return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+        self.rows(f"{line(header)}\n{line('---' for _ in header)}", [line(row) for row in rows], noun)
+
+    def folds(self, folds: Iterable[Fold]) -> None:
+        """Shares the room evenly, so that one long script cannot push out a short one."""
+        wanted = [fold for fold in folds if fold.lines]
+        needs = [_size(fold.markdown(len(fold.lines))) for fold in wanted]
+        share = _largest_share(needs, self._room)
+        for fold, need in zip(wanted, needs, strict=True):
+            room = min(share, self._room)
+            count = len(fold.lines) if need <= room else _lines_that_fit(fold, room)
+            if count:
+                self.add(fold.markdown(count))
+                self._cut["line"] += len(fold.lines) - count
+            else:
+                self._cut["collapsed block"] += 1
+
+    def text(self) -> str:
+        cut = ", ".join(counted(count, noun) for noun, count in self._cut.items() if count)
+        closing = [f"**Cut to fit a comment:** {cut}. `--format json` shows everything."] if cut else []
+        return "\n\n".join([*self._blocks, *closing])
+
+
+def _safe(text: str, longest: int) -> str:
+    shown = defused(inert(text))
+    return (
+        shown if len(shown) <= longest else f"{shown[:longest]}… and {counted(len(shown) - longest, 'more character')}"
+    )
+
+
+def _more_ticks_than(text: str, at_least: int) -> str:
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _size(block: str) -> int:
+    return len(block.encode()) + len("\n\n")
+
+
+def _largest_share(needs: list[int], room: int) -> int:
+    for done, need in enumerate(sorted(needs)):
+        share = room // (len(needs) - done)
+        if need > share:
+            return max(share, _LEAST_FOLD_BYTES)
+        room -= need
+    return MOST_BYTES
+
+
+def _lines_that_fit(fold: Fold, room: int) -> int:
+    fits, too_many = 0, min(len(fold.lines), room)
+    while too_many - fits > 1:
+        middle = (fits + too_many) // 2
+        fits, too_many = (middle, too_many) if _size(fold.markdown(middle)) <= room else (fits, middle)
+    return fits

@@ -1,0 +1,171 @@
+"""What `--format json` prints. Programs rely on these fields: add, and never rename or remove."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from muster.engine.plan.model import Action, Risk
+from muster.engine.state.model import JobStatus
+
+
+class Message(Struct):
+    severity: Literal["error", "warning", "note"]
+    summary: str
+    detail: str
+    fix: str
+    file: str | None
+    line: int | None
+    column: int | None
+
+
+class Report(Struct, kw_only=True):
+    """All that a command prints when it fails, or has only messages."""
+
+    format_version: int = 1
+    diagnostics: list[Message]
+
+
+class ValidatedCluster(Struct):
+    name: str
+    cloud: str | None
+    num_nodes: int
+    accelerators: dict[str, int]
+    alternatives: list[dict[str, int]]
+
+
+class ValidateReport(Report, kw_only=True):
+    valid: bool
+    clusters: list[ValidatedCluster]
+
+
+class Cost(Struct):
+    """US dollars; null when unknown."""
+
+    before: float | None
+    after: float | None
+
+
+class Place(Struct):
+    region: str
+    zone: str | None
+    instance_type: str
+    spot: bool
+    node_hourly_cost: float | None
+
+
+class PlannedCluster(Struct):
+    name: str
+    cloud: str
+    region: str
+    num_nodes: int
+    instance_type: str | None
+    hourly_cost: Cost
+    monthly_cost: Cost
+    places: list[Place]
+    held: list[str]
+
+
+class Difference(Struct):
+    actions: list[Literal["create", "update", "delete"]]
+    before: dict[str, Any] | None
+    after: dict[str, Any] | None
+
+
+class ResourceChange(Struct):
+    address: str
+    cluster: str
+    type: str
+    action: Action
+    reason: str
+    ranks: list[int]
+    risks: list[Risk]
+    change: Difference
+
+
+class PlanReport(Report, kw_only=True):
+    clusters: list[PlannedCluster]
+    resource_changes: list[ResourceChange]
+
+
+class NodeStatus(Struct):
+    rank: int
+    id: str
+    resource: str
+    power: Literal["running", "stopped", "absent"]
+    address: str | None
+    port: int | None
+    instance_type: str
+    machine_id: str | None
+    fault: str | None
+
+
+class JobReport(Struct):
+    number: int
+    id: str
+    status: JobStatus
+    started_at: str
+    ended_at: str | None
+    failed_rank: int | None
+    exit_code: int | None
+
+
+class ClusterStatus(Struct):
+    name: str
+    cloud: str
+    region: str
+    zone: str | None
+    file: str
+    lineage: str
+    serial: int
+    updated_at: str
+    updated_by: str
+    locked_by: str | None
+    nodes: list[NodeStatus]
+    job: JobReport | None
+    applied_by: str | None
+    applied_at: str | None
+    commit: str | None
+    hourly_cost: float | None
+    spent: float  # US dollars, estimated from list prices and from when muster saw machines run
+    autostopped: bool
+    parked: list[str]  # stopped machines that are no longer wanted, and kept for later
+
+
+class StatusReport(Report, kw_only=True):
+    clusters: list[ClusterStatus]
+
+
+class Finding(Struct):
+    address: str
+    cluster: str
+    kind: str
+    expected: str
+    actual: str
+    hourly_cost: float | None  # of a stray machine
+
+
+class DriftReport(Report, kw_only=True):
+    """An error among the diagnostics means that muster could not look at everything."""
+
+    checked: list[str]
+    findings: list[Finding]
+
+
+class Offered(Struct):
+    cloud: str
+    instance_type: str
+    accelerators: dict[str, float]
+    cpus: float
+    memory: float
+    region: str
+    spot: bool
+    hourly_cost: float | None
+
+
+class OffersReport(Report, kw_only=True):
+    offers: list[Offered]
+
+
+def to_json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value, order="deterministic"), indent=2).decode()
