@@ -1,0 +1,45 @@
+import contextlib
+import os
+import signal
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.lab import Lab
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+signal.signal(
+    signal.SIGINT, signal.default_int_handler
+)  # in a background job, commands would inherit its being ignored
+
+
+@pytest.fixture(autouse=True)
+def no_user_settings(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    for name in [name for name in os.environ if name.startswith("MUSTER_") or name == "CI"]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with contextlib.closing(Lab(tmp_path)) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def shared_lab(tmp_path_factory):
+    """For a module whose tests share one cluster. Such a module is one xdist group."""
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("lab"))) as lab:
+        yield lab
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty current folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -1,0 +1,226 @@
+"""Machines: ranks, scaling, power and destruction."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.lab import is_alive
+from tests.support.mirror import CACHE
+
+
+def test_a_skypilot_file_runs_unchanged_and_destroy_leaves_nothing(lab):
+    lab.write(
+        "spec.yaml",
+        """\
+        resources: {accelerators: "T4:1", cloud: aws, disk_size: 1024}
+        workdir: .
+        num_nodes: 4
+        run: echo $SKY_NODE_RANK
+        """,
+    )
+    assert lab.run("apply", "spec.yaml", "--cloud", "local", "-y").by_rank() == {n: [str(n)] for n in range(4)}
+    on_head = lab.run("ssh", "spec", "--", "echo $SKY_NODE_RANK $MUSTER_HEAD_IP ${SSH_CONNECTION#* * }").out.split()
+    assert on_head[:3] == ["0", *[lab.status("spec")["nodes"][0]["address"]] * 2]
+    assert lab.run("plan", "spec.yaml", "--cloud", "local", "--detailed-exitcode").out == "No changes.\n"
+
+    lab.run("exec", "spec", "--", "bash", "-c", "mkdir -p ro/x; chmod 0 ro; env -i setsid sleep 999 &>/dev/null &")
+    processes = lab.node_processes()
+    assert len(lab.node_processes("999")) == 4
+    lab.run("destroy", "spec.yaml", "-y")
+    assert not [process for process in processes if is_alive(process)]
+    assert not lab.client_processes()
+    assert [path.name for path in (lab.root / "state/muster").glob("*/*")] == []
+    assert list((lab.root / "tmp").iterdir()) == []
+    assert lab.json("status")["clusters"] == []
+    assert "Already destroyed" in lab.run("destroy", "spec", "-y").err
+
+
+@pytest.mark.slow
+def test_each_machine_keeps_its_rank(lab):
+    def born_as(*ranks):
+        """Each disk remembers the rank that it was set up with, and which apply did it."""
+        addresses = [node["address"] for node in lab.status()["nodes"]]
+        seen = lab.shell('echo $SKYPILOT_NODE_RANK $(cat ~/born); echo "$SKYPILOT_NODE_IPS"').by_rank()
+        assert seen == {rank: [f"{rank} {born}", *addresses] for rank, born in enumerate(ranks)}
+        return addresses
+
+    setup = "echo $SKYPILOT_SETUP_NODE_RANK/$SKYPILOT_NUM_NODES >> ~/born"
+    lab.spec(num_nodes=4, setup=setup, run="echo $SKYPILOT_NODE_IPS")
+    lab.apply()
+    first = born_as("0/4", "1/4", "2/4", "3/4")
+
+    lab.run("stop", "train", "-y")
+    assert not lab.node_processes()
+    assert set(lab.planned().values()) == {"start", "update"}
+    lab.run("start", "train", "-y")
+    assert not set(born_as("0/4", "1/4", "2/4", "3/4")) & set(first)
+    assert lab.planned() == {}
+
+    lab.edit(num_nodes=6)
+    printed = lab.apply().by_rank()
+    addresses = born_as("0/4", "1/4", "2/4", "3/4", "4/6", "5/6")
+    assert printed == {rank: [" ".join(addresses)] for rank in range(6)}
+    slow_first = "[[ $MUSTER_NODE_RANK == 1 ]] && sleep 1; cat ~/born"
+    assert lab.shell(slow_first, "--ranks", "1,3").out == "[rank 1] 1/4\n[rank 3] 3/4\n"
+
+    lab.edit(num_nodes=3)
+    assert "--allow-destroy" in lab.apply(code=1).err
+    assert len(lab.node_folders()) == 6
+    lab.apply("--allow-destroy")
+    born_as("0/4", "1/4", "2/4")
+
+    lab.apply("--replace", "train.node[1]", "--allow-destroy")
+    born_as("0/4", "1/3", "2/4")
+    assert len(lab.node_folders()) == 3
+    assert lab.planned() == {}
+
+
+def test_growing_sets_up_the_new_nodes_and_leaves_the_old_disks_alone(lab):
+    def snapshot():
+        files = [path for rank in (0, 1) for path in (lab.home(rank) / "sky_workdir").iterdir()]
+        return {path: (path.stat().st_ino, path.stat().st_ctime_ns) for path in files}
+
+    lab.write("a.py", "1")
+    lab.spec(num_nodes=2, workdir=".", setup="echo set up | tee -a marker")
+    lab.apply()
+    before, servers = snapshot(), [node["address"] for node in lab.status()["nodes"]]
+    lab.edit(num_nodes=4)
+    assert lab.apply().by_rank() == {2: ["set up"], 3: ["set up"]}
+    assert snapshot() == before
+    assert [node["address"] for node in lab.status()["nodes"]][:2] == servers
+    assert lab.run("exec", "train", "--ranks", "0", "--", "ssh", "train-3", "cat sky_workdir/a.py").out == "1"
+
+
+@pytest.mark.slow
+def test_update_restart_and_power_keep_the_disk(lab):
+    def address():
+        return lab.status()["nodes"][0]["address"]
+
+    lab.write("cfg/x", "kept")
+    lab.spec(file_mounts={"/tmp/cfg": "./cfg"}, setup="echo once; touch /tmp/scratch", power="stopped")
+    assert lab.apply().by_rank() == {}
+    assert (lab.status()["nodes"][0]["power"], lab.planned()) == ("stopped", {})
+    lab.edit(power="running")
+    assert lab.apply().by_rank() == {0: ["once"]}
+    first = address()
+
+    lab.edit(resources={"cloud": "local", "disk_size": 512})
+    lab.apply()
+    assert address() == first
+
+    # A boot empties /tmp. The mount is back before any script runs, though no fingerprint changed.
+    lab.edit(
+        resources={"cloud": "local", "disk_size": 512, "accelerators": "L4:2"},
+        run="ls /tmp | grep -x -e cfg -e scratch; cat /tmp/cfg/x",
+    )
+    assert lab.planned() == {"train.node[0]": "restart", "train.run": "run"}
+    assert lab.apply().by_rank() == {0: ["cfg", "kept"]}
+    assert address() != first
+
+    lab.run("stop", "train.yaml", "-y")
+    assert "muster start train" in lab.shell("true", code=1).err
+    assert lab.run("logs", "train").by_rank() == {0: ["cfg", "kept"]}
+    lab.write("cfg/x", "edited, and not applied")
+    lab.run("start", "train", "-y")
+    assert lab.shell("cat /tmp/cfg/x; echo $SKYPILOT_NUM_GPUS_PER_NODE").out == "kept2\n"
+
+
+def test_after_a_reboot_a_node_reads_as_stopped_and_its_old_pid_is_left_alone(lab):
+    lab.spec(setup="echo once")
+    lab.apply()
+    node = lab.node(0)
+    record = node.folder / "boot.json"
+    with subprocess.Popen(["sleep", "600"]) as bystander:
+        ticks = Path(f"/proc/{bystander.pid}/stat").read_text().split()[21]
+
+        def reboot():
+            """Another process now has the node's pid, and even its start time, in another boot."""
+            node.stop()
+            process = {"pid": bystander.pid, "birth": f"an earlier boot/{ticks}"}
+            record.write_text(json.dumps(json.loads(record.read_text()) | {"process": process}))
+
+        try:
+            reboot()
+            assert lab.status()["nodes"][0]["power"] == "stopped"
+            assert lab.planned("--refresh")["train.node[0]"] == "start"
+            assert lab.apply().by_rank() == {}
+            assert lab.shell("echo up").out == "up\n"
+            reboot()
+            lab.run("destroy", "train", "-y")
+            assert bystander.poll() is None
+        finally:
+            bystander.kill()
+    assert not lab.node_folders()
+
+
+def test_a_machine_that_has_vanished_is_made_again_at_its_rank(lab):
+    lab.spec(num_nodes=3, setup="echo new")
+    lab.apply()
+    lab.run("plan", "train.yaml", "--out", "saved")
+    lab.node(1).delete()
+    assert "stale" in lab.run("apply", "saved", code=1).err
+    assert lab.planned() == {"train.node[1]": "create", "train.setup": "setup"}
+    assert lab.apply().by_rank() == {1: ["new"]}
+
+
+def test_a_change_that_only_pulumi_sees_stops_the_apply(lab):
+    lab.spec()
+    lab.apply()
+    (checkpoint,) = (lab.project / ".muster").rglob("stacks/**/cluster.json")
+    checkpoint.write_text(checkpoint.read_text().replace('[\\"local\\"', '[\\"other\\"'))
+    before = lab.status()["nodes"]
+    lab.edit(num_nodes=2)
+    assert "Pulumi would update train.node[0]" in lab.apply(code=1).err
+    assert (lab.status()["nodes"], len(lab.node_folders())) == (before, 1)
+
+
+def test_two_states_with_one_name_never_touch_each_other(lab):
+    lab.spec(run="echo mine")
+    for state in ("one", "two"):
+        lab.apply("--state", state)
+    assert "another state" in lab.run("doctor", "--state", "one").out
+    lab.run("destroy", "train", "-y", env={"MUSTER_STATE": "one"})
+    assert lab.run("--state", "two", "logs", "train").by_rank() == {0: ["mine"]}
+
+
+def test_eight_clusters_start_pulumi_at_once_whatever_the_users_login(lab):
+    login = lab.root / "home/.pulumi/credentials.json"
+    login.parent.mkdir()
+    login.write_text('{"current": "http://127.0.0.1:9"}')
+    for number in range(8):
+        lab.write(f"clusters/c{number}.yaml", "run: echo $MUSTER_CLUSTER")
+    lab.write("muster.toml", 'cloud = "local"\nstate = "our state"\n')
+    theirs = {"PULUMI_BACKEND_URL": "http://127.0.0.1:9", "PULUMI_STACK": "x", "PULUMI_CONFIG_PASSPHRASE_FILE": "/none"}
+    out = lab.run("apply", "clusters", "-y", env=theirs).out
+    assert all(f"[c{number} rank 0] c{number}\n" in out for number in range(8))
+    assert [path.read_text() for path in login.parent.iterdir()] == ['{"current": "http://127.0.0.1:9"}']
+    assert len(lab.json("state", "list", "--state", "our state")["clusters"]) == 8
+
+
+def test_75_nodes_under_a_low_limit_on_open_files(lab):
+    lab.spec(num_nodes=75, run="ulimit -Sn")
+    assert "Too few open files" in lab.apply(code=1, wrapper=["prlimit", "--nofile=256:256"]).err
+    assert not lab.node_folders()
+    assert lab.apply(wrapper=["prlimit", "--nofile=256:4096"]).by_rank() == {rank: ["4096"] for rank in range(75)}
+
+
+def test_where_bubblewrap_does_not_work_nodes_run_unconfined_and_still_leave_nothing(lab):
+    """The real bwrap stands outside, to make an ordinary account even for root. muster finds a broken one."""
+    lab.write("broken/bwrap", "#!/bin/sh\nexit 1\n", mode=0o755)
+    passwd = lab.write("passwd", f"someone:x:1000:1000::{lab.env['HOME']}:/bin/bash\n")
+    account = [CACHE / "muster/tools/bin/bwrap", "--unshare-user", "--uid", "1000", "--gid", "1000"]
+    account += ["--dev-bind", "/", "/", "--ro-bind", passwd, "/etc/passwd"]
+    story = '"$0" apply train.yaml -y && "$0" cp passwd train:copy && "$0" exec train --ranks 0 -- ls ../copy'
+    wrapper = [*account, "sh", "-c", story + ' && "$0" destroy train -y']
+    daemon = f"setsid sleep 999 & echo $! > {lab.root}/pid$MUSTER_NODE_RANK"
+    lab.spec(num_nodes=2, workdir="broken", run=f"{daemon}; ls; ssh train-1 'echo $HOME'")
+    result = lab.run(wrapper=wrapper, env={"PATH": f"{lab.project}/broken:{lab.env['PATH']}"})
+    assert "Scripts run unconfined" in result.err
+    listing, peer_home = result.by_rank()[0]
+    assert listing == "bwrap" and peer_home.endswith("node-1-g1/root/home/muster")
+    daemons = {int(path.read_text()) for path in lab.root.glob("pid*")}
+    assert len(daemons) == 2 and not [p for p in psutil.process_iter() if p.pid in daemons and is_alive(p)]
+    assert not lab.node_folders() and not list((lab.root / "home").iterdir())

@@ -1,0 +1,45 @@
+"""A killed client's sync may reach the node in the middle of the next one."""
+
+import io
+import shlex
+import subprocess
+import tarfile
+
+import pytest
+
+from muster.engine.remote.calls import agent_text
+
+
+@pytest.fixture
+def call(tmp_path):
+    (tmp_path / "agent.sh").write_bytes(b'%s\nnode=$PWD\n"$@"' % agent_text())
+
+    def call(*words, stdin=b""):
+        done = subprocess.run(["bash", "agent.sh", *words], input=stdin, cwd=tmp_path, capture_output=True, check=False)
+        return done.returncode, done.stderr.decode().strip()
+
+    return call
+
+
+def archive_of(path):
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as tar:
+        tar.addfile(tarfile.TarInfo(str(path).lstrip("/")))
+    return stream.getvalue()
+
+
+def test_of_two_syncs_from_one_record_only_the_first_to_begin_goes_on(call, tmp_path):
+    (kept := tmp_path / "kept").touch()
+    removing = f"old_files=({shlex.quote(str(kept))}) record=('{{}}')"
+    for _ in range(2):  # as after a drop
+        assert call("sync_prepare", "first", "", "record=('{}')") == (0, "")
+    assert call("sync_prepare", "late", "", removing) == (1, "Another sync has overtaken this one.")
+    assert call("sync_extract", "first", stdin=archive_of(tmp_path / "sent")) == (0, "")
+    assert call("sync_commit", "first") == (0, "")
+    assert (kept.exists(), (tmp_path / "sent").exists(), (tmp_path / "synced.id").read_text()) == (True, True, "first")
+
+
+def test_a_client_that_has_seen_an_unfinished_sync_takes_over(call, tmp_path):
+    assert call("sync_prepare", "cut", "", "record=('{}')") == (0, "")
+    assert call("sync_prepare", "next", (tmp_path / "synced.id").read_text(), "record=('{}')") == (0, "")
+    assert [call("sync_prepare", "cut", "", "record=('{}')")[0], call("sync_commit", "cut")[0]] == [1, 1]
+    assert call("sync_commit", "next") == (0, "")

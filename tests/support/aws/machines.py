@@ -1,0 +1,70 @@
+"""A local sshd for each emulated instance. No one dials the addresses that moto makes up: they are only looked up."""
+
+import threading
+from dataclasses import dataclass
+
+from muster.stacks.local import sandbox
+from muster.stacks.local.node import LocalNode
+from tests.support.gateway import equip, gateway_server, relay, stay_silent
+
+
+@dataclass(frozen=True)
+class InstanceNode(LocalNode):
+    """Has the login `ubuntu`, FUSE, and an rclone that gets credentials only through an instance profile."""
+
+    gateway_port: int = 0
+    s3_endpoint: str = ""
+    has_role: bool = False
+
+    def _prepare_boot(self, public_key, confined, endpoint, boot_id):
+        command = super()._prepare_boot(public_key, confined, endpoint, boot_id)
+        config = self.root / ".node"
+        (config / "passwd").write_text((config / "passwd").read_text().replace(f"{sandbox.USER}:x", "ubuntu:x"))
+        sudo = config / "bin/sudo"  # which allows poweroff and nothing else
+        powering_off = f"'-n poweroff') : >{sandbox.HALTED} && kill -KILL -1 ;;"
+        sudo.write_text(f"#!/bin/sh\ncase \"$*\" in '-n -l poweroff') ;; {powering_off} *) exit 1 ;; esac\n")
+        sudo.chmod(0o755)
+        role = "AWS_ACCESS_KEY_ID=role AWS_SECRET_ACCESS_KEY=role" if self.has_role else ""
+        variables = f"{role} AWS_EC2_METADATA_DISABLED=true RCLONE_CONFIG_BUCKET_PROVIDER=Other"
+        variables += f" RCLONE_CONFIG_BUCKET_ENDPOINT={self.s3_endpoint}"
+        return equip(config, command, self.gateway_port, variables)
+
+
+class Machines:
+    def __init__(self, folder, instances, s3_endpoint):
+        self.folder, self._instances, self.storage_endpoint = folder, instances, s3_endpoint
+        self.silent = False
+        self.dialled = []
+        self._booting = threading.Lock()
+        self.server = gateway_server(self._connect)
+        self.port = self.server.server_address[1]
+
+    def follow(self, instance):
+        """Called when an instance has stopped or ended. Booting waits for the first connection."""
+        with self._booting:
+            node = LocalNode(self.folder / instance.id)
+            node.delete() if instance.state == "terminated" else node.stop()
+            node.halt_mark.unlink(missing_ok=True)
+
+    def halted(self, instance):
+        return LocalNode(self.folder / instance.id).halt_mark.exists()
+
+    def close(self):
+        for folder in self.folder.glob("*"):
+            LocalNode(folder).delete()
+
+    def _connect(self, address, client):
+        self.dialled.append(address)
+        running = [i for i in self._instances() if i.state == "running" and address in (i.public_ip, i.private_ip)]
+        if self.silent or not running:
+            stay_silent(client)
+            return
+        (instance,) = running
+        node = InstanceNode(
+            self.folder / instance.id, self.port, self.storage_endpoint, bool(instance.iam_instance_profile)
+        )
+        with self._booting:
+            if not node.endpoint():
+                node.start(instance.ec2_backend.key_pairs[instance.key_name].material_public.decode(), confined=True)
+            endpoint = node.endpoint()
+        relay(client, endpoint)

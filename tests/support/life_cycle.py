@@ -1,0 +1,30 @@
+"""One cluster's whole life on a public cloud. An emulator and a real account go through the same story."""
+
+
+def live_whole_life(lab, bucket, after_first_apply=lambda: None):
+    """train.yaml already holds the resources and the network."""
+    lab.write("data/input.txt", "from the bucket")
+    lab.edit(
+        num_nodes=4,
+        file_mounts={"/sky_data": ".", "/bucket": {"name": bucket, "source": "./data", "persistent": False}},
+        run="echo $SKYPILOT_NODE_RANK $(cat /bucket/input.txt) $(ls /sky_data/data)",
+    )
+    (cluster,) = lab.json("plan", "train.yaml")["clusters"]
+    assert cluster["hourly_cost"]["after"] > 0
+    assert lab.apply().by_rank() == {rank: [f"{rank} from the bucket input.txt"] for rank in range(4)}
+    assert lab.planned("--refresh") == {}
+    after_first_apply()
+    before = lab.status()["nodes"]
+
+    lab.edit(num_nodes=5)
+    assert sorted(lab.apply().by_rank()) == [0, 1, 2, 3, 4]
+    lab.shell("echo $MUSTER_NODE_RANK > ~/kept")
+    lab.run("stop", "train", "-y")
+    stopped = lab.json("status", "--refresh")["clusters"][0]["nodes"]
+    assert {(node["power"], node["address"]) for node in stopped} == {("stopped", None)}
+    lab.run("start", "train", "-y")
+    assert [node["machine_id"] for node in lab.status()["nodes"][:4]] == [node["machine_id"] for node in before]
+    assert lab.shell("cat ~/kept /bucket/input.txt").by_rank() == {n: [str(n), "from the bucket"] for n in range(5)}
+    assert lab.planned("--refresh") == {}
+    lab.run("destroy", "train", "-y")
+    assert lab.json("status")["clusters"] == []

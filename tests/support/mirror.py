@@ -1,0 +1,81 @@
+"""Downloads, before any test runs, what the tests install: conda packages and wheels."""
+
+import asyncio
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import urllib.request
+from pathlib import Path
+
+import rattler
+from rattler.index import index_fs
+
+from muster.engine.remote.tools import INSTALLER_VERSION
+from muster.stacks import toolchain
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+MIRROR = Path(sys.prefix, "mirror")
+CHANNEL = MIRROR / "conda"
+NODE_CHANNEL = MIRROR / "node-conda"
+WHEELS = MIRROR / "wheels"
+AWS_TOOLS = MIRROR / "aws"
+GCP_TOOLS = MIRROR / "gcp"
+CI_TOOLS = MIRROR / "ci"
+RAY = MIRROR / "ray"
+TORCH = MIRROR / "torch"
+PODMAN = MIRROR / "podman"
+CACHE = MIRROR / "cache"
+NODE_PACKAGES = [f"micromamba =={INSTALLER_VERSION} 0", "conda", "uv", "pip", "python 3.12.*"]
+PROGRAMS = {
+    AWS_TOOLS: ["terraform-provider-aws ==6.46.0", "rclone", "libfuse3"],
+    GCP_TOOLS: ["terraform-provider-google ==7.33.0"],
+    CI_TOOLS: ["actionlint", "opa >=1"],
+    RAY: ["ray-core"],
+    PODMAN: ["podman >=5", "runc"],
+    TORCH: ["pytorch-cpu"],
+}
+
+
+async def mirror_channel(channel, packages):
+    virtual = rattler.VirtualPackage.detect()
+    for record in await rattler.solve(["conda-forge"], packages, virtual_packages=virtual):
+        (channel / record.subdir).mkdir(parents=True, exist_ok=True)
+        urllib.request.urlretrieve(record.url, channel / record.subdir / record.file_name)
+    (channel / "noarch").mkdir(exist_ok=True)
+    await index_fs(channel)
+
+
+def install(prefix):
+    async def solve_and_install():
+        virtual = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], PROGRAMS[prefix], virtual_packages=virtual)
+        await rattler.install(records, prefix, show_progress=False)
+
+    asyncio.run(solve_and_install())
+
+
+def mirror_wheels():
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
+    pins = MIRROR / "pins.txt"
+    pins.write_text("\n".join(re.findall(r"(?m)^([\w.-]+==.*?) *\\?$", (CHECKOUT / "requirements.lock").read_text())))
+    wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"]]
+    subprocess.run([sys.executable, "-m", "pip", "download", "-q", "-d", WHEELS, "-c", pins, *wanted], check=True)
+
+
+def install_tools():
+    environment = os.environ | {"XDG_CACHE_HOME": str(CACHE), "MUSTER_CONDA_CHANNEL": CHANNEL.as_uri(), "PATH": ""}
+    script = "from muster.stacks import toolchain; toolchain.require('pulumi')"
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    shutil.rmtree(MIRROR, ignore_errors=True)
+    asyncio.run(mirror_channel(CHANNEL, toolchain.PACKAGES))
+    asyncio.run(mirror_channel(NODE_CHANNEL, NODE_PACKAGES))
+    for prefix in PROGRAMS:
+        install(prefix)
+    mirror_wheels()
+    install_tools()

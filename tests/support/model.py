@@ -1,0 +1,64 @@
+"""Plans without files or machines: states are made by supposing that a plan went through."""
+
+import tempfile
+from pathlib import Path
+
+import yaml
+from msgspec.structs import replace
+
+import muster
+from muster.engine.plan.planner import Request, make_plan
+from muster.engine.plan.steps import access_fingerprint, buckets_fingerprint
+from muster.engine.state.fingerprints import fingerprint
+from muster.engine.state.model import ClusterState, Host, Job, Origin, SetupRecord
+from muster.stacks.local.cloud import LocalCloud
+
+ORIGIN = Origin("train.yaml", ".", "train")
+LOCAL = LocalCloud(can_confine=True)
+
+
+def spec_from(keys):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "train.yaml")
+        path.write_text(yaml.safe_dump(keys))
+        return muster.load(path)[0].spec
+
+
+def with_machine(spec, **fields):
+    """For the fields that only a Ray file can set."""
+    return replace(spec, groups=(replace(spec.groups[0], choices=(replace(spec.first_choice, **fields),)),))
+
+
+def manifest(files):
+    return {f"~/sky_workdir/{name}": f"file:{content}" for name, content in files.items()}
+
+
+def plan_for(keys, files, state=None, cloud=LOCAL, **request):
+    return make_plan(Request(spec_from(keys).in_store(cloud.store), ORIGIN, manifest(files), **request), state, cloud)[
+        0
+    ]
+
+
+def state_after(keys, files, job_status="succeeded", state=None, cloud=LOCAL, **request):
+    plan = plan_for(keys, files, state, cloud, **request)
+    machines = tuple(replace(machine, id=machine.key) for machine in plan.machines)
+    key, setup = fingerprint(manifest(files)), fingerprint(plan.setup)
+    state = ClusterState(1, "train", "lineage", 1, cloud.name, ORIGIN, plan.spec, plan.placements[0].site, machines)
+    host = Host(
+        access=access_fingerprint(plan.spec, state.members),
+        ready=fingerprint(plan.spec.ready),
+        files=key,
+        buckets=buckets_fingerprint(plan.spec, manifest(files)),
+        setup=plan.setup and SetupRecord("setup-1", setup, "succeeded"),
+    )
+    members = tuple(member.id for member in state.members)
+    return replace(
+        state.with_hosts(dict.fromkeys(members, host)),
+        resources=plan.resources,
+        established=True,
+        generation=max(machine.generation for machine in machines),
+        files=key,
+        manifests={key: manifest(files)},
+        setups={setup: plan.setup} if plan.setup else {},
+        job=plan.run and Job(1, "task", plan.run, members, job_status, "then"),
+    )

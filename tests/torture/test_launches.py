@@ -1,0 +1,30 @@
+"""A job whose launch the client did not see to its end may be running, and must not be started again."""
+
+import sys
+
+import pytest
+
+from tests.support.lab import eventually
+from tests.torture import mishaps
+
+
+@pytest.mark.parametrize(("mishap", "said"), [("interrupt", "Job 1 goes on"), ("network", "SSH timed out")])
+def test_a_job_that_was_not_seen_to_start_is_taken_up(lab, mishap, said):
+    lab.spec(num_nodes=mishaps.RANKS, detach=True, run="echo $SKYPILOT_INTERNAL_JOB_ID >> ~/starts; sleep 999")
+    cut_short = lab.apply(wrapper=(sys.executable, "-P", mishaps.__file__, mishap), code=1)
+    jobs = eventually(lambda: len(found := lab.node_processes("999")) == mishaps.RANKS and found)
+    lab.apply()
+    assert [(lab.home(rank) / "starts").read_text() for rank in range(mishaps.RANKS)] == ["1\n"] * mishaps.RANKS
+    assert (lab.node_processes("999"), lab.status()["job"]["status"]) == (jobs, "running")
+    assert said in cut_short.err
+
+
+def test_a_launch_that_one_node_refuses_stops_the_others_and_fails_the_job(lab):
+    lab.spec(num_nodes=2, run="true")
+    lab.apply()
+    (folder,) = lab.home(1).glob(".muster/*/*/steps")
+    (folder / "run-2").touch()  # where the step's folder would go
+    lab.edit(run="sleep 999")
+    assert "A node refused a step" in lab.apply(code=1).err
+    assert lab.status()["job"]["status"] == "failed"
+    eventually(lambda: not lab.node_processes("999"))
