@@ -1,0 +1,11 @@
+"""Runs the benchmarks that are named, or all. See docs/performance.md."""
+
+import importlib
+import sys
+
+NAMES = ("planning", "workdir", "editing", "syncing", "creating", "scaling")
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"No benchmark is called {min(unknown)}. There are: {', '.join(NAMES)}.")
+for name in sys.argv[1:] or NAMES:
+    importlib.import_module(f"benchmarks.{name}").main()

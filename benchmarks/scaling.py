@@ -1,0 +1,112 @@
+"""An edit on many nodes, beside a tenth as many. BENCH_NODES sets how many.
+
+The script is a setup, since a run's ranks would all log in to each other, on these same few cores.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+from dataclasses import dataclass
+from unittest import mock
+
+import msgspec
+import psutil
+from msgspec.structs import replace
+
+from benchmarks.measuring import Side, compare, goal, new_lab
+from benchmarks.nodes import APPLY, nodes_of, write_small_files
+from muster.engine.state.model import Host
+from muster.engine.state.store import Store
+from muster.engine.state.transaction import Transaction
+from muster.stacks.local.node import LocalNode
+
+SSHDS = 4
+
+
+@dataclass(frozen=True)
+class SharedSshd(LocalNode):
+    """Each of its users has a home of their own, and stands for one node."""
+
+    users: tuple = ()
+
+    def _prepare_boot(self, *details):
+        command = super()._prepare_boot(*details)
+        config, passwd = self.root / ".node/sshd_config", self.root / ".node/passwd"
+        settings = re.sub(r'"HOME=\S+ ', "", config.read_text()).replace("/home/muster/.ssh", "%h/.ssh")
+        config.write_text(f"MaxStartups 2000\n{settings}")
+        account = passwd.read_text()
+        passwd.write_text(account + "".join(account.replace("muster", user) for user in self.users))
+        for user in self.users:
+            shutil.copytree(self.root / "home/muster", self.root / "home" / user)
+        return command
+
+
+@contextlib.contextmanager
+def cluster_on_shared_sshds(count):
+    """Pulumi makes one node. The state then gets `count` like it, whose folders lead to the shared sshds."""
+    with new_lab() as lab:
+        lab.spec(num_nodes=1)
+        lab.apply()
+        (model,) = nodes_of(lab)
+        key, cluster = (model.root / ".node/authorized_keys").read_text().strip(), model.folder.parent
+        model.delete()
+        users, boots = tuple(f"user{index}" for index in range(count)), []
+        for number in range(SSHDS):
+            sshd = SharedSshd(cluster.with_name("shared") / f"sshd{number}", users[number::SSHDS])
+            with mock.patch.dict(os.environ, lab.env):
+                sshd.start(key, confined=True)
+            boots.append(sshd._last_boot())
+        with Transaction(Store(str(lab.project / ".muster")), "train", "apply") as transaction:
+            machines = []
+            for index, user in enumerate(users):
+                machine, boot = replace(transaction.state.machines[0], index=index), boots[index % SSHDS]
+                folder, endpoint = cluster / machine.key, replace(boot.endpoint, user=user)
+                folder.mkdir(parents=True)
+                (folder / "boot.json").write_bytes(msgspec.json.encode(replace(boot, endpoint=endpoint)))
+                machines.append(replace(machine, id=str(folder), hosts=(Host(endpoint),)))
+            transaction.update(machines=tuple(machines))
+        try:
+            write_small_files(lab.project / "work", 99)
+            lab.spec(num_nodes=count, workdir="work", setup="bash job.sh")
+            yield lab
+        finally:
+            shutil.rmtree(cluster)
+
+
+class Edit(Side):
+    """Also looks at the muster process every 20 ms."""
+
+    def __init__(self, lab, count):
+        super().__init__(
+            f"{count} nodes", [*APPLY, "--rerun", "setup"], lab, self._edit, self._was_shown, meanwhile=self._watch
+        )
+        self._count, self._edits, self.threads, self.open_files = count, 0, 0, 0
+
+    def _edit(self):
+        self._edits += 1
+        self.lab.write("work/job.sh", f'echo "edit {self._edits} in $HOME"\n')
+
+    def _was_shown(self, output):
+        return len(set(re.findall(rf"edit {self._edits} in (/home/user\d+)", output))) == self._count
+
+    def _watch(self, launcher):
+        children = []
+        while launcher.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for muster in (children := children or psutil.Process(launcher.pid).children()):
+                    self.threads = max(self.threads, muster.num_threads())
+                    self.open_files = max(self.open_files, muster.num_fds())
+            time.sleep(0.02)
+
+
+def main():
+    count = int(os.environ.get("BENCH_NODES", "640"))
+    with cluster_on_shared_sshds(count // 10) as small, cluster_on_shared_sshds(count) as large:
+        few, many = sides = [Edit(small, count // 10), Edit(large, count)]
+        compare(f"Edit one file of 100, and repeat a setup, on nodes that share {SSHDS} sshds", sides, rounds=1)
+    for side in sides:
+        print(f"  {side.name}: at most {side.threads} threads and {side.open_files} open files")
+    goal("times the time", many.median / few.median, at_most=12)
+    goal("times the memory", many.megabytes / few.megabytes, at_most=12)
