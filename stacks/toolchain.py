@@ -54,7 +54,11 @@ def _install() -> None:
 
     cache_folder().mkdir(parents=True, exist_ok=True)
     with (cache_folder() / "tools.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:  # a download has no fair deadline, and its muster may be suspended
+            print(f"Waiting for another muster, which is fetching the tools into {_prefix()}.", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
         if _finished_marker().exists():
             return
         print(f"Fetching Pulumi, OpenSSH and bubblewrap into {_prefix()}, once.", file=sys.stderr)

@@ -3,17 +3,21 @@
 import contextlib
 import fcntl
 import os
+import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from muster.engine.state.blobs import STORE_MARKER, Conflict
 from muster.schemas.diagnostics import failure
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+PATIENCE = 60.0
+"""Seconds to wait for another process's write, which is endless if that process was suspended in it."""
 
 
 class FolderBlobs:
@@ -122,8 +126,22 @@ class FolderBlobs:
                 raise failure("Not a state folder", detail, "Give --state a new or empty folder.")
             (self._root / ".gitignore").write_text("*\n")
         with marker.open("a") as guard:
-            fcntl.flock(guard, fcntl.LOCK_EX)
+            self._wait_for_turn(guard)
             yield
+
+    def _wait_for_turn(self, guard: TextIO) -> None:
+        import tenacity
+
+        try:
+            tenacity.Retrying(
+                retry=tenacity.retry_if_exception_type(BlockingIOError),
+                stop=tenacity.stop_after_delay(PATIENCE),
+                wait=tenacity.wait_random(0, 0.01),
+            )(fcntl.flock, guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except tenacity.RetryError:
+            detail = f"Another muster has been writing to {self._root} for {PATIENCE:g} s. It may be suspended."
+            fix = f"Resume it or end it. On its machine, `fuser {shlex.quote(guard.name)}` gives its pid."
+            raise failure("The state folder is busy", detail, fix) from None
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

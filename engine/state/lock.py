@@ -4,6 +4,7 @@ import contextlib
 import getpass
 import os
 import random
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -83,6 +84,7 @@ class Lock:
         self._blobs, self._cluster, self._key = blobs, cluster, key
         self._id = uuid.uuid4().hex[:12]
         self._heartbeat = Heartbeat(LEASE, self._renew)
+        self._releasing = threading.Lock()
 
     def holder(self) -> Holder | None:
         return self._judged(self._blobs.read(self._key))
@@ -127,9 +129,11 @@ class Lock:
             raise kind(error("Lock lost", detail, "Run the command again."))
 
     def release(self) -> None:
-        if self._heartbeat.stop():
-            with contextlib.suppress(MusterError):  # it expires, and the error would hide what the command did
-                self.force(self._id)
+        """A second caller waits for the first, whose thread may be a daemon that an exit would cut short."""
+        with self._releasing:
+            if self._heartbeat.stop():
+                with contextlib.suppress(MusterError):  # it expires, and the error would hide what the command did
+                    self.force(self._id)
 
     def force(self, lock_id: str) -> bool:
         while held := self._if_held_by(lock_id):

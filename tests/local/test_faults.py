@@ -1,15 +1,18 @@
 """Machines and clients that die."""
 
+import subprocess
+import sys
+
 import pytest
 
 from muster.stacks.local.node import LocalNode
-from tests.support.lab import eventually, is_alive
+from tests.support.lab import eventually, hold_file_lock, is_alive
 
 
 def test_a_job_is_lost_with_its_machine_and_runs_again(lab):
     lab.spec(num_nodes=2, run="[[ -e ~/ran ]] && exit 0; touch ~/ran; sleep 999")
     applying = lab.start("apply", "train.yaml", "-y")
-    eventually(lambda: len(lab.node_processes("999")) == 2)
+    lab.sleepers(2)
     lab.node(1).stop()
     assert "Rank 1 of train was lost" in lab.finish(applying, code=1).err
     assert not lab.node_processes("999")
@@ -96,3 +99,15 @@ def test_start_never_runs_a_script_that_was_applied_while_stopped(lab):
     assert "An apply is still owed" in started.err and "job 1 succeeded" in started.out
     lab.edit(power="running")
     assert lab.apply().by_rank() == {0: ["two v2"]}
+
+
+def test_a_muster_that_waits_for_anothers_download_of_the_tools_says_so(lab):
+    tools = lab.root / "cache/muster/tools"
+    tools.mkdir(parents=True)
+    command = [sys.executable, "-c", "from muster.stacks import toolchain; toolchain.require('pulumi')"]
+    with hold_file_lock(tools.with_suffix(".lock")):
+        env = lab.env | {"XDG_CACHE_HOME": str(lab.root / "cache"), "PATH": ""}
+        waiting = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        assert waiting.stderr.readline().startswith(b"Waiting for another muster")
+        (tools / ".complete").touch()
+    assert lab.finish(waiting).all == ""

@@ -1,15 +1,20 @@
 import json
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from msgspec.structs import replace
 
 from muster import MusterError
 from muster.engine.state import documents, keys, store
+from muster.engine.state.blobs import STORE_MARKER
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
+from tests.support.lab import hold_file_lock
 from tests.support.model import state_after
 
 STATE = state_after({"workdir": ".", "setup": "s", "run": "r"}, {"a": 1})
@@ -54,6 +59,39 @@ def test_a_failed_write_leaves_the_old_document(stored, monkeypatch):
         with pytest.raises(MusterError, match="No space"):
             transaction.update(jobs_started=9)
     assert stored.read("train").jobs_started == 0
+
+
+def test_a_process_suspended_in_mid_write_is_a_named_cause_and_no_hang(stored, here, monkeypatch):
+    monkeypatch.setattr("muster.engine.state.folder_blobs.PATIENCE", 0.05)
+    with Transaction(stored, "train", "apply") as transaction:
+        lock = stored.lock("train")
+        with hold_file_lock(here / ".muster" / STORE_MARKER):
+            for write in (lambda: lock.force(lock.holder().id), lambda: Transaction(stored, "other", "apply")):
+                with pytest.raises(MusterError, match="may be suspended"):
+                    write()
+            with pytest.raises(MusterError, match="may be suspended") as refused:
+                transaction.update(jobs_started=9)
+            assert refused.value.diagnostics[-1].summary == "State not stored"
+            assert stored.read("train").jobs_started == 0
+        transaction.update(jobs_started=9)
+    assert stored.read("train").jobs_started == 9
+
+
+def test_whoever_closes_second_waits_until_the_lock_is_free(stored, monkeypatch):
+    """After an interrupt the main thread closes too, and its exit would end a worker that is still at it."""
+    transaction, swap, is_freeing = Transaction(stored, "train", "apply"), stored.blobs.swap, threading.Event()
+
+    def swap_slowly(*arguments):
+        is_freeing.set()
+        time.sleep(0.5)
+        swap(*arguments)
+
+    monkeypatch.setattr(stored.blobs, "swap", swap_slowly)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(transaction.close)
+        assert is_freeing.wait(120)
+        transaction.close()
+        assert stored.lock("train").holder() is None
 
 
 def test_the_lock_names_its_holder_who_stops_once_it_is_forced(stored):

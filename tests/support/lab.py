@@ -1,6 +1,7 @@
 """A project folder, and the installed `muster` command run in it as a user would."""
 
 import contextlib
+import fcntl
 import json
 import subprocess
 import sys
@@ -30,10 +31,34 @@ def eventually(condition, seconds=120):
     return value
 
 
+@contextlib.contextmanager
+def hold_file_lock(path):
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def read_until(process, text, times=1, stream="stdout"):
+    """Start the process with `bufsize=0` if `finish` is to get all the rest."""
+    seen = b""
+    while seen.count(text.encode()) < times:
+        line = getattr(process, stream).readline()
+        assert line, seen
+        seen += line
+    return seen.decode()
+
+
+def command_line(process):
+    """Empty for a process that has gone, or is in the middle of an exec."""
+    with contextlib.suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
 
 
 @dataclass
@@ -158,6 +183,10 @@ class Lab:
                 if word is None or word in process.cmdline():
                     matching.add(process)
         return matching
+
+    def sleepers(self, count, word="999"):
+        """Waits for that many: a script may end before what it put in the background has become `sleep`."""
+        return eventually(lambda: len(found := self.node_processes(word)) == count and found)
 
     def client_processes(self):
         return list(marked("TEST_LAB", str(self.root)))

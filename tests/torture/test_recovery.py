@@ -3,28 +3,26 @@
 import os
 import signal
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
+from muster.engine.state.blobs import STORE_MARKER
 from muster.engine.state.lock import RECORDING
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.stacks.local.node import LocalNode
-from tests.support.lab import eventually
+from tests.support.lab import eventually, hold_file_lock, read_until
 from tests.torture import lost_lock
 
 
 def test_an_interrupt_names_what_goes_on_and_the_next_apply_takes_it_up(lab):
-    waiting = "echo {0} >> ~/count; until [[ -e ~/{0} ]]; do sleep 0.0999; done; echo {0} ended"
+    waiting = "echo {0} >> ~/count; echo {0} waits; until [[ -e ~/{0} ]]; do sleep 0.0999; done; echo {0} ended"
     lab.spec(setup=waiting.format("setup"), run=waiting.format("run"))
     store = Store(str(lab.project / ".muster"))
     for step, number, advice in (("setup", signal.SIGTERM, "--setup -f"), ("run", signal.SIGINT, "-f")):
         applying = lab.start("apply", "train.yaml", "-y")
-        while f"{step}: started" not in applying.stderr.readline().decode():
-            assert applying.poll() is None
-        eventually(lambda step=step: step in "".join(map(Path.read_text, lab.root.glob("state/**/home/muster/count"))))
+        read_until(applying, f"] {step} waits")
         applying.send_signal(number)
         applying.send_signal(number)
         said = lab.finish(applying, code=1).err
@@ -32,9 +30,9 @@ def test_an_interrupt_names_what_goes_on_and_the_next_apply_takes_it_up(lab):
         assert not store.lock("train").holder()
         if step == "setup":
             (lab.home(0) / step).touch()
-    applying = lab.start("apply", "train.yaml", "-y")
-    assert b"No changes" in applying.stdout.readline()
-    lab.shell("sleep 1; touch ~/run")
+    applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
+    assert read_until(applying, "] run waits").startswith("No changes")
+    (lab.home(0) / "run").touch()
     assert lab.finish(applying).by_rank() == {0: ["run ended"]}
     assert (lab.home(0) / "count").read_text() == "setup\nrun\n"
 
@@ -80,7 +78,9 @@ def test_a_holder_that_has_lost_its_lock_leaves_the_next_ones_machines_alone(lab
     store = Store(str(lab.project / ".muster"))
     applying = lab.start("apply", "train.yaml", "-y")
     eventually(lambda: store.require("train").unsettled)
-    applying.send_signal(signal.SIGSTOP)
+    with hold_file_lock(lab.project / ".muster" / STORE_MARKER):  # or it might be stopped in mid-write
+        applying.send_signal(signal.SIGSTOP)
+        os.waitpid(applying.pid, os.WUNTRACED)
     assert store.lock("train").force(store.lock("train").holder().id)
     theirs = lab.node_folders()[0].with_name("node-1-g9")
     theirs.mkdir()
