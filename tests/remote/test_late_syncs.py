@@ -2,23 +2,7 @@
 
 import io
 import shlex
-import subprocess
 import tarfile
-
-import pytest
-
-from muster.engine.remote.calls import agent_text
-
-
-@pytest.fixture
-def call(tmp_path):
-    (tmp_path / "agent.sh").write_bytes(b'%s\nnode=$PWD\n"$@"' % agent_text())
-
-    def call(*words, stdin=b""):
-        done = subprocess.run(["bash", "agent.sh", *words], input=stdin, cwd=tmp_path, capture_output=True, check=False)
-        return done.returncode, done.stderr.decode().strip()
-
-    return call
 
 
 def archive_of(path):

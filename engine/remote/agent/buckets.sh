@@ -140,7 +140,11 @@ restore_buckets() {
 pending_uploads() {
     local scheme=s3
     ! grep -qs '^mount_bucket gs ' "$node/buckets" || scheme=gs
-    grep -rls '"Dirty": *true' "$node"/cache/*/vfsMeta | sed "s|.*/vfsMeta/[^/]*/|$scheme://|"
+    {
+        grep -rls '"Dirty": *true' "$node"/cache/*/vfsMeta
+        # Just after a close, rclone empties the file's record to write it again. An old empty one is a crash's.
+        find "$node"/cache/*/vfsMeta -type f -mmin -1 -exec grep -Ls '"Dirty": *false' {} + 2>/dev/null
+    } | sort -u | sed "s|.*/vfsMeta/[^/]*/|$scheme://|"
 }
 
 # await_uploads SECONDS
