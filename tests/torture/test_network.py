@@ -28,7 +28,7 @@ from tests.support.lab import eventually
 from tests.support.own_hosts import OwnHosts
 from tests.torture.depth import sized
 
-SILENCE = 4
+SILENCE = 4  # for tests of stalls alone: on a busy machine, a healthy link can be silent for that long
 both_clients = pytest.mark.parametrize("client", ["paramiko", "openssh"])
 
 
@@ -43,7 +43,7 @@ def own(lab, monkeypatch):
 def reach(own):
     with contextlib.ExitStack() as cleanup:
 
-        def reach(client, patience=60, silence=SILENCE, **quirks):
+        def reach(client, patience=60, silence=60, **quirks):
             link = cleanup.enter_context(own.add_behind_link("a", **quirks))
             way = Way(SshHost("a")) if client == "openssh" else None
             host = Host(Endpoint("muster", link.address, link.port, link.address, way=way))
@@ -87,7 +87,7 @@ def test_resets_lose_and_double_nothing_however_many_there_are(reach, own, clien
 @both_clients
 @pytest.mark.parametrize("kind", ["reset", "stall"])
 def test_an_exit_status_that_overtakes_the_output_does_not_pass_for_its_end(reach, client, kind):
-    node, link = reach(client)
+    node, link = reach(client, silence=SILENCE)
     launch(node, "head -c 3000000 /dev/zero")
     followed(node)
     chunks = []
@@ -105,7 +105,7 @@ def test_an_exit_status_that_overtakes_the_output_does_not_pass_for_its_end(reac
 
 @both_clients
 def test_a_silent_stall_in_a_log_is_followed_on_from_the_same_byte(reach, client):
-    node, link = reach(client)
+    node, link = reach(client, silence=SILENCE)
     launch(node, "seq 100000")
     link.faults += [Fault("stall", "down", 200_000) for _ in range(sized(1, 2))]
     assert (followed(node), link.faults) == (("exited 0", numbers(100_000)), [])
@@ -113,7 +113,7 @@ def test_a_silent_stall_in_a_log_is_followed_on_from_the_same_byte(reach, client
 
 @pytest.mark.parametrize("after", [0, 100, 100_000], ids=["opening a session", "exec", "writing"])
 def test_no_wait_of_paramikos_outlasts_a_stall(reach, after):
-    node, link = reach("paramiko")
+    node, link = reach("paramiko", silence=SILENCE)
     node.call("configure", "", "", "", "", "")  # which ends its shell
     # With buffers smaller than the window, it is the socket that blocks.
     node._connection.link._link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
@@ -174,7 +174,7 @@ def test_a_list_of_wanted_files_that_was_cut_short_removes_none(reach, own):
 
 
 def test_a_stalled_upload_that_wakes_up_later_spoils_no_file(reach, own, lab):
-    node, link = reach("paramiko")
+    node, link = reach("paramiko", silence=SILENCE)
     files = {f"f{number:02}": random.Random(number).randbytes(700_000) for number in range(12)}
     for name, content in files.items():
         (lab.project / name).write_bytes(content)
@@ -218,7 +218,7 @@ def test_every_byte_of_an_argument_arrives_and_one_shell_serves_all_calls(reach,
 
 @both_clients
 def test_a_dead_link_ends_in_an_error_that_names_the_rank(reach, client):
-    node, link = reach(client, patience=1)
+    node, link = reach(client, patience=1, silence=SILENCE)
     launch(node, "sleep 999")
     link.is_dead = True
     link.stall()
@@ -228,14 +228,15 @@ def test_a_dead_link_ends_in_an_error_that_names_the_rank(reach, client):
 
 
 def test_a_reader_that_pauses_and_a_job_that_is_quiet_are_no_stall(reach):
-    node, link = reach("paramiko")
-    launch(node, f"seq 500000; sleep {2 * SILENCE + 2}")
+    silence = 12
+    node, link = reach("paramiko", silence=silence)
+    launch(node, f"seq 500000; sleep {2 * silence + 2}")
     lines = []
 
     def on_line(text, _):
         lines.append(text)
         if text == "1":
-            time.sleep(SILENCE + 1)
+            time.sleep(silence + 1)
 
     assert steps.follow(node, "run-1", on_line).ok
     assert (lines, len(link.connections)) == (numbers(500_000), 1)
@@ -243,7 +244,7 @@ def test_a_reader_that_pauses_and_a_job_that_is_quiet_are_no_stall(reach):
 
 @both_clients
 def test_a_slow_banner_and_a_long_one(reach, own, client):
-    node, link = reach(client, silence=60, settings=["Banner /etc/services"])
+    node, link = reach(client, settings=["Banner /etc/services"])
     link.banner_delay = sized(2, 20 if client == "paramiko" else 10)  # OpenSSH's limit is the user's ConnectTimeout
     assert (node.facts.home, len(link.connections)) == ("/home/muster", 1)
 
@@ -271,14 +272,29 @@ def test_with_one_session_allowed_a_job_is_stopped_while_it_is_followed(reach, c
         is_up = threading.Event()
         status = pool.submit(steps.follow, node, "run-1", lambda *_: is_up.set())
         assert is_up.wait(120)
+        before = len(link.connections)
         steps.stop(node, "run-1", "cancelled")
         assert status.result().kind == "cancelled"
-    assert len(link.connections) == 2
+    assert len(link.connections) == before + 1
+
+
+def test_a_second_stop_leaves_the_grace_period_to_the_first(reach, own):
+    """`cancel`, an apply that follows the job, and the gang itself all stop each rank."""
+    node, _ = reach("paramiko")
+    saving = "(: >~/saving; sleep 2) && echo saved"
+    launch(node, f"trap '{saving}; exit' TERM; (: >~/up; exec sleep 999) & wait")
+    eventually((own.home("a") / "up").exists)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(steps.stop, node, "run-1", "cancelled")
+        eventually((own.home("a") / "saving").exists)
+        steps.stop(node, "run-1", "stopped")
+        first.result()
+    assert followed(node) == ("cancelled", ["saved"])
 
 
 def test_new_keys_in_mid_stream(reach):
     """sshd asks for them in the quick form. In the long one Paramiko does, as it will after each 512 MiB."""
-    node, link = reach("paramiko", silence=60, settings=[f"RekeyLimit {sized('256K', '4G')}", "ClientAliveInterval 5"])
+    node, link = reach("paramiko", settings=[f"RekeyLimit {sized('256K', '4G')}", "ClientAliveInterval 5"])
     node.call("configure", "", "", "", "", "")
     payload = random.Random(1).randbytes(1 << 20) * sized(8, 600)
     echoed = node.call("pipe", "cat", stdin=[payload])

@@ -158,7 +158,9 @@ stop_step() {
         ln -s "0 never" "$step/claim" 2>/dev/null
     fi
     [[ $is_cause || -e $step/exit || -e $step/stopped ]] || publish_word "$step/stopped" "$2 $(now)"
-    kill_processes "$step"
+    # One stop at a time: a second TERM would end what the script's trap runs to save its work.
+    # shellcheck disable=SC2094
+    { flock -w 120 9 2>/dev/null; kill_processes "$step" 9<&-; } 9<"$step"
     local supervisor naps=0
     [[ -e $step/exit ]] || supervisor=$(supervisor_of "$step")
     while [[ ! -e $step/exit ]] && supervised "$step" "$supervisor" && ((naps < 30)); do nap; done
