@@ -3,7 +3,7 @@
 import contextlib
 import os
 import pty
-import socket
+import shlex
 import subprocess
 import sys
 import urllib.request
@@ -22,13 +22,15 @@ def lab(shared_lab):
     return shared_lab
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def head_address(lab):
+    """No other test binds it, so its ports stay free."""
+    return lab.status()["nodes"][0]["address"]
 
 
-def serve(port):
-    return f"python3 -m http.server -b 127.0.0.1 {port}"
+def serve(address, port):
+    handler = "http.server.SimpleHTTPRequestHandler"  # HTTPServer would ask DNS for the address's name
+    server = f"socketserver.ThreadingTCPServer(({address!r}, {port}), {handler})"
+    return shlex.join(["python3", "-c", f"import http.server, socketserver; {server}.serve_forever()"])
 
 
 def on_a_terminal(lab, *words, typed):
@@ -82,7 +84,7 @@ def test_an_exec_ends_with_its_client(lab, script):
         line = client.stdout.readline()
         assert line
         unheard.discard(line)
-    eventually(lambda: len(lab.node_processes("999")) == 2)
+    lab.sleepers(2)
     client.kill()
     lab.finish(client, code=None)
     eventually(lambda: not lab.node_processes("999"))
@@ -125,46 +127,49 @@ def test_ssh_keys_let_people_in_until_they_are_removed(lab):
 
 
 def test_ssh_forwards_a_port(lab):
-    near, far = free_port(), free_port()
-    tunnel = lab.start(
-        "ssh", "train", "-L", f"{near}:127.0.0.1:{far}", "--", f"{serve(far)} & read; kill $!", stdin=subprocess.PIPE
-    )
+    head = head_address(lab)
+    serving = f"{serve(head, 8202)} & read; kill $!"
+    tunnel = lab.start("ssh", "train", "-L", f"{head}:8201:{head}:8202", "--", serving, stdin=subprocess.PIPE)
 
     def answer():
         with contextlib.suppress(OSError):
-            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{near}").status
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{head}:8201").status
 
     assert eventually(answer) == 200
     lab.finish(tunnel, code=None)
 
 
 def test_checks_pass_in_order_before_anything_else(lab):
-    port = free_port()
+    head = head_address(lab)
     flaky = "echo >> ~/tries; [[ $(wc -l < ~/tries) != [13] ]]"
-    server = f"(($MUSTER_NODE_RANK)) || (sleep 1; {serve(port)}) &"
+    server = f"(($MUSTER_NODE_RANK)) || (sleep 1; {serve(head, 8203)}) &"
     checks = [
         {"command": flaky, "interval": "100ms", "stable_for": "1s"},
         {"command": server},
-        {"tcp": f"127.0.0.1:{port}", "interval": "200ms"},
-        {"http": f"http://127.0.0.1:{port}/?x=1"},
+        {"tcp": f"{head}:8203", "interval": "200ms"},
+        {"http": f"http://{head}:8203/?x=1"},
     ]
     lab.edit(ready=checks, run="wc -l < ~/tries")
     assert all(int(tries) >= 5 for (tries,) in lab.apply().by_rank().values())
     assert lab.planned() == {}
 
-    lab.edit(ready=[{"http": f"http://127.0.0.1:{port}/missing", "timeout": 1}], run="echo ran")
+    lab.edit(ready=[{"http": f"http://{head}:8203/missing", "timeout": 8}], run="echo ran")
     result = lab.apply(code=1)
     assert "HTTP 404" in result.err and "] ran" not in result.out
 
 
 @pytest.mark.parametrize(
     ("check", "said"),
-    [({"command": "echo no driver; sleep 777"}, "no driver"), ({"tcp": "127.0.0.1:9"}, "No connection")],
+    [
+        ({"command": "echo no driver; sleep 777"}, "no driver"),
+        ({"command": "mkdir ~/tried 2>/dev/null || sleep 777; echo not yet; false", "interval": "100ms"}, "not yet"),
+        ({"tcp": "127.0.0.1:9"}, "No connection"),
+    ],
 )
 def test_a_check_that_hangs_or_fails_ends_at_its_timeout(lab, check, said):
-    lab.edit(ready=[check | {"timeout": "3s"}])
+    lab.edit(ready=[check | {"timeout": "8s"}])
     err = lab.apply(code=1).err
-    assert "did not pass within 3 s" in err and f"| {said}" in err
+    assert "did not pass within 8 s" in err and f"| {said}" in err and "Killed" not in err
     assert lab.planned() == {"train.ready": "run"}
     assert not lab.node_processes("777")
 

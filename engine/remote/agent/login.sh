@@ -96,7 +96,7 @@ execute() {
 
 # attempt SCRIPT SECONDS: prints the end of the output. It goes through a file, which no daemon can hold open for us.
 attempt() {
-    local output=$node/attempt.$$ deadline=$((SECONDS + $2)) status
+    local output=$node/attempt.$$ deadline=$((SECONDS + $2)) status without_noise=''
     : >"$output" || exit 1
     (
         while [[ -e $output ]] && ((SECONDS <= deadline)); do nap; done
@@ -104,7 +104,9 @@ attempt() {
     ) </dev/null >/dev/null 2>&1 &
     execute "$1" '' >"$output" 2>&1
     status=$?
-    tail -c 65536 "$output" | tail -n 20
+    # Bash's word on our own kill would take the place of what an earlier try said.
+    ((SECONDS <= deadline)) || without_noise='/: line [0-9]*: *[0-9]* Killed /d'
+    tail -c 65536 "$output" | sed "$without_noise" | tail -n 20
     rm -f "$output"
     return "$status"
 }
