@@ -44,7 +44,7 @@ def test_copies_mounts_and_waiting_for_uploads(lab, aws):
         assert "s3://made/late" in lab.run(*words, "-y", code=1).err
         assert (aws.alive(), instance.state) == ([instance], "running")
     aws.faults.clear()
-    eventually(lambda: "late" in str(s3.list_objects_v2(Bucket="made")), seconds=600)
+    eventually(lambda: s3.list_objects_v2(Bucket="made", Prefix="late")["KeyCount"], seconds=600)
     assert stored("made", "late") == "2\n"
     assert {call.key for call in aws.calls if call.form.get("path", "").endswith("/ckpt")} == {"role", "test"}
 

@@ -4,11 +4,12 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-# Few enough in a row that the apply's own tries suffice.
+# Few enough in a row that the apply's own tries suffice, even if each failure takes a try of its own.
 CREATES = [
-    "ImportKeyPair CreatePlacementGroup CreateRole CreateVpc CreateSecurityGroup CreateSubnet RunInstances PUT",
-    "CreateInternetGateway AttachInternetGateway CreateInstanceProfile CreateRouteTable AssociateRouteTable",
-    "AddRoleToInstanceProfile PutRolePolicy CreateRoute RevokeSecurityGroupEgress AuthorizeSecurityGroupIngress",
+    "ImportKeyPair CreatePlacementGroup CreateRole RunInstances PUT",
+    "CreateVpc CreateSecurityGroup CreateSubnet AddRoleToInstanceProfile PutRolePolicy",
+    "CreateInternetGateway AttachInternetGateway CreateRouteTable AssociateRouteTable",
+    "CreateInstanceProfile CreateRoute RevokeSecurityGroupEgress AuthorizeSecurityGroupIngress",
 ]
 DELETES = (
     "TerminateInstances DisassociateRouteTable RemoveRoleFromInstanceProfile DeleteInstanceProfile DeleteRouteTable "

@@ -109,7 +109,8 @@ def test_review_apply_drift_repair_and_delete(lab, aws):  # noqa: F811
         stray = tamper_with_the_cloud(aws, machine_of)
         by_hand("exec", "serve", "--rank", "1", "--", "touch", "/tmp/broken")
         harm = "echo > app.py; fusermount3 -u /out; kill $(cat ~/pid); until ! kill -0 $(cat ~/pid); do sleep 0.1; done"
-        by_hand("exec", "serve", "--rank", "0", "--", "bash", "-c", harm + "; sleep 2")
+        recorded = "until [[ -e $(echo ~/.muster/*/*/steps/$(cat ~/.muster/*/*/last-run))/exit ]]; do sleep 0.1; done"
+        by_hand("exec", "serve", "--rank", "0", "--", "bash", "-c", f"{harm}; {recorded}")
         writes = len([call for call in aws.calls if call.action in ("PUT", "DELETE")])
         findings = drift(code=None)["findings"]
         assert {(f["address"], f["kind"]) for f in findings} == TAMPERED | {(f"pool.stray[{stray}]", "stray")}

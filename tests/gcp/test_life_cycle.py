@@ -92,7 +92,7 @@ def test_setup_survives_the_drivers_install_and_the_default_check_waits_for_it(l
 
     (home / "setups").unlink()
     applying = lab.start("apply", "train.yaml", "-y", "--rerun", "setup")
-    eventually((home / "setups").exists)
+    eventually(lambda: (home / "setups").exists() and (home / "setups").read_text())
     gcp.reboot(name)
     (home / "go").touch()
     assert lab.finish(applying).by_rank() == {0: ["began", "began", "ended"]}

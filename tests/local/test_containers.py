@@ -9,7 +9,7 @@ import yaml
 from muster.schemas.diagnostics import MusterError
 from muster.stacks.local.cloud import LocalCloud
 from tests.local.test_day_two import on_a_terminal
-from tests.support.lab import eventually, is_alive
+from tests.support.lab import command_line, eventually, is_alive
 from tests.support.mirror import CACHE
 from tests.support.model import plan_for
 from tests.support.registry import Registry
@@ -71,7 +71,7 @@ def test_a_task_runs_inside_and_is_stopped_rebooted_and_given_a_new_image(lab, r
     code, screen = on_a_terminal(lab, "ssh", "train", typed="[[ -t 0 ]] && echo in-$(cat /version); exit 7\n")
     assert code == 7 and "in-one" in screen
     client = lab.start("exec", "train", "--", "bash", "-c", "trap '' TERM; exec sleep 992")
-    eventually(lambda: len(lab.node_processes("992")) == 2)
+    lab.sleepers(2, "992")
     client.kill()
     lab.finish(client, code=None)
     eventually(lambda: not lab.node_processes("992"))
@@ -80,8 +80,8 @@ def test_a_task_runs_inside_and_is_stopped_rebooted_and_given_a_new_image(lab, r
     escapes = "setsid sleep 991 & (env -i setsid /bin/sleep 991 &); ssh train-1 'setsid sleep 991 &>/dev/null &'"
     lab.edit(run=f"trap 'sleep 1; : >/termed; exit' TERM; {escapes}; sleep 991 & wait")
     lab.apply("--detach")
-    old = eventually(lambda: len(found := lab.node_processes("991")) == 8 and found)
-    assert not [p for p in lab.node_processes() if is_alive(p) and "open-sesame" in " ".join(p.cmdline())]
+    old = lab.sleepers(8, "991")
+    assert not [p for p in lab.node_processes() if "open-sesame" in command_line(p)]
     lab.write("key", "second")
     alive = "grep -lsazx 99[1] /proc/[0-9]*/cmdline; rm /beat; until [[ -e /beat ]]; do sleep 0.1; done"
     lab.edit(run=f"{alive}; echo $(ls /termed) $(cat /secrets/key)")

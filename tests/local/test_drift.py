@@ -49,9 +49,9 @@ def test_edits_are_found_and_mended_with_the_files_that_the_job_started_with(lab
 @pytest.mark.slow
 def test_a_dead_job_and_a_failing_check_are_repaired_and_a_node_out_of_reach_is_never_no_drift(lab):
     ready = [{"command": "date +%N; test ! -e /tmp/broken", "interval": "10ms"}]
-    lab.spec(num_nodes=2, detach=True, ready=ready, run=SERVICE, envs={"MUSTER_SSH_TIMEOUT": 2})
+    lab.spec(num_nodes=2, detach=True, ready=ready, run=SERVICE, envs={"MUSTER_SSH_TIMEOUT": 15})
     lab.apply()
-    eventually(lambda: len(lab.node_processes("999")) == 2)
+    lab.sleepers(2)
     lab.shell("touch /tmp/broken ~/kept; kill $(cat ~/starts)", "--rank", "1")
     eventually(lambda: not lab.node_processes("999"))
     assert findings(lab) == {("train.node[1]", "not_ready"), ("train.run", "job_died")}

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.support.lab import eventually, is_alive
+from tests.support.lab import command_line, eventually, is_alive, read_until
 
 pytestmark = pytest.mark.xdist_group("jobs")
 UNTIL_TOLD = "until [[ -e ~/go ]]; do sleep 0.1; done; rm ~/go"
@@ -24,19 +24,6 @@ def tell(lab, *ranks):
         (lab.home(rank) / "go").touch()
 
 
-def read_until(process, text, times=1, stream="stdout"):
-    seen = b""
-    while seen.count(text.encode()) < times:
-        line = getattr(process, stream).readline()
-        assert line, seen
-        seen += line
-    return seen.decode()
-
-
-def sleepers(lab, count):
-    return eventually(lambda: len(found := lab.node_processes("999")) == count and found)
-
-
 def test_values_reach_the_node_as_typed(lab):
     envs = "envs: {PY: 3.10, COUNTRY: NO, ID: 007, TEXT: '$(exit 1) \"a''b\" `x`'}"
     run = 'run: |\n  echo $PY $COUNTRY $ID\n  false\n  echo "$TEXT"\n'
@@ -49,7 +36,7 @@ def test_when_one_rank_fails_the_others_are_stopped_and_the_run_stays_owed(lab):
         run=f"if [[ $SKYPILOT_NODE_RANK == 2 ]]; then {UNTIL_TOLD}; seq 100; exit 7; fi; setsid sleep 999 & sleep 999"
     )
     applying = lab.start("apply", "train.yaml", "-y")
-    others = sleepers(lab, 6)
+    others = lab.sleepers(6)
     tell(lab, 2)
     err = lab.finish(applying, code=1).err
     assert "Rank 2 of train exited 7" in err and "  | 99\n  | 100\n" in err and "| 1\n" not in err
@@ -64,7 +51,7 @@ def test_a_detached_job_goes_on_through_an_unrelated_change(lab):
     lab.write("src/notes.md", "old")
     lab.edit(workdir="src", detach=True, setup="true", run="sleep 999")
     lab.apply()
-    ranks = sleepers(lab, 4)
+    ranks = lab.sleepers(4)
     lab.write("src/notes.md", "new")
     assert "1 changed file held" in lab.apply().err
     assert lab.json("plan", "train.yaml", "--detailed-exitcode")["clusters"][0]["held"] == ["notes.md"]
@@ -82,7 +69,7 @@ def test_with_no_client_one_ranks_failure_still_stops_the_others(lab, failing):
     script = f"case $MUSTER_NODE_RANK in {failing}) {UNTIL_TOLD}; exit 3;; 1) exit 0;; esac; sleep 999"
     lab.edit(run=script)
     lab.apply("--detach")
-    others, home = sleepers(lab, 2), lab.home(failing)
+    others, home = lab.sleepers(2), lab.home(failing)
     assert not lab.client_processes()
     (home / "go").touch()
     eventually(lambda: not any(map(is_alive, others)))
@@ -95,7 +82,7 @@ def test_every_descendant_is_gone_before_the_next_run_and_nothing_else(lab):
     stubborn = "setsid sleep 999 & (env -i setsid sleep 999 &); (trap '' TERM; exec sleep 999) &>/dev/null & sleep 999"
     lab.edit(setup="setsid sleep 888 &", run=stubborn)
     lab.apply("--detach")
-    sleepers(lab, 16)
+    lab.sleepers(16)
     lab.edit(run="grep -las '^sleep.99[9]' /proc/*/cmdline | wc -l")
     assert lab.apply("--allow-interrupt").by_rank() == {rank: ["0"] for rank in range(4)}
     assert len(lab.node_processes("888")) == 4
@@ -104,7 +91,8 @@ def test_every_descendant_is_gone_before_the_next_run_and_nothing_else(lab):
 def test_cancel_gives_a_grace_period_and_the_job_is_not_owed(lab):
     lab.edit(run="trap 'sleep 1; echo saved; exit' TERM; echo up; sleep 999 & wait")
     applying = lab.start("apply", "train.yaml", "-y")
-    sleepers(lab, 4)
+    read_until(applying, "] up", times=4)  # which it shows once it has freed the lock
+    lab.sleepers(4)
     assert "cancelled" in lab.run("cancel", "train").out
     assert "Job cancelled" in lab.finish(applying, code=1).err
     assert lab.run("logs", "train", "--rank", "1").out == "[rank 1] up\n[rank 1] saved\n"
@@ -142,7 +130,7 @@ def test_a_dropped_connection_loses_and_doubles_nothing(lab):
     lab.edit(run=f"seq 1 3; {UNTIL_TOLD}; seq 4 6")
     applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
     early = read_until(applying, "] 3\n", times=4)
-    sessions = [p for p in lab.node_processes() if is_alive(p) and p.name() == "sshd-session"]
+    sessions = [p for p in lab.node_processes() if command_line(p).startswith("sshd-session")]
     assert len(sessions) >= 4
     for session in sessions:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -230,7 +218,7 @@ def test_what_a_launcher_starts_over_ssh_ends_with_the_job_even_if_ssh_files_are
     lab.write("config", "# the user's own\n")
     lab.edit(file_mounts={"~/.ssh/config": "config"}, run="(($MUSTER_NODE_RANK)) || ssh train-1 sleep 999")
     lab.apply("--detach")
-    eventually(lambda: [process for process in lab.node_processes("999") if process.cmdline()[0] == "sleep"])
+    eventually(lambda: [process for process in lab.node_processes("999") if command_line(process) == "sleep 999"])
     lab.run("cancel", "train")
     assert not lab.node_processes("999")
 
@@ -246,7 +234,7 @@ def test_a_plan_made_after_an_unattended_failure_does_not_go_stale_by_itself(lab
 def test_cancel_ends_a_setup_that_outlived_its_client(lab):
     lab.edit(setup="[[ -e ~/again ]] || { touch ~/again; sleep 999; }; echo done")
     applying = lab.start("apply", "train.yaml", "-y")
-    sleepers(lab, 4)
+    lab.sleepers(4)
     applying.terminate()
     lab.finish(applying, code=1)
     lab.run("cancel", "train")

@@ -27,8 +27,7 @@ def test_a_skypilot_file_runs_unchanged_and_destroy_leaves_nothing(lab):
     assert lab.run("plan", "spec.yaml", "--cloud", "local", "--detailed-exitcode").out == "No changes.\n"
 
     lab.run("exec", "spec", "--", "bash", "-c", "mkdir -p ro/x; chmod 0 ro; env -i setsid sleep 999 &>/dev/null &")
-    processes = lab.node_processes()
-    assert len(lab.node_processes("999")) == 4
+    processes = lab.sleepers(4) | lab.node_processes()
     lab.run("destroy", "spec.yaml", "-y")
     assert not [process for process in processes if is_alive(process)]
     assert not lab.client_processes()

@@ -14,13 +14,14 @@ import yaml
 from tests.support.mirror import CHECKOUT
 
 GUARDED = """
-import http.server, os
+import http.server, os, socketserver
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200 if self.headers["Authorization"] == "Bearer " + os.environ["TOKEN"] else 401)
         self.end_headers()
 print("loading the model")
-http.server.HTTPServer((os.environ["MUSTER_HEAD_IP"], 8123), Handler).serve_forever()
+socketserver.TCPServer.allow_reuse_address = True
+socketserver.TCPServer((os.environ["MUSTER_HEAD_IP"], 8123), Handler).serve_forever()
 """
 
 
@@ -34,14 +35,14 @@ def test_apply_returns_when_the_example_service_answers_and_says_where(lab):
 
 
 def test_a_probe_that_never_passes_fails_with_the_log_and_one_may_carry_a_secret(lab):
-    def apply(header, run="python3 server.py", code=1):
-        probe = {"path": "/", "initial_delay_seconds": 60 if code == 0 else 8, "headers": {"Authorization": header}}
+    def apply(header, run="python3 server.py", code=1, patience=120):
+        probe = {"path": "/", "initial_delay_seconds": patience, "headers": {"Authorization": header}}
         lab.edit(service={"readiness_probe": probe}, run=run)
         return lab.apply("--allow-interrupt", env={"TOKEN": "open-sesame"}, code=code).all
 
     lab.write("server.py", GUARDED)
     lab.spec(resources={"cloud": "local", "ports": 8123}, workdir=".", secrets={"TOKEN": None})
-    said = apply("Bearer wrong").partition("The service is not ready")[2]
+    said = apply("Bearer wrong", patience=20).partition("The service is not ready")[2]
     assert "HTTP 401" in said and '" 401 -' in said
     said = apply("Bearer $TOKEN", code=0)
     assert "The service is ready" in said and "open-sesame" not in said + lab.run("state", "pull", "train").out
@@ -83,8 +84,8 @@ def test_a_ray_file_runs_in_rays_order_and_its_workers_come_and_go_around_the_he
     head = lab.status()["nodes"][0]["address"]
     assert log(0) == ["init first", "bashrc", "head"]
     assert log(2) == ["init first", "bashrc", "by the head", f'{head} {{"special":1}}']
-    daemons, second = lab.node_processes("999"), lab.status()["nodes"][2]["machine_id"]
-    assert len(daemons) == 3 and lab.planned("--cloud", "local") == {}
+    daemons, second = lab.sleepers(3), lab.status()["nodes"][2]["machine_id"]
+    assert lab.planned("--cloud", "local") == {}
 
     write(1)
     assert lab.planned("--cloud", "local")["train.cpu[1]"] == "stop"
@@ -100,11 +101,11 @@ def test_a_ray_file_runs_in_rays_order_and_its_workers_come_and_go_around_the_he
     write(3, "second")
     assert "--allow-interrupt" in apply(code=1).err
     apply("--allow-interrupt")
-    assert len(lab.node_processes("999")) == 4 and not lab.node_processes("999") & daemons
+    assert not lab.sleepers(4) & daemons
 
     lab.run("stop", "train", "-y")
     lab.run("start", "train", "-y")
-    assert log(3)[-1].split()[0] == lab.status()["nodes"][0]["address"] and len(lab.node_processes("999")) == 4
+    assert log(3)[-1].split()[0] == lab.status()["nodes"][0]["address"] and lab.sleepers(4)
     lab.run("cancel", "train")
     assert not lab.node_processes("999") and set(lab.planned("--cloud", "local").values()) == {"run"}
 

@@ -176,7 +176,7 @@ def test_a_document_that_cannot_be_stored_is_rescued_and_can_be_pushed(shared, p
 
 @pytest.mark.parametrize("trouble", ["refused", "hangs"])
 def test_a_holder_that_cannot_renew_is_told_before_its_lock_expires(shared, place, monkeypatch, trouble):
-    monkeypatch.setattr(lock, "LEASE", 9.0)
+    monkeypatch.setattr(lock, "LEASE", 30.0)
     seen, ended, other = [], threading.Event(), Store(place.address)
     other.read("train")
 

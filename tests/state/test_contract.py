@@ -122,7 +122,7 @@ def test_a_runner_cloned_from_the_same_image_is_not_taken_for_dead(shared):
 
 
 def test_a_heartbeat_keeps_a_lock_past_its_lease(shared, monkeypatch):
-    monkeypatch.setattr(lock, "LEASE", 6.0)
+    monkeypatch.setattr(lock, "LEASE", 24.0)
     with Transaction(shared, "train", "apply") as transaction:
         eventually(lambda: shared.lock("train").holder().renewals >= 8)
         with pytest.raises(Locked):

@@ -12,7 +12,7 @@ from tests.torture import mishaps
 def test_a_job_that_was_not_seen_to_start_is_taken_up(lab, mishap, said):
     lab.spec(num_nodes=mishaps.RANKS, detach=True, run="echo $SKYPILOT_INTERNAL_JOB_ID >> ~/starts; sleep 999")
     cut_short = lab.apply(wrapper=(sys.executable, "-P", mishaps.__file__, mishap), code=1)
-    jobs = eventually(lambda: len(found := lab.node_processes("999")) == mishaps.RANKS and found)
+    jobs = lab.sleepers(mishaps.RANKS)
     lab.apply()
     assert [(lab.home(rank) / "starts").read_text() for rank in range(mishaps.RANKS)] == ["1\n"] * mishaps.RANKS
     assert (lab.node_processes("999"), lab.status()["job"]["status"]) == (jobs, "running")

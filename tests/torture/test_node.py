@@ -122,11 +122,11 @@ def test_login_shells_that_are_noisy_or_not_bash(lab, own):
 
 def test_a_small_sync_on_a_slow_link_is_not_taken_for_silence(lab, own):
     with own.add_behind_link("a") as link:
-        on_hosts(lab, envs={"MUSTER_SILENCE_TIMEOUT": 4})
+        on_hosts(lab, envs={"MUSTER_SILENCE_TIMEOUT": 12})
         lab.apply()
         (lab.project / "data").write_bytes(data := random.Random(1).randbytes(1_000_000))
         lab.edit(file_mounts={"~/data": "data"})
-        link.bandwidth = 200e3
+        link.bandwidth = 70e3
         link.faults.append(unsent := Fault("reset", "up", 2 * len(data)))  # which a second try would reach
         lab.apply()
     assert ((own.home("a") / "data").read_bytes(), link.faults) == (data, [unsent])

@@ -1,10 +1,10 @@
 """The parts of EC2 and IAM that moto lacks or gets wrong, and that muster or the provider depends on."""
 
+import ipaddress
 import re
 from xml.sax.saxutils import escape
 
 from moto.ec2.models import ec2_backends
-from moto.ec2.utils import random_public_ip
 from moto.iam.models import iam_backends
 
 ACCOUNT = "123456789012"
@@ -63,6 +63,7 @@ class Gaps:
         self.reservations = {}
         self.spot_requests = {}
         self._connected = set()
+        self._public_addresses = ipaddress.ip_network("54.214.0.0/16").hosts()  # moto's random ones can repeat
 
     def connect_default_vpc(self, region):
         """A real default VPC comes with a gateway and a route to it."""
@@ -154,6 +155,7 @@ class Gaps:
             instance.nics[0].public_ip = None
         instance.security_groups = list(instance.nics[0].group_set)  # moto forgets those given with an interface
         instance.wants_address = bool(instance.nics[0].public_ip)
+        self.after_StartInstances(form, instance)
         instance.placement.group_name = form.get("Placement.GroupName", "")
         self._reserve(form, instance)
         if form.get("InstanceMarketOptions.MarketType"):
@@ -173,4 +175,4 @@ class Gaps:
         instance.nics[0].public_ip = None
 
     def after_StartInstances(self, form, instance):
-        instance.nics[0].public_ip = random_public_ip() if instance.wants_address else None
+        instance.nics[0].public_ip = str(next(self._public_addresses)) if instance.wants_address else None
