@@ -18,6 +18,8 @@ RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES=80000000
 RAY_enable_metrics_collection=0
 RAY_enable_worker_prestart=0
 RAY_health_check_failure_threshold=100
+RAY_agent_register_timeout_ms=600000
+RAY_worker_register_timeout_seconds=600
 """
 # With the third variable, Ray takes loopback for its address and looks up no route to a public one. Its command then
 # refuses to start a worker, so the command alone is told otherwise.

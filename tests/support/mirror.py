@@ -33,7 +33,8 @@ PROGRAMS = {
     AWS_TOOLS: ["terraform-provider-aws ==6.46.0", "rclone", "libfuse3"],
     GCP_TOOLS: ["terraform-provider-google ==7.33.0"],
     CI_TOOLS: ["actionlint", "opa >=1"],
-    RAY: ["ray-core"],
+    # From 2.54 a node dies unless its agents start in a fixed 15 seconds, too few beside the other tests.
+    RAY: ["ray-core ==2.53.0"],
     PODMAN: ["podman >=5", "runc"],
     TORCH: ["pytorch-cpu"],
 }
@@ -57,6 +58,12 @@ def install(prefix):
     asyncio.run(solve_and_install())
 
 
+def compile_bytecode(prefix):
+    """Nodes see the prefix read-only, so each process would compile again what it imports."""
+    # It fails on the few files that are not meant for this Python, and compiles the rest.
+    subprocess.run([prefix / "bin/python", "-W", "ignore", "-m", "compileall", "-qq", "-j0", prefix / "lib"])
+
+
 def mirror_wheels():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
     pins = MIRROR / "pins.txt"
@@ -77,5 +84,7 @@ if __name__ == "__main__":
     asyncio.run(mirror_channel(NODE_CHANNEL, NODE_PACKAGES))
     for prefix in PROGRAMS:
         install(prefix)
+    for prefix in (RAY, TORCH):
+        compile_bytecode(prefix)
     mirror_wheels()
     install_tools()
