@@ -63,8 +63,10 @@ def test_a_bucket_goes_only_when_the_plan_says_so_and_takes_the_role_with_it(lab
     # An apply that would have removed it fails half way, and the spec goes back.
     lab.edit(file_mounts={})
     assert "--allow-destroy" in lab.apply(code=1).err
-    aws.fail("DeleteInstanceProfile", 403, "AccessDenied", times=1)
-    lab.apply("--allow-destroy", code=1)
+    aws.fail("DeleteInstanceProfile", 403, "AccessDenied")
+    aws.answers_to_lose.add("DeleteInstanceProfile")  # so the SDK asks again, as it may on any busy machine
+    assert "iam:DeleteInstanceProfile" in lab.apply("--allow-destroy", code=1).err
+    aws.faults.clear()
     lab.edit(file_mounts=mounts)
     lab.apply()
     assert s3.get_object(Bucket="scratch", Key="result")["Body"].read() == b"1\n"
@@ -73,6 +75,7 @@ def test_a_bucket_goes_only_when_the_plan_says_so_and_takes_the_role_with_it(lab
     lab.apply("--allow-destroy")
     assert s3.list_buckets()["Buckets"] == []
     assert ec2.describe_iam_instance_profile_associations()["IamInstanceProfileAssociations"] == []
+    assert [aws.inventory()[kind] for kind in ("Roles", "InstanceProfiles")] == [[], []]
     assert (lab.shell("ls /b").out, lab.planned("--refresh")) == ("", {})
 
 

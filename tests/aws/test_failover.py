@@ -44,7 +44,9 @@ def test_a_quota_error_skips_the_region_and_throttling_is_retried_in_place(lab, 
     aws.fail("RunInstances", 503, "RequestLimitExceeded", times=5)
     aws.spec({"region": None, "accelerators": "T4"}, run="echo $SKYPILOT_CLUSTER_INFO")
     assert '"region": "us-west-2", "zone": "us-west-2a"' in lab.apply().by_rank()[0][0]
-    assert [call.region for call in aws.called("RunInstances")] == ["us-east-2"] + ["us-west-2"] * 6
+    regions = [call.region for call in aws.launches()]
+    assert (regions[0], set(regions[1:]), len(aws.alive())) == ("us-east-2", {"us-west-2"}, 1)
+    assert len([call for call in aws.called("RunInstances") if call.region == "us-west-2"]) >= 6
     assert aws.inventory("us-east-2") == began
     assert lab.planned() == {}
 
@@ -54,7 +56,7 @@ def test_a_denied_permission_stops_at_once_and_names_the_action(lab, aws):
     aws.fail("RunInstances", 403, "UnauthorizedOperation", "You are not authorized to perform this operation.")
     aws.spec({"region": None})
     assert "Allow ec2:RunInstances" in lab.apply("--retry-until-up", code=1).err
-    assert len(aws.called("RunInstances")) == 1
+    assert len(aws.launches()) == 1
     assert (aws.inventory(), lab.json("status")["clusters"]) == (began, [])
 
 

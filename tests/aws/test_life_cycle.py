@@ -43,7 +43,7 @@ def test_four_gpu_nodes_from_plan_to_destroy_leave_the_account_as_it_began(lab, 
         aws.gaps.images.append(image(9, "amazon", GPU_NAME + "20261201", date="2026-12-01"))
 
     live_whole_life(lab, "data", check_what_was_made)
-    assert [call.form["ImageId"] for call in aws.called("RunInstances")] == ["ami-00000000000000002"] * 5
+    assert [call.form["ImageId"] for call in aws.launches()] == ["ami-00000000000000002"] * 5
     assert aws.inventory() == began
 
 

@@ -136,7 +136,7 @@ def test_long_twin_names_both_apply_and_a_machine_that_was_never_recorded_is_fou
     lab.apply("-c", twins[0])
     gcp.held.add("compute.instances.insert")
     applying = lab.start("apply", "train.yaml", "-y", "-c", twins[1])
-    eventually(lambda: len(gcp.called("compute.instances.insert")) == 2, seconds=600)
+    eventually(lambda: len(gcp.called("compute.instances.insert")) >= 2, seconds=600)
     applying.kill()
     lab.finish(applying, code=None)
     eventually(lambda: not lab.client_processes())

@@ -91,6 +91,10 @@ class Emulator:
     def called(self, action):
         return [call for call in self.calls if call.action == action and call.key != "test"]
 
+    def launches(self):
+        """One call for each, however often the SDK sent it."""
+        return list({call.form["ClientToken"]: call for call in self.called("RunInstances")}.values())
+
     def instances(self):
         with self._serial:
             regions = {call.region for call in self.calls if call.action == "RunInstances"}
