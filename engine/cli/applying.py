@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from muster.engine import api
 from muster.engine.cli import common
 from muster.engine.cli.planning import plan_paths, plan_targets, redo
+from muster.engine.cli.purging import destroy_or_purge
 from muster.engine.plan import guards, review, saved
 from muster.engine.plan.model import Mode, Plan, WorldMoved
 from muster.engine.state.store import Store
@@ -117,7 +118,7 @@ def _by_name(mode: Mode, summary: str, *extras: Any) -> click.Command:
             if not yes:
                 _ask(plan)
             if purge:
-                _destroy_or_forget(plan, manner)
+                destroy_or_purge(plan, manner)
             else:
                 _carry_out(plan, detach=True, **manner)
 
@@ -131,24 +132,6 @@ stop = _by_name("stop", "Power clusters off, and keep their disks.", _abandon)
 start = _by_name(
     "start", "Power stopped clusters on. A job that the stop interrupted starts again.", _retry, common.cost_cap
 )
-
-
-def _destroy_or_forget(plan: Plan, manner: dict[str, Any]) -> None:
-    from muster.engine.apply import purge
-
-    warnings = []
-    for cluster in plan.clusters:
-        try:
-            with common.progress_view(len(plan.clusters)) as view:
-                api.apply(api.plan_stored([cluster.name], "destroy", plan.state, refresh=True), on_event=view, **manner)
-            click.echo(_closing_line(cluster.name, None), err=common.wants_json())
-        except MusterError as problem:
-            if not purge.is_hopeless(problem):
-                raise
-            warnings.append(purge.forget(Store(plan.state), cluster, problem))
-            common.say(warnings[-1:])
-    if common.wants_json():
-        common.echo_json(reports.StatusReport(clusters=[], diagnostics=reporting.messages(warnings)))
 
 
 def _present(plan: Plan, lock_timeout: float = 0.0) -> None:

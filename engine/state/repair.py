@@ -7,10 +7,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.engine.state import documents
+from muster.engine.state.decoding import decode_state
 from muster.engine.state.forwarding import Elsewhere
 from muster.engine.state.keys import read_keys
 from muster.engine.state.model import ClusterState
-from muster.engine.state.store import Store, decode_state, history_item, key_of
+from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, listed, raise_errors
 

@@ -9,12 +9,12 @@ import msgspec
 
 from muster.engine.state import documents
 from muster.engine.state.blobs import Blobs
+from muster.engine.state.decoding import decode_state
 from muster.engine.state.folder_blobs import FolderBlobs
 from muster.engine.state.forwarding import Elsewhere, forwarding_in
 from muster.engine.state.lock import Lock
-from muster.engine.state.model import FORMAT_VERSION, ClusterState
+from muster.engine.state.model import ClusterState
 from muster.engine.state.passphrase import VARIABLE, Passphrase
-from muster.engine.state.soundness import check_state
 from muster.schemas.diagnostics import MusterError, did_you_mean, error, failure, listed
 from muster.stacks.registry import STORE_SCHEMES
 
@@ -131,12 +131,6 @@ class Store:
 
     def _folders(self) -> list[str]:
         return [folder for folder in self.blobs.children("clusters") if not folder.startswith(".")]
-
-
-def decode_state(content: bytes, file: str, fix: str) -> ClusterState:
-    return documents.decode(
-        content, ClusterState, newest=FORMAT_VERSION, file=file, what="state", fix=fix, check=check_state
-    )
 
 
 def key_of(cluster: str, item: str) -> str:

@@ -10,7 +10,7 @@ import yaml
 import muster
 from muster.engine.plan import saved
 from muster.engine.plan.scanning import scan
-from muster.engine.state.store import decode_state
+from muster.engine.state.decoding import decode_state
 from muster.schemas.diagnostics import MusterError
 from tests.support.mirror import CHECKOUT
 

@@ -17,7 +17,7 @@ from muster.engine.remote.tools import INSTALLER_VERSION
 from muster.stacks import toolchain
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-MIRROR = Path(sys.prefix, "mirror")
+MIRROR = Path(sys.prefix, "mirror").resolve()
 CHANNEL = MIRROR / "conda"
 NODE_CHANNEL = MIRROR / "node-conda"
 WHEELS = MIRROR / "wheels"

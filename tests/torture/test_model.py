@@ -18,9 +18,9 @@ from muster.engine.plan.planner import Request, make_plan
 from muster.engine.plan.scripts import container_fingerprint, script_of
 from muster.engine.plan.steps import access_fingerprint, buckets_fingerprint
 from muster.engine.state import documents
+from muster.engine.state.decoding import decode_state
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, Host, Job, SetupRecord
-from muster.engine.state.store import decode_state
 from muster.stacks import registry
 from tests.support.model import LOCAL, ORIGIN, manifest, spec_from
 from tests.torture.depth import sized
