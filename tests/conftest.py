@@ -19,6 +19,7 @@ signal.signal(
 @pytest.fixture(autouse=True)
 def no_user_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     for name in [name for name in os.environ if name.startswith("MUSTER_") or name == "CI"]:
