@@ -86,6 +86,7 @@ def apply(
     *,
     allow_destroy: bool = False,
     allow_interrupt: bool = False,
+    allow_overwrite: bool = False,
     detach: bool = False,
     retry_until_up: bool = False,
     abandon_uploads: bool = False,
@@ -97,7 +98,7 @@ def apply(
     from muster.engine.apply.options import Options
     from muster.engine.apply.runner import apply_plan
 
-    options = Options(detach, retry_until_up, abandon_uploads, lock_timeout)
+    options = Options(detach, retry_until_up, abandon_uploads, lock_timeout, allow_overwrite)
     return apply_plan(plan, on_event or (lambda event: None), options)
 
 

@@ -9,3 +9,4 @@ class Options:
     retry_until_up: bool = False
     abandon_uploads: bool = False
     lock_timeout: float = 0.0
+    allow_overwrite: bool = False

@@ -34,6 +34,7 @@ _retry = click.option("--retry-until-up", is_flag=True, help="Keep trying while 
 @click.argument("paths", nargs=-1, required=True)
 @click.option("--allow-destroy", is_flag=True, help="With -y: a disk may be lost.")
 @click.option("--allow-interrupt", is_flag=True, help="With -y: a running job may be interrupted.")
+@click.option("--allow-overwrite", is_flag=True, help="Replace files that have changed on a node, and keep a copy.")
 @click.option("-d", "--detach", is_flag=True, help="Return once the run has started.")
 @click.option("--refresh", is_flag=True, help="First look for drift, and repair it.")
 @click.option("--reviewed", type=Path, metavar="PLANFILE", help="Go on only if the changes are those of this plan.")
@@ -51,7 +52,7 @@ def apply(
     **keys: Any,
 ) -> None:
     """Make clusters match their specs, or carry out a saved plan."""
-    manner = {name: keys.pop(name) for name in ("detach", "retry_until_up", "abandon_uploads")}
+    manner = {name: keys.pop(name) for name in ("detach", "retry_until_up", "abandon_uploads", "allow_overwrite")}
     if any(saved.is_saved_plan(Path(path)) for path in paths):
         if len(paths) > 1 or reviewed or any(keys.values()):
             raise failure("A saved plan is applied as it is", "It takes no other path or override.", "Plan again.")
