@@ -278,16 +278,17 @@ def test_with_one_session_allowed_a_job_is_stopped_while_it_is_followed(reach, c
     assert len(link.connections) == before + 1
 
 
-def test_a_second_stop_leaves_the_grace_period_to_the_first(reach, own):
+@pytest.mark.parametrize("quirk", [":", "flock() { return 127; }"], ids=["with flock", "without flock"])
+def test_a_second_stop_leaves_the_grace_period_to_the_first(reach, own, quirk):
     """`cancel`, an apply that follows the job, and the gang itself all stop each rank."""
     node, _ = reach("paramiko")
     saving = "(: >~/saving; sleep 2) && echo saved"
     launch(node, f"trap '{saving}; exit' TERM; (: >~/up; exec sleep 999) & wait")
     eventually((own.home("a") / "up").exists)
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(steps.stop, node, "run-1", "cancelled")
+        first = pool.submit(node.call, "in_turn", quirk, "stop_step run-1 cancelled")
         eventually((own.home("a") / "saving").exists)
-        steps.stop(node, "run-1", "stopped")
+        node.call("in_turn", quirk, "stop_step run-1 stopped")
         first.result()
     assert followed(node) == ("cancelled", ["saved"])
 

@@ -3,6 +3,7 @@
 #   log      all that the script printed
 #   exit     "CODE TIME", once the script has ended
 #   stopped  "WHY TIME", if muster or the gang ended it
+#   stopping a link to "PID BOOT" of the stop that is under way, on a node without flock
 #   spare.*  a block each, set aside for these words in case the disk fills
 
 # launch ID SCRIPT ENVIRONMENT GANG UPLOAD_TIMEOUT SECRET...: GANG is the arguments of keep_gang, or empty.
@@ -160,10 +161,23 @@ stop_step() {
     [[ $is_cause || -e $step/exit || -e $step/stopped ]] || publish_word "$step/stopped" "$2 $(now)"
     # One stop at a time: a second TERM would end what the script's trap runs to save its work.
     # shellcheck disable=SC2094
-    { flock -w 120 9 2>/dev/null; kill_processes "$step" 9<&-; } 9<"$step"
+    { flock -w 120 9 2>/dev/null || await_first_stop; kill_processes "$step" 9<&-; } 9<"$step"
+    [[ ! -L $step/stopping ]] || rm -f "$step/stopping"
     local supervisor naps=0
     [[ -e $step/exit ]] || supervisor=$(supervisor_of "$step")
     while [[ ! -e $step/exit ]] && supervised "$step" "$supervisor" && ((naps < 30)); do nap; done
+}
+
+# await_first_stop: stands in for flock, where the node or its file system has none.
+await_first_stop() {
+    local boot first naps=0
+    boot=$(boot_id)
+    ln -s "$BASHPID $boot" "$step/stopping" 2>/dev/null && return
+    while first=$(readlink "$step/stopping") && [[ ${first#* } == "$boot" ]] && kill -0 "${first%% *}" 2>/dev/null; do
+        ((naps < 240)) || break
+        nap
+    done
+    ln -sfn "$BASHPID $boot" "$step/stopping" 2>/dev/null
 }
 
 stop_unfinished() {
