@@ -33,10 +33,10 @@ def cancel(store: Store, name: str) -> Job | None:
             return None
         gang = Gang(fleet, job)
         succeeded(gang.stop("cancelled"))
-        if not (job.live or job.status == "lost"):
+        if not (job.live or job.may_have_exited):
             return None
         seen = gang.inspect()
-        # A job that has lost a machine is cancelled too, or `recover` would bring it back.
-        job = replace(seen.job, status="cancelled") if seen.job.status == "lost" else seen.job
-        recording.store_job(transaction, job, seen.tails)
+        # A job that is lost or stopped is cancelled too, or `recover` or `start` would bring it back.
+        job = replace(seen.job, status="cancelled" if seen.job.status == "lost" else seen.job.status, interrupted=False)
+        recording.store_job(transaction, job, seen.tails if any(seen.tails) else [])  # a stopped node tells nothing
         return job if job.status == "cancelled" else None

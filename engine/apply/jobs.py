@@ -10,7 +10,7 @@ from muster.engine.events import Progress, Report
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.remote import buckets
 from muster.engine.remote.fleet import Fleet, in_parallel, succeeded
-from muster.engine.remote.gang import Gang
+from muster.engine.remote.gang import Gang, as_exited
 from muster.engine.remote.node import Node, Unreachable
 from muster.engine.state.lock import now
 from muster.engine.state.model import Job
@@ -30,14 +30,15 @@ class Jobs:
         return self.transaction.state.job
 
     def wind_down(self) -> None:
-        """Before machines go, a job gets its grace period. An unreachable node is not waited for."""
+        """Stops the job before its machines go, with its grace period. An unreachable node is not waited for."""
         if (job := self._stored) and job.live:
-            lost = replace(job, status="lost", interrupted=True, ended_at=now())
-            self.transaction.update(job=lost)
+            stopped = replace(job, status="stopped", interrupted=True, ended_at=now())
+            self.transaction.update(job=stopped)
             gang = Gang(self.fleet, job)
             gang.stop("cancelled")
-            with contextlib.suppress(MusterError):
-                recording.store_job(self.transaction, lost, gang.inspect().tails)
+            with contextlib.suppress(MusterError):  # the disks are read again before it is run again
+                seen = gang.inspect()
+                recording.store_job(self.transaction, seen.job if seen.job.has_exited else stopped, seen.tails)
         elif job and self.plan.mode == "destroy":  # so that `recover` does not bring back what is half destroyed
             self.transaction.update(job=replace(job, interrupted=True))
 
@@ -50,14 +51,18 @@ class Jobs:
         succeeded([result for result in results if not isinstance(result, Unreachable)])
 
     def had_finished(self) -> bool:
-        """Whether a job that was taken for lost turns out, from the disks, to have succeeded."""
-        if not (self.plan.rechecks_job and (old := self._stored)):
+        """Whether the job that the plan runs again turns out, from the disks, to have finished."""
+        if not (self.plan.rechecks_job and (job := self._stored)):
             return False
-        seen = Gang(self.fleet, old).inspect()
-        if seen.job.status != "succeeded":
-            return False
-        recording.store_job(self.transaction, replace(seen.job, failed_rank=None), seen.tails)
-        detail = f"Job {old.number} succeeded before its machines stopped, so it does not run again."
+        if not job.has_exited:
+            seen = Gang(self.fleet, job).inspect()
+            if not (exited := as_exited(seen.job)):
+                return False
+            job = exited
+            recording.store_job(self.transaction, job, seen.tails)
+        if job.status == "failed" and self.plan.mode == "apply" and not self.plan.recovers:
+            return False  # only an apply repeats a job that failed
+        detail = f"Job {job.number} {job.status} before its machines stopped, so it does not run again."
         self.report(note("The job had finished", detail))
         return True
 
@@ -102,12 +107,19 @@ class Jobs:
         except MusterError as problem:
             unseen = error("Lost sight of the job", "It may still be running.", f"Try `muster logs {name} -f`.")
             raise MusterError(*problem.diagnostics, unseen) from None
+        if seen.job.status == "cancelled" and self._was_stopped(job):
+            detail = f"Job {job.number} of {name} was stopped with its machines by another command."
+            raise failure("Job stopped", detail, f"See what became of it: muster status {name}")
         recording.record_job(
             self.transaction.store, self.transaction.state, replace(seen.job, reported=True), seen.tails
         )
         if seen.job.status != "succeeded":
             raise _failure_of(name, seen.job, seen.tails)
         return seen.job
+
+    def _was_stopped(self, job: Job) -> bool:
+        state = self.transaction.store.read(self.plan.name)
+        return bool(state and state.job and (state.job.number, state.job.status) == (job.number, "stopped"))
 
 
 def _failure_of(cluster: str, job: Job, tails: list[str]) -> MusterError:

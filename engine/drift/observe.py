@@ -60,17 +60,25 @@ def observe(store: Store, stored: ClusterState, live: Sequence[LiveMachine] | No
         return Observation(state)
 
     from muster.engine.remote.fleet import Fleet
-    from muster.engine.remote.gang import Gang
+    from muster.engine.remote.gang import Gang, as_exited
 
     try:
         with contextlib.closing(Fleet(state, read_keys(store, state.name), backend, QUICK_PATIENCE)) as fleet:
             seen = Gang(fleet, state.job).inspect()
     except MusterError as problem:
+        if state.job.may_have_exited:  # the apply that would run it again looks for itself
+            return Observation(state)
         first = problem.diagnostics[0]
         return Observation(
             state, warnings=(warning("Cannot see the job", f"{first.summary}. {first.detail}", first.fix),)
         )
-    return Observation(replace(state, job=seen.job), [] if seen.job.live else seen.tails)
+    job = seen.job
+    if state.job.may_have_exited:
+        exited = as_exited(job)
+        return Observation(replace(state, job=exited), seen.tails) if exited else Observation(state)
+    if state.job.status == "ended" and job.status == "lost":  # autostop did not wait for it
+        job = replace(job, status="stopped", failed_rank=None)
+    return Observation(replace(state, job=job), [] if job.live else seen.tails)
 
 
 def _went_off(stored: ClusterState, state: ClusterState) -> bool:
@@ -93,5 +101,6 @@ def _dozing(stored: ClusterState, state: ClusterState) -> ClusterState:
 
 
 def _can_tell_at_last(state: ClusterState) -> bool:
-    running = {member.id for member in state.members if member.running}
-    return bool(state.job and state.job.status == "ended" and running >= {*state.job.members})
+    """Whether all the disks that may hold the job's exit status can be read again."""
+    job, running = state.job, {member.id for member in state.members if member.running}
+    return bool(job and (job.status == "ended" or job.may_have_exited) and running >= {*job.members})

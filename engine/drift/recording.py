@@ -27,7 +27,9 @@ def record_job(store: Store, state: ClusterState, job: Job, tails: list[str]) ->
     with contextlib.suppress(Locked), Transaction(store, state.name, RECORDING) as transaction:
         current = transaction.current
         stored = current.job if current and current.lineage == state.lineage else None
-        if stored and stored.live and stored.number == job.number:
+        if not stored or stored.number != job.number:
+            return
+        if stored.live or stored.status == "ended" or (stored.may_have_exited and job.has_exited):
             store_job(transaction, job, tails)
 
 

@@ -1,5 +1,6 @@
 """A job: one step on every rank, which stands or falls together."""
 
+import signal
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ _FAN_OUT = 32
 _PEER_TIMEOUT = 300
 # For these seconds a client that follows a job watches over it alone, and the nodes do not log in to each other.
 _PEER_DELAY = 2
+_SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 def peer_timeout(state: ClusterState) -> int:
@@ -123,6 +125,13 @@ def _lost_if_down(action: Callable[[], StepStatus]) -> StepStatus:
         if problem.down:
             return StepStatus("lost")
         raise
+
+
+def as_exited(job: Job) -> Job | None:
+    """Returns a job that was read from the disks after a power-off, if it had exited before that."""
+    if not job.has_exited or job.exit_code in _SHUTDOWN_CODES:
+        return None
+    return replace(job, failed_rank=job.failed_rank if job.exit_code else None, interrupted=False, reported=False)
 
 
 def judge(job: Job, statuses: list[StepStatus]) -> Job:

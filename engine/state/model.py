@@ -20,8 +20,11 @@ Manifest = dict[str, str]
 HostScript = Literal["initialize", "setup", "start"]
 HOST_SCRIPTS: tuple[HostScript, ...] = ("initialize", "setup", "start")
 
-JobStatus = Literal["starting", "running", "succeeded", "failed", "cancelled", "lost", "ended"]
-"""An ended job is one whose nodes have since powered themselves off, with the outcome on their disks."""
+JobStatus = Literal["starting", "running", "succeeded", "failed", "cancelled", "lost", "ended", "stopped"]
+"""An ended job is one whose nodes have since powered themselves off, with the outcome on their disks.
+
+A stopped job was cut short by a stop or restart of its machines, which muster or autostop made.
+"""
 
 
 class StepInputs(Value, frozen=True):
@@ -112,7 +115,16 @@ class Job(Value, frozen=True):
 
     @property
     def owed(self) -> bool:
-        return self.interrupted or self.status in ("starting", "failed", "lost")
+        return self.interrupted or self.status in ("starting", "failed", "lost", "stopped")
+
+    @property
+    def has_exited(self) -> bool:
+        return self.status in ("succeeded", "failed")
+
+    @property
+    def may_have_exited(self) -> bool:
+        """Whether it is on record as cut short, though the nodes' disks may show that it exited first."""
+        return self.status in ("lost", "stopped") or (self.status == "cancelled" and self.interrupted)
 
 
 class Origin(Value, frozen=True):
@@ -246,6 +258,13 @@ class ClusterState(Value, frozen=True):
         machines = tuple(map(swapped, self.machines)) if hosts else self.machines
         return replace(self, machines=machines)
 
+    def with_stopped_job(self) -> "ClusterState":
+        """Renames the status of a job that a stop cut short, which release 0.1.0 stored as lost."""
+        job = self.job
+        if job and job.status == "lost" and job.interrupted and job.failed_rank is None:
+            return replace(self, job=replace(job, status="stopped"))
+        return self
+
     def pruned(self) -> "ClusterState":
         hosts = [host for machine in self.machines for host in machine.hosts]
         used = {self.files, *(host.files for host in hosts), *(r.inputs for host in hosts for r in host.records)}
@@ -257,6 +276,8 @@ class ClusterState(Value, frozen=True):
         job = replace(self.job, ended_at=None, reported=False) if self.job else None  # only who looked, and when
         if job and job.status == "succeeded":
             job = replace(job, status="running", exit_code=None)
+        elif job and job.status == "stopped":  # saved plans of release 0.1.0 know it as lost
+            job = replace(job, status="lost")
         bare = self.pruned().with_hosts({member.id: replace(member.host, host_key=None) for member in self.members})
         bare = replace(bare, deviations=tuple(replace(off, actual="") for off in self.deviations))  # whose words vary
         return fingerprint(

@@ -96,7 +96,7 @@ def carried_out(plan, state, files, failing):
         hosts[member.id] = replace(member.host, **done)
     job = state.job
     if job and job.live and any(change.disrupts for change in plan.changes):
-        job = replace(job, status="lost", interrupted=True)
+        job = replace(job, status="stopped", interrupted=True)
     if plan.change("run"):
         members = tuple(member.id for member in state.members)
         job = Job(1, "task", plan.run, members, "running" if failing is None else "failed", "then")
