@@ -1,31 +1,45 @@
 """Turning a script's bytes into lines that are safe to show."""
 
+import bisect
+import functools
 import re
 from collections.abc import Callable, Iterable
+
+from muster.engine.remote.masking_forms import forms_of
 
 MASK = b"***"
 LONGEST_LINE = 4 << 20
 _SHORTEST_PIECE = 8
+_URL_PASSWORD = re.compile(rb"://[^\s:/]*:([^\s/]+)@")
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(secrets: frozenset[bytes]) -> tuple[list[bytes], re.Pattern[bytes], int]:
+    """Returns all that is to be masked in sorted order, a pattern that finds it, and the greatest length."""
+    whole = {secret.strip() for secret in secrets} - {b""}
+    # `echo $KEY` refolds a secret that has several lines or words, and a client may print a URL's password alone.
+    pieces = {piece for secret in whole for piece in (*secret.split(), *_URL_PASSWORD.findall(secret))}
+    pieces = {piece for piece in pieces if len(piece) >= _SHORTEST_PIECE}
+    forms = {form for secret in whole | pieces for form in forms_of(secret)}
+    longest_first = sorted(forms, key=len, reverse=True)
+    return sorted(forms), re.compile(b"|".join(map(re.escape, longest_first))), max(map(len, forms), default=0)
 
 
 class Masker:
     """Hides secrets in a stream, wherever its chunks happen to be cut."""
 
     def __init__(self, secrets: Iterable[bytes]) -> None:
-        whole = {secret.strip() for secret in secrets}
-        # `echo $KEY` refolds a secret that has several lines or words.
-        pieces = {piece for secret in whole for piece in secret.split() if len(piece) >= _SHORTEST_PIECE}
-        self._secrets = sorted(filter(None, whole | pieces), key=len, reverse=True)
-        self._pattern = re.compile(b"|".join(map(re.escape, self._secrets)))
+        self.secrets = frozenset(secrets)
+        self._forms, self._pattern, self._longest = _compiled(self.secrets)
         self._held = b""
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns what is safe so far, and holds back an end that may be the start of a secret."""
-        if not self._secrets:
+        if not self._forms:
             return chunk
         data = self._held + chunk
-        starts = range(max(0, len(data) - len(self._secrets[0]) + 1), len(data))
-        open_ends = [at for at in starts if any(s.startswith(data[at:]) and s != data[at:] for s in self._secrets)]
+        starts = range(max(0, len(data) - self._longest + 1), len(data))
+        open_ends = [at for at in starts if self._begins_a_form(data[at:])]
         safe, done = [], 0
         for match in self._pattern.finditer(data):
             if any(done <= at <= match.start() for at in open_ends):
@@ -35,6 +49,10 @@ class Masker:
         cut = next((at for at in open_ends if at >= done), len(data))
         self._held = data[cut:]
         return b"".join(safe) + data[done:cut]
+
+    def _begins_a_form(self, end: bytes) -> bool:
+        after = bisect.bisect_right(self._forms, end)
+        return after < len(self._forms) and self._forms[after].startswith(end)
 
     def finish(self) -> bytes:
         held, self._held = self._held, b""
