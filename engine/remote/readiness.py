@@ -7,9 +7,12 @@ import time
 from collections.abc import Callable, Mapping
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from muster.engine.remote.link import ConnectionFailed
 from muster.engine.remote.node import Node, Unreachable
 from muster.schemas.diagnostics import failure
+from muster.schemas.placeholders import with_values
 from muster.schemas.shared_keys import check_endpoint
 from muster.schemas.spec import ReadyCheck
 
@@ -54,9 +57,8 @@ def try_once(node: Node, check: ReadyCheck, seconds: float) -> tuple[bool, str]:
     output = io.BytesIO()
     limit = str(max(1, math.ceil(seconds)))
     try:
-        status = node.stream(
-            "outside", "attempt", _script(check), limit, on_stdout=output.write, on_stderr=output.write
-        )
+        script = _script(replace(check, target=with_values(check.target, node.masker().secrets)))
+        status = node.stream("outside", "attempt", script, limit, on_stdout=output.write, on_stderr=output.write)
     except ConnectionFailed as problem:
         return False, problem.summary
     except Unreachable as problem:

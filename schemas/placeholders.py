@@ -1,0 +1,37 @@
+"""Placeholders for the credentials that are typed into scripts. Only a node gets the text with its values back."""
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+
+from muster.schemas.credentials import credential_spans
+
+PREFIX = "MUSTER_SECRET_"
+_PLACEHOLDER = re.compile(rf"\$\{{({PREFIX}[0-9A-F]{{6}})\}}")
+
+
+@functools.cache
+def placeholder_name(value: str) -> str:
+    """Names a value, so that an edit to it is an edit to its script. The hash is slow and short, to tell little."""
+    return PREFIX + hashlib.scrypt(os.fsencode(value), salt=b"muster", n=1 << 11, r=8, p=1, dklen=3).hex().upper()
+
+
+def with_placeholders(text: str, found: dict[str, str]) -> str:
+    """Replaces each credential with its placeholder, and adds it to `found` under that name."""
+    pieces, done = [], 0
+    for start, end in credential_spans(text):
+        name = placeholder_name(text[start:end])
+        found[name] = text[start:end]
+        pieces += [text[done:start], f"${{{name}}}"]
+        done = end
+    return "".join([*pieces, text[done:]])
+
+
+def with_values(text: str, secrets: Iterable[str | bytes]) -> str:
+    """Puts back the values that are among `secrets`."""
+    if not _PLACEHOLDER.search(text):
+        return text
+    values = {placeholder_name(value): value for value in map(os.fsdecode, secrets)}
+    return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
