@@ -1,89 +1,177 @@
-"""A sealed copy of the synced files in the store, for work that must not depend on any checkout."""
+"""A sealed copy of the synced files in the store, for work that must not depend on any checkout.
 
-import hashlib
+`files/FINGERPRINT` is the index of one manifest. It lists bundles: tar streams, stored in parts, and named by what is
+in them, so that an apply uploads only the bundles that have changed. The index is written last.
+"""
+
+import contextlib
+import io
 import os
+import posixpath
 import tarfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import msgspec
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from muster.engine.plan.files import Entry, FileTree, stamp_of
+from muster.engine.apply import kept_parts
+from muster.engine.plan import git_folders
+from muster.engine.plan.credential_names import is_written_by_ci
+from muster.engine.plan.files import Entry, FileTree, in_bucket, stamp_of
 from muster.engine.remote.archive import Archive
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.keys import ClusterKeys
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
-from muster.schemas.diagnostics import Diagnostic, failure, warning
+from muster.schemas.diagnostics import failure
 
-MOST_BYTES = 256 << 20
-_NONCE_BYTES = 12
+_HEADER_START = b"muster-files "  # format 1 has no header, and starts with a random nonce
+_Listed = tuple[str, str, bool]  # path, signature, and whether it counts
+
+
+class _Bundle(msgspec.Struct):
+    """Its members are numbered, in the order of `entries`."""
+
+    parts: list[str]
+    entries: list[_Listed]
 
 
 class _Index(msgspec.Struct):
-    """The archive's members are numbered, in the order of `entries`."""
-
     format_version: int
     roots: list[str]
-    entries: list[tuple[str, str, bool]]  # path, signature, and whether it counts
+    bundles: list[_Bundle] = []
+    entries: list[_Listed] = []  # in format 1, of the one archive, which follows the index
 
 
 def has(transaction: Transaction, tree: FileTree) -> bool:
-    return fingerprint(tree.manifest) in transaction.store.blobs.children(key_of(transaction.name, "files"))
+    return fingerprint(tree.manifest) in _stored(transaction)
 
 
-def keep(transaction: Transaction, keys: ClusterKeys, tree: FileTree, scratch: Path) -> Diagnostic | None:
-    """Returns a warning if the files are too large. `.git` is the first to be left out."""
-    name, entries = fingerprint(tree.manifest), tree.for_nodes
-    if _size(entries) > MOST_BYTES:
-        entries = {path: entry for path, entry in entries.items() if entry.counts or "/.git/" not in f"{path}/"}
-    if _size(entries) > MOST_BYTES:
-        detail = f"They are over {MOST_BYTES >> 20} MiB, so `muster recover` cannot put them on a new node."
-        return warning("The files are not kept", detail, "Move the large ones to a bucket.")
-    archive = Archive(scratch / "kept.tar", {str(at): entry for at, entry in enumerate(entries.values())}, (0, 0))
-    index = _Index(1, tree.roots, [(path, entry.signature, entry.counts) for path, entry in entries.items()])
-    nonce, content = os.urandom(_NONCE_BYTES), b"".join([msgspec.json.encode(index), b"\n", *archive])
-    transaction.put(f"files/{name}", nonce + _cipher(keys).encrypt(nonce, content, name.encode()))
-    return None
+def keep(transaction: Transaction, keys: ClusterKeys, tree: FileTree, scratch: Path, *, anew: bool = False) -> None:
+    """Stores the tree with its `.git` as it is now. With `anew`, nothing that is stored already is trusted."""
+    seal, index = kept_parts.Seal(keys), _Index(2, tree.roots)
+    stored = set() if anew else set(_stored(transaction))
+    for entries in _bundles(tree.for_nodes):
+        listed = [(path, entry.signature, entry.counts) for path, entry in entries.items()]
+        name = seal.name_for(msgspec.json.encode(listed))
+        if not (parts := _whole_bundle(name, stored)):
+            parts = _store_bundle(transaction, seal, name, entries.values(), scratch)
+        index.bundles.append(_Bundle(parts, listed))
+    name = fingerprint(tree.manifest)
+    header = _HEADER_START + " ".join(part for bundle in index.bundles for part in bundle.parts).encode()
+    transaction.put(f"files/{name}", header + b"\n" + seal.close(name, msgspec.json.encode(index)))
+    _drop_all_but(transaction, {name, transaction.state.files})
 
 
 def drop_unused(transaction: Transaction) -> None:
-    for name in transaction.store.blobs.children(key_of(transaction.name, "files")):
-        if name != transaction.state.files:
-            transaction.put(f"files/{name}", None)
+    _drop_all_but(transaction, {transaction.state.files})
 
 
 def restore(store: Store, state: ClusterState, keys: ClusterKeys, scratch: Path) -> FileTree:
     """What goes to buckets is there already, so it is listed and has no source."""
     manifest = state.manifests.get(state.files or "", {})
-    tree = FileTree({path: Entry("", signature, True, ()) for path, signature in manifest.items()})
-    if not state.files:
-        return tree
-    sealed = store.blobs.read(key_of(state.name, f"files/{state.files}")) or bytes(_NONCE_BYTES)
+    tree = FileTree({path: Entry("", signature, True, ()) for path, signature in manifest.items() if in_bucket(path)})
     try:
-        content = _cipher(keys).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], state.files.encode())
+        if state.files:
+            _unpack(store, state.name, state.files, kept_parts.Seal(keys), scratch, tree)
     except InvalidTag:
         detail = f"The store has no sound copy of the files that {state.name} was last applied with."
         raise failure("The files are not kept", detail, "Apply its spec with --rerun sync.") from None
-    header, _, packed = content.partition(b"\n")
-    index = msgspec.json.decode(header, type=_Index)
-    (scratch / "kept.tar").write_bytes(packed)
-    with tarfile.open(scratch / "kept.tar") as archive:
-        archive.extraction_filter = lambda member, _: member  # muster's own, and flat, so links may point anywhere
-        archive.extractall(scratch)
-    tree.roots = index.roots
-    for number, (path, signature, counts) in enumerate(index.entries):
-        if os.path.lexists(source := scratch / str(number)):
-            tree.entries[path] = Entry(str(source), signature, counts, stamp_of(source.lstat()))
+    sent = {path for path, entry in tree.entries.items() if entry.counts}
+    tree.leftovers = {path: signature for path, signature in manifest.items() if path not in sent}
     return tree
 
 
-def _size(entries: dict[str, Entry]) -> int:
-    return sum(entry.stamp[1] for entry in entries.values())
+def _stored(transaction: Transaction) -> list[str]:
+    return transaction.store.blobs.children(key_of(transaction.name, "files"))
 
 
-def _cipher(keys: ClusterKeys) -> AESGCM:
-    """Synced files may hold secrets, so they are sealed exactly when the keys are."""
-    return AESGCM(hashlib.sha256(b"files" + keys.client.key.private_bytes_raw()).digest())
+def _bundles(entries: dict[str, Entry]) -> Iterator[dict[str, Entry]]:
+    """Keeps apart what changes at different times: each large file, the other files, and `.git`."""
+    small: dict[bool, dict[str, Entry]] = {True: {}, False: {}}
+    sizes = {True: 0, False: 0}
+    for path, entry in entries.items():
+        if (size := entry.stamp[1]) >= kept_parts.PART_BYTES // 4:
+            yield {path: entry}
+            continue
+        small[entry.counts][path] = entry
+        sizes[entry.counts] += size + tarfile.BLOCKSIZE
+        if sizes[entry.counts] >= kept_parts.PART_BYTES // 2:
+            yield small[entry.counts]
+            small[entry.counts], sizes[entry.counts] = {}, 0
+    yield from filter(None, small.values())
+
+
+def _whole_bundle(name: str, stored: set[str]) -> list[str]:
+    """Returns the bundle's parts, if all are stored. Each is called NAME.NUMBER-of-COUNT."""
+    for first in (part for part in stored if part.startswith(f"{name}.1-of-")):
+        if stored.issuperset(parts := _part_names(name, int(first.rpartition("-")[2]))):
+            return parts
+    return []
+
+
+def _part_names(name: str, count: int) -> list[str]:
+    return [f"{name}.{number}-of-{count}" for number in range(1, count + 1)]
+
+
+def _store_bundle(
+    transaction: Transaction, seal: kept_parts.Seal, name: str, entries: Iterable[Entry], scratch: Path
+) -> list[str]:
+    archive = Archive(scratch / "kept.tar", {str(number): entry for number, entry in enumerate(entries)}, (0, 0))
+    parts = _part_names(name, -(-archive.size // kept_parts.PART_BYTES))
+    for part, content in zip(parts, kept_parts.in_parts(archive), strict=True):
+        transaction.put(f"files/{part}", seal.close(part, content))
+    return parts
+
+
+def _drop_all_but(transaction: Transaction, indexes: set[str | None]) -> None:
+    stored = set(_stored(transaction))
+    used = {name for name in indexes if name in stored}
+    if any("." in name for name in stored):  # so that an archive of format 1 is not fetched for nothing
+        for name in list(used):
+            index = transaction.store.blobs.read(key_of(transaction.name, f"files/{name}")) or b""
+            if index.startswith(_HEADER_START):
+                used.update(index.partition(b"\n")[0].decode(errors="replace").split())
+    for name in sorted(stored - used, key=len):  # indexes first, so that none is left without its parts
+        transaction.put(f"files/{name}", None)
+
+
+def _unpack(store: Store, cluster: str, name: str, seal: kept_parts.Seal, scratch: Path, tree: FileTree) -> None:
+    def read(item: str) -> bytes:
+        return store.blobs.read(key_of(cluster, f"files/{item}")) or b""
+
+    stored = read(name)
+    sealed = stored.partition(b"\n")[2] if stored.startswith(_HEADER_START) else stored
+    encoded, _, packed = seal.open(name, sealed).partition(b"\n")
+    index = msgspec.json.decode(encoded, type=_Index)
+    tree.roots = index.roots
+    if index.format_version == 1:
+        tree.entries |= _without_credentials(_extract(io.BytesIO(packed), index.entries, scratch))
+    for number, bundle in enumerate(index.bundles):
+        stream = kept_parts.PartReader(seal.open(part, read(part)) for part in bundle.parts)
+        tree.entries |= _extract(stream, bundle.entries, scratch / str(number))
+
+
+def _extract(stream: IO[bytes], listed: list[_Listed], folder: Path) -> dict[str, Entry]:
+    with tarfile.open(fileobj=stream, mode="r|") as archive:
+        archive.extraction_filter = lambda member, _: member  # muster's own, and flat, so links may point anywhere
+        archive.extractall(folder)
+    entries = {}
+    for number, (path, signature, counts) in enumerate(listed):
+        with contextlib.suppress(FileNotFoundError):  # git had tidied it away before it was packed
+            source = str(folder / str(number))
+            entries[path] = Entry(source, signature, counts, stamp_of(os.lstat(source)))
+    return entries
+
+
+def _without_credentials(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Format 1 held `.git` as it was, and what CI had written."""
+    for path, entry in list(entries.items()):
+        if is_written_by_ci(posixpath.basename(path)):
+            del entries[path]
+        elif "/.git/" in path and (cleaned := git_folders.without_credentials(path, entry)):
+            entries[path] = cleaned
+    return entries

@@ -10,7 +10,8 @@ from muster.stacks.backend import Backend, HasBuckets
 
 def upload(transaction: Transaction, backend: Backend, tree: FileTree, report: Report, *, everything: bool) -> None:
     state = transaction.state
-    wanted = {url: kind for url, kind in tree.manifest.items() if in_bucket(url) and not kind.startswith("link")}
+    sendable = (url for url in tree.manifest if in_bucket(url) and url not in tree.leftovers)
+    wanted = {url: tree.manifest[url] for url in sendable if not tree.manifest[url].startswith("link")}
     entries = {url: tree.entries[url] for url in wanted if everything or state.uploaded.get(url) != wanted[url]}
     if entries and isinstance(backend, HasBuckets):
         if changed := next((entry for entry in entries.values() if not archive.is_unchanged(entry)), None):

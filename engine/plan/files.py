@@ -33,6 +33,7 @@ class Entry(Struct, frozen=True, gc=False):
     signature: str
     counts: bool
     stamp: Stamp
+    content: bytes | None = None  # what is sent, if that is not to be read from the source
 
 
 class Listing(Struct):
@@ -47,6 +48,8 @@ class FileTree(Struct, dict=True):
     entries: dict[str, Entry] = {}  # by path on the node
     roots: list[str] = []  # the folders that must exist first
     diagnostics: list[Diagnostic] = []
+    withheld: Manifest = {}  # the credential files that would otherwise have been sent
+    leftovers: Manifest = {}  # those that an earlier apply did count, and that still count: see leftovers.py
 
     @cached_property
     def for_nodes(self) -> dict[str, Entry]:
@@ -54,7 +57,9 @@ class FileTree(Struct, dict=True):
 
     @cached_property
     def manifest(self) -> Manifest:
-        return {path: entry.signature for path, entry in self.entries.items() if entry.counts}
+        counted = {path: entry.signature for path, entry in self.entries.items() if entry.counts}
+        counted.update(self.leftovers)
+        return counted
 
 
 def in_bucket(path: str) -> bool:
@@ -74,6 +79,12 @@ def signature_of(source: str, status: os.stat_result) -> str | None:
     if stat.S_ISLNK(status.st_mode):
         return "link:" + hashlib.sha256(os.readlink(os.fsencode(source))).hexdigest()[:32]  # noqa: PTH115
     return read_file(source)[1]
+
+
+def entry_holding(content: bytes, source: str, status: os.stat_result) -> Entry:
+    """Makes an entry that is sent with this content in place of its source's, and counts in no fingerprint."""
+    kind = "program:" if stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IXUSR else "file:"
+    return Entry(source, kind + hashlib.sha256(content).hexdigest()[:32], False, stamp_of(status), content)
 
 
 def read_file(source: str, folder: int | None = None) -> tuple[Stamp, str | None]:

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from muster.engine.plan import machines as infrastructure
+from muster.engine.plan.leftovers import leftovers
 from muster.engine.plan.model import Change, ClusterPlan, Mode
 from muster.engine.plan.scripts import changed_paths
 from muster.engine.plan.steps import StepPlanner, access_fingerprint
@@ -29,10 +30,13 @@ class Request(Struct, frozen=True):
     replace: frozenset[str] = frozenset()
     rerun: frozenset[str] = frozenset()
     recovers: bool = False
+    withheld: frozenset[str] = frozenset()  # the credential files that are left out of `files`
 
 
 def make_plan(request: Request, state: ClusterState | None, cloud: Cloud) -> tuple[ClusterPlan, list[Diagnostic]]:
     """Returns the plan with its warnings, or raises MusterError."""
+    if request.files is not None and (once_sent := leftovers(request.spec, request.files, request.withheld, state)):
+        request = replace(request, files=request.files | once_sent)
     if state and state.dozing and request.mode == "apply" and request.spec.power == state.spec.power == "running":
         plan, remarks = _plan(request, _as_if_awake(state), cloud)
         if all(change.type == "settings" for change in plan.changes):
@@ -162,7 +166,8 @@ def _plan_steps(
     owed = StepPlanner(spec, state, sound, applied, rerun).changes()
     if any(kept.scripts.watched(s) != fresh.scripts.watched(s) for s in named) or any(c.type in _WORK for c in owed):
         return fresh, []
-    return kept, [kept.scripts.short(path) for path in changed_paths(applied, fresh.files)]
+    held = (path for path in changed_paths(applied, fresh.files) if path not in request.withheld)
+    return kept, [kept.scripts.short(path) for path in held]
 
 
 def _allowed_steps(request: Request, steps: StepPlanner, remarks: list[Diagnostic]) -> list[Change]:

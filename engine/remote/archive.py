@@ -80,8 +80,15 @@ class Archive:
         yield from Piece(self._path, start, self._packed_size - start)
 
     def _pack(self, packed: IO[bytes], name: str, entry: Entry) -> None:
-        status, header = os.lstat(entry.source), tarfile.TarInfo(name)
+        header = tarfile.TarInfo(name)
         header.uid, header.gid = self._owner
+        if entry.content is not None:
+            header.mode, header.size = 0o755 if entry.signature.startswith("program") else 0o644, len(entry.content)
+            packed.writelines(
+                (header.tobuf(tarfile.GNU_FORMAT), entry.content, bytes(-header.size % tarfile.BLOCKSIZE))
+            )
+            return
+        status = os.lstat(entry.source)
         header.mode = status.st_mode & 0o777
         if stat.S_ISDIR(status.st_mode):
             header.type, header.mode = tarfile.DIRTYPE, header.mode | 0o700  # or the next sync could not write in it
