@@ -45,23 +45,17 @@ class CredentialFiles:
         if credential_names.is_credential_folder(self._source.name) or not _LIBRARY_FOLDERS.isdisjoint(folders):
             return []
         in_credential_folder = any(map(credential_names.is_credential_folder, folders))
-        suspects = set(names) if in_credential_folder else credential_names.suspects_among(names)
-        suspects.update(file.name for file in self._runners_logins if file.name in names)
-        files = (self._source / prefix / name for name in sorted(suspects))
-        return [
-            file.name for file in files if self._is_private(file, in_credential_folder) and not self._is_named(file)
-        ]
-
-    def _is_private(self, file: Path, in_credential_folder: bool) -> bool:
-        if credential_names.is_written_by_ci(file.name):
-            return True
-        if file in self._runners_logins:
-            return not self._git.tracks(file)
-        return (
-            self._git.lists(file)
-            and credential_names.is_credential(file, in_credential_folder=in_credential_folder)
-            and not self._git.tracks(file)
-        )
+        suspects = set(names) if in_credential_folder else credential_names.with_a_clue(names)
+        logins = [file for file in self._runners_logins if file.name in names]
+        if not (suspects or logins):
+            return []
+        folder = self._source / prefix
+        ignored = self._git.listed(folder, suspects)
+        found = credential_names.credentials_among(folder, ignored, in_credential_folder=in_credential_folder)
+        found.update(file.name for file in logins if file.parent == folder)
+        found = {name for name in found if not self._git.tracks(folder / name)}
+        found.update(filter(credential_names.is_written_by_ci, suspects))
+        return sorted(name for name in found if not self._is_named(folder / name))
 
     def _is_named(self, file: Path) -> bool:
         """A `.skyignore` names a file with a line such as `!.env` or `!*.pem`, but not with `!*` or `!src/`."""
@@ -85,5 +79,5 @@ def _names(pattern: str, path: str) -> bool:
     if credential_names.is_credential_folder(last):
         return patterns.cover(path)
     plain = re.sub(r"[*?]", "", last)
-    is_specific = plain == pattern.rpartition("/")[2] or bool(credential_names.suspects_among([plain]))
+    is_specific = plain == pattern.rpartition("/")[2] or bool(credential_names.with_a_clue([plain]))
     return is_specific and bool(patterns.verdict(path, False))

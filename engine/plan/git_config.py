@@ -4,18 +4,20 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from muster.schemas.credentials import credential_spans
+
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _SECTION = re.compile(rb'\s*\[\s*([\w.-]+)(?:\s+"(?:[^"\\]|\\.)*")?\s*\]')
 _SETTING = re.compile(rb'\s*([A-Za-z][\w-]*)\s*(?:=((?:[^"\\#;]|\\.|"(?:[^"\\]|\\.)*")*))?')
-_USER_INFO = re.compile(rb"(ssh)?://([^\s/\"']*|[^\s/:@\"']+:(?!\d+/)[^\s@\"']*)@", re.IGNORECASE)
-_QUERY = re.compile(rb"(://[^\s?]+)\?[^\s\"']*(?:token|key|sig|auth|pass|secret)[\w-]*=[^\s\"']*", re.IGNORECASE)
+# These are compiled on first use, which many plans never come to.
+_USER_INFO = rb"(?i)(ssh)?://([^\s/\"']*|[^\s/:@\"']+:(?!\d+/)[^\s@\"']*)@"
+_QUERY = rb"(?i)(://[^\s?]+)\?[^\s\"']*(?:token|key|sig|auth|pass|secret)[\w-]*=[^\s\"']*"
 
 _LOGIN_SECTIONS = (b"credential", b"include", b"includeif")
-_LOGIN_KEY = re.compile(rb"token|secret|pass|credential|cookie|header|auth(?!or)|(api|access|private|ssl)-?key")
-_LOGIN_VALUE = re.compile(
-    rb"authorization:|bearer |sshpass|(token|secret|password|api[_-]?key)\w*[=:]|--(password|token) | -u \S+:"
-    rb"|^[^\s/:@]+:[^\s/@]+@|\b(gh[pousr]_|github_pat_|glpat-)[\w-]{20}|\bhf_[a-z0-9]{20}",
-    re.IGNORECASE,
+_LOGIN_KEY = rb"token|secret|pass|credential|cookie|header|auth(?!or)|(api|access|private|ssl)-?key"
+_LOGIN_VALUE = (
+    rb"(?i)authorization:|bearer |sshpass|(token|secret|password|api[_-]?key)\w*[=:]|--(password|token) | -u \S+:"
+    rb"|^[^\s/:@]+:[^\s/@]+@"
 )
 _NAMES_OF_REFS = (b"merge", b"fetch", b"push")  # in which any word may stand
 
@@ -49,15 +51,15 @@ def without_credentials(content: bytes) -> bytes:
         return content
     if _is_config_with_a_login(content):
         content = b"".join(line.text + b"\n" for line in config_lines(content) if not _is_login(line))
-    if b"://" not in content:
-        return content
-    return _QUERY.sub(rb"\1", _USER_INFO.sub(_without_password, content))
+    return _with_plain_urls(content)
 
 
 def without_local_paths(content: bytes, *, is_moved: bool) -> bytes:
     """Drops the settings that would send git on a node to look for its work tree elsewhere."""
 
     def is_local(line: Line) -> bool:
+        if line.section == b"extensions":
+            return is_moved and line.key == b"relativeworktrees"  # for which an older git refuses the repository
         if line.section != b"core":
             return False
         if is_moved:
@@ -77,12 +79,16 @@ def _is_config_with_a_login(content: bytes) -> bool:
 
 
 def _is_login(line: Line) -> bool:
-    if line.section in _LOGIN_SECTIONS or _LOGIN_KEY.search(line.key):
+    if line.section in _LOGIN_SECTIONS or re.search(_LOGIN_KEY, line.key):
         return True
-    if line.key in _NAMES_OF_REFS and line.section in (b"remote", b"branch"):
+    if not line.value or (line.key in _NAMES_OF_REFS and line.section in (b"remote", b"branch")):
         return False
-    value = _QUERY.sub(rb"\1", _USER_INFO.sub(_without_password, line.value))
-    return bool(_LOGIN_VALUE.search(value))
+    value = _with_plain_urls(line.value)
+    return bool(re.search(_LOGIN_VALUE, value) or credential_spans(value.decode(errors="replace")))
+
+
+def _with_plain_urls(text: bytes) -> bytes:
+    return re.sub(_QUERY, rb"\1", re.sub(_USER_INFO, _without_password, text)) if b"://" in text else text
 
 
 def _without_password(url: re.Match[bytes]) -> bytes:

@@ -116,7 +116,7 @@ class _Reader:
                 self.entries[path] = Entry(source, signature, False, stamp_of(status))
         elif not starts_a_saved_plan(content := Path(source).read_bytes()):
             content = git_config.without_credentials(content)
-            if path.endswith(("/config", "/config.worktree")) and "/refs/" not in path:
+            if path.endswith(("/config", "/config.worktree")) and not re.search("/(refs|hooks)/", path):
                 content = git_config.without_local_paths(content, is_moved=self._is_moved)
             self.entries[path] = entry_holding(content, source, status)
 

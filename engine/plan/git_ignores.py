@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from muster.engine.plan.git_config import config_lines
@@ -21,29 +21,32 @@ class GitIgnores:
         self._top = next((folder for folder in (source, *source.parents) if git_folder_of(folder)), source)
         self._layers = functools.cache(self._read_layers)
         self._is_listed = functools.cache(self._look_up)
+        self._index = functools.cache(_read)
         self._tracked = functools.cache(_tracked_paths)
 
-    def lists(self, file: Path) -> bool:
-        """Whether an ignore list covers the file. Git ignores it if it is not also tracked."""
-        return self._is_listed(file, False)
+    def listed(self, folder: Path, files: Collection[str]) -> set[str]:
+        """Returns those of a folder's files that an ignore list covers. Git ignores them unless they are tracked."""
+        return set(files) if self._is_listed(folder) else self._named(folder, files, ())
 
     def tracks(self, file: Path) -> bool:
         for work_tree in file.parents:
             if folder := git_folder_of(work_tree):
-                path, index = os.fsencode(file.relative_to(work_tree)), _read(folder / "index")
+                path, index = os.fsencode(file.relative_to(work_tree)), self._index(folder / "index")
                 is_compressed = index[4:8] == b"\0\0\0\4"
                 return (is_compressed or path + b"\0" in index) and path in self._tracked(folder / "index")
         return False
 
-    def _look_up(self, path: Path, is_folder: bool) -> bool:
-        if path == self._top:
+    def _look_up(self, folder: Path) -> bool:
+        if folder == self._top:
             return False
-        if self._is_listed(path.parent, True):
-            return True
-        for start, patterns in reversed(self._layers(path.parent)):
-            if (verdict := patterns.verdict(str(path.relative_to(start)), is_folder)) is not None:
-                return verdict
-        return False
+        return self._is_listed(folder.parent) or bool(self._named(folder.parent, [folder.name], [folder.name]))
+
+    def _named(self, folder: Path, names: Collection[str], folders: Collection[str]) -> set[str]:
+        verdicts: dict[str, bool] = {}
+        for start, patterns in self._layers(folder):
+            prefix = "".join(f"{part}/" for part in folder.parts[len(start.parts) :])
+            verdicts |= patterns.verdicts(prefix, names, folders)
+        return {name for name, is_ignored in verdicts.items() if is_ignored}
 
     def _read_layers(self, folder: Path) -> _Layers:
         files = []

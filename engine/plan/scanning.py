@@ -98,7 +98,7 @@ class _Scanner:
         else:
             self._add(target, str(self._source), status, counts=True)
         if self._withheld:
-            detail = f"{listed(self._withheld)}: ignored by git or written by CI, and so not sent."
+            detail = f"{listed(self._withheld, most=20)}: ignored by git or written by CI, and so not sent."
             fix = "To send one, give it its own entry in file_mounts, or a line such as `!.env` in .skyignore."
             self._tree.diagnostics.append(note("Credential files withheld", detail, fix, at=at))
         if self._escaping:

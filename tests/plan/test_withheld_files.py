@@ -50,6 +50,7 @@ def test_credentials_are_told_from_their_lookalikes(here):
         "x",
     )
     private |= {"tls.pem": KEY, "ml-0123456789ab.json": '{"type": "service_account"}', ".npmrc": "//r/:_authToken=x"}
+    private |= {"config.local.yaml": "hub: hf_" + "marker" * 5}
     private |= {"a/secrets.yaml": "x", "my_keys.py": 'API_KEY = "marker-marker"'}
     plain = dict.fromkeys(
         [".env.example", "id_ed25519.pub", "tokenizer.json", "tokens.txt", "ca.pem", "env.py", "secrets/load.py"], "x"
