@@ -172,6 +172,12 @@ def _plan_steps(
 
 def _allowed_steps(request: Request, steps: StepPlanner, remarks: list[Diagnostic]) -> list[Change]:
     changes = steps.changes()
+    job = steps.state.job if steps.state else None
+    if request.mode == "start" and job and job.status == "failed" and steps.repeats_job:
+        remarks.append(
+            note("The job failed", f"Job {job.number} does not run again.", "Repeat it with `muster apply`.")
+        )
+        changes = [change for change in changes if change.type != "run"]
     # `start` reads no files, so all that it may run is the very job or service that the stop interrupted.
     allowed = ("mount", "start", *["run"] * steps.repeats_job)
     if request.files is None and any(change.type in _WORK and change.type not in allowed for change in changes):

@@ -89,7 +89,7 @@ class StepPlanner(msgspec.Struct, dict=True):
     def rechecks_job(self) -> bool:
         """A job whose machines were found stopped may have finished first, which only their disks can tell."""
         job = self.state and self.state.job
-        return bool(self.repeats_job and job and job.status == "lost" and not job.interrupted)
+        return bool(self.repeats_job and job and job.may_have_exited)
 
     def _address(self, step: str) -> str:
         return f"{self.spec.name}.{step}"
@@ -192,6 +192,7 @@ class StepPlanner(msgspec.Struct, dict=True):
                 "starting": "was not seen to start",
                 "failed": "failed",
                 "lost": "was lost with its machine, unless it had finished",
+                "stopped": "was stopped with its machines, and runs again unless it had finished",
             }
             reason = f"job {job.number} {fate.get(job.status, 'is interrupted by a change')}"
         else:

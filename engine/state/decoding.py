@@ -8,4 +8,4 @@ from muster.engine.state.soundness import check_state
 def decode_state(content: bytes, file: str, fix: str) -> ClusterState:
     return documents.decode(
         content, ClusterState, newest=FORMAT_VERSION, file=file, what="state", fix=fix, check=check_state
-    )
+    ).with_stopped_job()
