@@ -203,6 +203,7 @@ class ClusterState(Value, frozen=True):
     commits: dict[str, str] = {}  # what the checkout, by its fingerprint, was found to be
     dozing: bool = False  # autostop has powered it off
     deviations: tuple[Deviation, ...] = ()  # drift that is still to be repaired
+    former_basis: dict[str, str] = {}  # by basis: what it was while the document held credentials, for saved plans
 
     @property
     def hourly_cost(self) -> float | None:
@@ -280,6 +281,8 @@ class ClusterState(Value, frozen=True):
             job = replace(job, status="lost")
         bare = self.pruned().with_hosts({member.id: replace(member.host, host_key=None) for member in self.members})
         bare = replace(bare, deviations=tuple(replace(off, actual="") for off in self.deviations))  # whose words vary
-        return fingerprint(
+        bare = replace(bare, former_basis={})
+        basis = fingerprint(
             replace(bare, job=job, serial=0, updated_at="", updated_by="", spent=0.0, project="", manifests={})
         )
+        return self.former_basis.get(basis, basis)
