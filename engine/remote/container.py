@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from muster.engine.remote.node import Node
+from muster.schemas.placeholders import with_values
 from muster.schemas.spec import ClusterSpec
 
 _LOGIN = ("SKYPILOT_DOCKER_SERVER", "SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD")
@@ -26,7 +27,7 @@ def set_container(node: Node, spec: ClusterSpec, targets: Sequence[str], secrets
     words = {
         "image": _on_server(container.image, server),
         "name": container.name or re.sub(r"[^\w.-]+", "-", node.folder.lstrip(".")),
-        "run_options": " ".join(container.run_options),
+        "run_options": with_values(" ".join(container.run_options), secrets.values()),
     }
     flags = {
         "always_pulls": container.always_pulls,

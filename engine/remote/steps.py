@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from muster.engine.remote.link import ConnectionFailed
 from muster.engine.remote.masking import LineSplitter
 from muster.engine.remote.node import Node
+from muster.schemas.placeholders import with_values
 
 TAIL_LINES = 20
 _TAIL_BYTES = 16 << 10
@@ -69,6 +70,7 @@ def launch(node: Node, step: str, script: str, environment: str, secrets: Iterab
     values = list(secrets)
     unknown = [value for value in values if value and value.encode(errors="surrogateescape") not in node.facts.secrets]
     node.hide(values)
+    script = with_values(script, values)
     node.call("launch", step, script, environment, gang, str(node.upload_timeout), *unknown)
 
 
