@@ -16,7 +16,7 @@ from muster.engine.apply.secrets import secret_values
 from muster.engine.drift import observe, recording
 from muster.engine.drift.survey import survey
 from muster.engine.events import Progress, Report
-from muster.engine.plan import origins
+from muster.engine.plan import leftovers, origins
 from muster.engine.plan.choosing import how_to_choose
 from muster.engine.plan.files import FileTree
 from muster.engine.plan.model import ON_HOSTS, ClusterPlan, WorldMoved
@@ -78,6 +78,7 @@ class ClusterApply:
             raise WorldMoved(error("The plan is stale", detail, "Plan again."))
         if self._tree:
             raise_errors(self._tree.diagnostics)
+            self._tree = leftovers.as_planned(self._tree, plan, transaction.current)
             if fingerprint(self._tree.manifest) != plan.files:
                 detail = f"The files that {plan.name} syncs have changed since it was made."
                 raise failure("The plan is stale", detail, "Plan again, or apply from the folder that it was made in.")
@@ -127,10 +128,10 @@ class ClusterApply:
         if plan.change("sync") or plan.change("bucket"):
             uploads.upload(transaction, self._backend, self._tree, self._report, everything=plan.resends_files)
         is_wanted = (plan.spec.detach or plan.spec.may_use_spot) and plan.spec.mounts
-        if is_wanted and not kept_files.has(transaction, self._tree):
+        sends_git = any(change.type in ("sync", "initialize", "setup", "start", "run") for change in plan.changes)
+        if is_wanted and (sends_git or not kept_files.has(transaction, self._tree)):
             keys = read_keys(self._store, plan.name)
-            if refusal := kept_files.keep(transaction, keys, self._tree, self._scratch()):
-                self._report(refusal)
+            kept_files.keep(transaction, keys, self._tree, self._scratch(), anew=plan.resends_files)
 
     def _scratch(self) -> Path:
         return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="muster-")))

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from muster.engine.plan.files import in_bucket
-from muster.engine.remote import readiness
+from muster.engine.remote import readiness, sync_records
 from muster.engine.remote.node import Node
 from muster.engine.state.model import ClusterState, Manifest
 from muster.schemas.spec import ReadyCheck
@@ -47,6 +47,8 @@ def _edited(node: Node, manifest: Manifest) -> dict[str, str]:
         kind, digest, at = line.split(maxsplit=2)
         found[at] = f"{kind}:{digest[:32]}"
     differing = [at for at, path in paths.items() if found.get(at) != manifest[path]]
+    if differing and (sent := sync_records.read_from(node)):  # a file that is now withheld may still be in the manifest
+        differing = [at for at in differing if sent.get(at) == manifest[paths[at]]]
     listing = os.fsencode("".join(f"{at}\0" for at in differing))
     excused = set(_split(node.call("changed_by_steps", stdin=[listing]))) if differing else set()
     return {paths[at]: "edited" if at in found else "gone" for at in differing if at not in excused}

@@ -68,7 +68,7 @@ def plan_specs(
             existing = {machine.address(state.name) for machine in state.machines} if state else set()
             unmatched -= {text for text, full in named.items() if full in existing}
             request = Request(spec, origin, tree.manifest, "apply", frozenset(named.values()), frozenset(rerun))
-            cluster, remarks = make_plan(request, state, chosen.cloud)
+            cluster, remarks = make_plan(replace(request, withheld=frozenset(tree.withheld)), state, chosen.cloud)
             clusters.append(replace(cluster, other_clouds=chosen.others))
             found += remarks
         except MusterError as problem:
