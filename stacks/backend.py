@@ -8,7 +8,7 @@ from typing import Literal, Protocol, runtime_checkable
 from msgspec import Struct
 
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
-from muster.schemas.spec import Network, Power, SshHost, Value
+from muster.schemas.spec import BucketMount, Network, Power, SshHost, Value
 from muster.stacks.cloud import Resource, Shape, Site
 
 BUSY_PATIENCE = 1200.0
@@ -111,6 +111,7 @@ class Blueprint(Struct, frozen=True):
     public_key: str
     buckets: tuple[str, ...]  # all that nodes use
     repairs: frozenset[str] = frozenset()  # the keys and names of what has drifted
+    bucket_mounts: tuple[BucketMount, ...] = ()  # the spec's, with those of other clouds
 
     @property
     def managed_buckets(self) -> set[str]:

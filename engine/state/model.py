@@ -246,7 +246,7 @@ class ClusterState(Value, frozen=True):
         buckets = tuple(sorted({bucket.name for bucket in self.spec.own_buckets}))
         keys = {machine.address(self.name): machine.key for machine in self.machines}
         repairs = (keys.get(off.subject, off.subject.removeprefix(f"{self.name}.")) for off in self.deviations)
-        return Blueprint(self.identity, wanted, resources, key, buckets, frozenset(repairs))
+        return Blueprint(self.identity, wanted, resources, key, buckets, frozenset(repairs), self.spec.buckets)
 
     def with_hosts(self, hosts: dict[str, Host]) -> "ClusterState":
         """Swaps hosts, by member id."""
