@@ -49,6 +49,16 @@ class Jobs:
             if isinstance(result, Unreachable):
                 self.report(warning("Uploads not checked", f"Rank {node.rank} cannot be reached."))
         succeeded([result for result in results if not isinstance(result, Unreachable)])
+        if mounted and not any(results) and (job := self._stored) and job.status == "stopped":
+            self._finish_uploaded(job, mounted)
+
+    def _finish_uploaded(self, job: Job, nodes: list[Node]) -> None:
+        """Records the success of a job that was only waiting for its uploads when it was stopped."""
+        in_parallel(nodes, lambda node: node.call("finish_uploaded", job.step_id))
+        with contextlib.suppress(MusterError):  # the disks are read again before it is run again
+            seen = Gang(self.fleet, job).inspect()
+            if exited := as_exited(seen.job):
+                recording.store_job(self.transaction, exited, seen.tails)
 
     def had_finished(self) -> bool:
         """Whether the job that the plan runs again turns out, from the disks, to have finished."""

@@ -1,10 +1,11 @@
 # Steps that outlive their client. A step is a folder in $node/steps, which holds:
-#   claim    a link to "PID BOOT", made once, so that the step starts once
-#   log      all that the script printed
-#   exit     "CODE TIME", once the script has ended
-#   stopped  "WHY TIME", if muster or the gang ended it
-#   stopping a link to "PID BOOT" of the stop that is under way, on a node without flock
-#   spare.*  a block each, set aside for these words in case the disk fills
+#   claim      a link to "PID BOOT", made once, so that the step starts once
+#   log        all that the script printed
+#   uploading  empty, once the script has exited 0 by itself and only its uploads are left
+#   exit       "CODE TIME", once the script has ended
+#   stopped    "WHY TIME", if muster or the gang ended it
+#   stopping   a link to "PID BOOT" of the stop that is under way, on a node without flock
+#   spare.*    a block each, set aside for these words in case the disk fills
 
 # launch ID SCRIPT ENVIRONMENT GANG UPLOAD_TIMEOUT SECRET...: GANG is the arguments of keep_gang, or empty.
 launch() {
@@ -82,6 +83,7 @@ run_script() {
     else
         in_login "$step" "$step/script"
     fi || exit
+    [[ -e $step/stopped ]] || : 2>/dev/null >"$step/uploading"
     # A job has not succeeded until what it wrote has reached its bucket.
     await_uploads "$upload_timeout" || exit 75
 }
@@ -178,6 +180,13 @@ await_first_stop() {
         nap
     done
     ln -sfn "$BASHPID $boot" "$step/stopping" 2>/dev/null
+}
+
+# finish_uploaded ID: call once no upload is pending. A step that was stopped while it waited for that has succeeded.
+finish_uploaded() {
+    local step=$node/steps/$1
+    [[ -e $step/uploading && -e $step/stopped ]] || return 0
+    publish_word "$step/exit" "0 $(now)" && rm -f "$step/stopped"
 }
 
 stop_unfinished() {
