@@ -1,6 +1,7 @@
 """Accelerator names, in the spelling that price catalogs use."""
 
 import re
+from collections.abc import Mapping
 
 from muster.schemas.diagnostics import FieldPath, did_you_mean, failure
 from muster.schemas.spec import Quantity
@@ -14,11 +15,13 @@ NAMES = (
     *("MI250", "MI300", "MI300X", "MI325X", "MI355X", "Radeon Pro V520", "Gaudi HL-205"),
     *("Inferentia", "Inferentia2", "Trainium", "Trainium2"),
 )
+UNKNOWN_GPU = "GPU"  # what a machine has when only its family says that it has any
+_OTHER_SPELLINGS = {"RTX PRO Server 6000": "RTXPRO6000"}
 # GB on each of the GPUs that clouds rent with x86 machines, as their makers advertise it.
 _MEMORY = {
     "nvidia": {
         **{"P4": 8, "T4": 16, "P100": 16, "V100": 16, "L4": 24, "A10G": 24, "V100-32GB": 32, "A100": 40, "L40S": 48},
-        **{"A100-80GB": 80, "H100": 80, "H100-MEGA": 80, "RTXPRO6000": 96, "RTX PRO Server 6000": 96},
+        **{"RTXPRO4500": 32, "A100-80GB": 80, "H100": 80, "H100-MEGA": 80, "RTXPRO6000": 96, "RTX PRO Server 6000": 96},
         **{"H200": 141, "B200": 180, "B300": 288},
     },
     "amd": {"MI250": 128, "MI300X": 192, "MI325X": 256, "MI355X": 288},
@@ -41,6 +44,11 @@ def canonical_name(typed: str, at: FieldPath) -> str:
     suggestion = did_you_mean(typed.translate(_LOOKALIKES), NAMES) or did_you_mean(typed, NAMES)
     fix = suggestion or "Use a name such as T4, A100, H100 or tpu-v2-8, or give resources.instance_type instead."
     raise failure("Unknown GPU type", f'muster knows no accelerator called "{typed}".', fix, at=at)
+
+
+def respelled(accelerators: Mapping[str, float]) -> dict[str, float]:
+    """Gives one name to a GPU that the clouds' catalogs spell in two ways."""
+    return {_OTHER_SPELLINGS.get(name, name): count for name, count in accelerators.items()}
 
 
 def by_memory(maker: str | None, wanted: Quantity, at: FieldPath) -> list[str]:

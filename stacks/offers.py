@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from muster.schemas.accelerators import respelled
 from muster.schemas.diagnostics import did_you_mean, listed
 from muster.schemas.spec import Quantity, Resources
 from muster.stacks.catalog import Catalog, MachineType
@@ -35,7 +36,10 @@ def fits(machine: MachineType, wanted: Resources) -> bool:
         cpus = cpus or (None if memory else Quantity(8, or_more=True))
         memory = memory or Quantity(4, or_more=True, per_cpu=True)
     is_implied = bool(wanted.instance_type) and not (wanted.accelerators or machine.is_attached)
-    gpus_fit = machine.accelerators == wanted.accelerators or is_implied
+    gpus = respelled(machine.accelerators)
+    if wanted.instance_type:  # a spec counts whole GPUs, and some types have a share of one
+        gpus = {name: math.ceil(count) for name, count in gpus.items()}
+    gpus_fit = gpus == respelled(wanted.accelerators) or is_implied
     return gpus_fit and _meets(machine.cpus, cpus, 1) and _meets(machine.memory, memory, machine.cpus)
 
 
@@ -59,7 +63,12 @@ def find_offers(catalog: Catalog, wanted: Resources, regions: Sequence[str], *, 
     if not offers and (named or not any(machine.prices for machine in machines)):
         offers = list(_offers(catalog, machines, regions, wanted.use_spot, guess=True))
     affordable = (offer for offer in offers if offer.ceiling <= (wanted.max_hourly_cost or math.inf))
-    return sorted(affordable, key=lambda offer: (offer.ceiling, regions.index(offer.region), offer.machine.name))
+
+    def order(offer: Offer) -> tuple[float, int, float, str]:
+        size = 0 if offer.machine.prices else offer.machine.cpus  # with no price, the smallest is likely the cheapest
+        return offer.ceiling, regions.index(offer.region), size, offer.machine.name
+
+    return sorted(affordable, key=order)
 
 
 def _offers(
@@ -68,26 +77,31 @@ def _offers(
     known_regions = catalog.regions if guess else set()
     for machine in machines:
         prices = machine.spot_prices if spot else machine.prices
+        is_listed = bool(machine.prices or machine.spot_prices or machine.is_attached)
         for region in regions:
             # Only the full catalog is believed when it says that a machine is not in a region.
-            is_gap = guess and not (catalog.is_full and machine.cpus and region in known_regions)
+            is_gap = guess and not (catalog.is_full and is_listed and region in known_regions)
             if region in prices or is_gap or (region in machine.prices and not catalog.is_full):
                 yield Offer(machine, region, spot, prices.get(region))
 
 
 def nearest(catalog: Catalog, wanted: Resources) -> str:
     """What comes closest to a request that nothing meets."""
-    machines = sorted((m for m in catalog.types.values() if m.prices), key=lambda m: min(m.prices.values()))
+    known = (m for m in catalog.types.values() if m.prices or (m.accelerators and not m.is_attached))
+    machines = sorted(known, key=lambda m: min(m.prices.values(), default=math.inf))
     fitting = [machine for machine in machines if fits(machine, wanted)]
     if fitting:
         best = fitting[0]
         prices = (best.spot_prices if wanted.use_spot else None) or best.prices
+        if not prices:
+            return f"The nearest is {_described(best)}, whose price is unknown."
         return (
             f"The nearest is {_described(best)}, from ${min(prices.values()):.2f} an hour, in {listed(sorted(prices))}."
         )
     if wanted.instance_type:
         return f"That type is {_described(catalog.types[wanted.instance_type.lower()])}."
-    alike = [machine for machine in machines if machine.accelerators.keys() == wanted.accelerators.keys()]
+    kinds = respelled(wanted.accelerators).keys()
+    alike = [machine for machine in machines if respelled(machine.accelerators).keys() == kinds]
     if not alike:
         names = sorted({name for machine in machines for name in machine.accelerators})
         families = dict.fromkeys(re.sub(r"^(tpu-.*-)[0-9]+$", r"\1N", name) for name in names)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -10,7 +10,7 @@ from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, 
 from muster.schemas.spec import ClusterSpec, Group, Network, ReadyCheck, Resources
 from muster.stacks import offers, remarks, resources
 from muster.stacks.catalog import Catalog, MachineType
-from muster.stacks.cloud import Foreign, Placement, Proposal, Shape, Site
+from muster.stacks.cloud import Effect, Foreign, Placement, Proposal, Shape, Site
 from muster.stacks.offers import Offer
 
 MOST_PLACES = 8
@@ -55,6 +55,13 @@ class PricedCloud(ABC):
 
     @abstractmethod
     def why_unstoppable(self, shape: Shape) -> str | None: ...
+
+    @abstractmethod
+    def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]: ...
+
+    def lacks_driver(self, shape: Shape) -> bool:
+        """Whether it has NVIDIA's GPUs, and the default image that has no driver for them."""
+        return False
 
     def portable_pins(self, site: Site) -> dict[str, str]:
         return {}
@@ -119,9 +126,15 @@ class PricedCloud(ABC):
         shapes = [shape for placement in placements.values() for shape in placement.shapes.values()]
         said += self._remarks_on(spec, groups, list(placements.values()), current)
         wanted = resources.wanted_resources(spec, self.needs_role(spec, shapes))
-        return Proposal(
-            tuple(placements.values()), tuple(wanted), tuple(dict.fromkeys(said)), self.default_ready(shapes)
-        )
+        ready = () if self._runs_without_checks(shapes, current, applied) else self.default_ready(shapes)
+        return Proposal(tuple(placements.values()), tuple(wanted), tuple(dict.fromkeys(said)), ready)
+
+    def _runs_without_checks(self, shapes: list[Shape], current: Placement | None, applied: ClusterSpec | None) -> bool:
+        """Whether these machines were made with no default checks. Learning of their GPUs later must add none."""
+        if not (current and applied) or applied.ready or applied.ready_from == "nobody":
+            return False
+        existing = current.shapes.values()
+        return all(any("replace" not in self.effects(old, new).values() for old in existing) for new in shapes)
 
     def _check_zones(self, spec: ClusterSpec) -> None:
         """Raises Foreign unless they are all of one region."""
@@ -177,15 +190,16 @@ class PricedCloud(ABC):
         machine = self.machine_of(shape)
         is_spot = bool(shape.attributes.get("use_spot"))
         for choice in sorted(choices, key=lambda choice: choice.use_spot != is_spot):
-            if machine is None:  # it was chosen from another catalog, so only its name and GPUs can be compared
+            if machine and offers.fits(machine, choice):
+                prices = machine.spot_prices if choice.use_spot else machine.prices
+                return Offer(machine, site.region, choice.use_spot, prices.get(site.region)), choice
+            # It was chosen from another catalog, or on the spec's word, so only its name and GPUs can be compared.
+            if machine is None or (choice.instance_type and not machine.prices):
                 named = (choice.instance_type or shape.instance_type).lower() == shape.instance_type.lower()
                 is_implied = choice.instance_type and not choice.accelerators and not self.attaches(shape)
                 if named and (is_implied or choice.accelerators == shape.accelerators):
                     stand_in = MachineType(shape.instance_type, dict(shape.accelerators), 0, 0, {})
                     return Offer(stand_in, site.region, choice.use_spot, None), choice
-            elif offers.fits(machine, choice):
-                prices = machine.spot_prices if choice.use_spot else machine.prices
-                return Offer(machine, site.region, choice.use_spot, prices.get(site.region)), choice
         return None
 
     def attaches(self, shape: Shape) -> bool:
@@ -201,6 +215,7 @@ class PricedCloud(ABC):
             before = current.shapes.get(group) if current else None
             instead = () if self.machine_of(shape) else self.catalog.types
             yield from remarks.on_shape(shape, before, placements[0].site.region, instead)
+            yield from remarks.on_gpus(shape, lacks_driver=self.lacks_driver(shape))
         yield from remarks.on_network(spec, is_new=not current)
         if wanted := spec.autostop:
             for shape in (shape for placement in placements for shape in placement.shapes.values()):
@@ -219,6 +234,11 @@ def wants_ml_image(wanted: Resources, current: Shape | None, ml_image: str) -> b
     """A machine keeps whichever default image it has: a first container is no reason to replace it."""
     image = current.attributes.get("image", "") if current else ""
     return image == ml_image if image.startswith("default ") else wanted.wants_ml_image
+
+
+def keeps_plain_image(current: Shape | None, instance_type: str, plain_image: str) -> bool:
+    """Whether the machine was made before its type was known to have GPUs. A driver is no reason to replace it."""
+    return bool(current and current.instance_type == instance_type and current.attributes.get("image") == plain_image)
 
 
 def _is_within(site: Site, network: Network) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from muster.schemas.accelerators import UNKNOWN_GPU
 from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, listed, note, warning
 from muster.schemas.spec import ClusterSpec, Resources
 from muster.stacks.cloud import Shape
@@ -57,9 +58,20 @@ def on_autostop(wanted: Resources, shape: Shape, *, can_power_off: bool, can_sto
         yield warning("Key has no effect", detail, "To delete them, run `muster destroy`.", at=(*at, "down"))
 
 
+def on_gpus(shape: Shape, *, lacks_driver: bool) -> Iterator[Diagnostic]:
+    if UNKNOWN_GPU in shape.accelerators:
+        detail = f"muster does not know {shape.instance_type}. Its family has GPUs, so it is taken to have some."
+        yield warning("GPUs unknown", detail, "Name them in resources.accelerators.", at=("resources",))
+    if lacks_driver:
+        detail = f"This cluster's {shape.instance_type} was made with plain Ubuntu, which it keeps."
+        fix = "For an image with a driver, set resources.image_id, or destroy the cluster and apply again."
+        yield note("The image has no GPU driver", detail, fix, at=("resources",))
+
+
 def on_shape(shape: Shape, before: Shape | None, region: str, instead: Collection[str]) -> Iterator[Diagnostic]:
     """`instead` are the types that may have been meant, if the catalog lacks this one."""
-    if shape.hourly_cost is None and not (before and before.fields == shape.fields):
+    was_unknown = before and before.hourly_cost is None and before.instance_type == shape.instance_type
+    if shape.hourly_cost is None and not (was_unknown or (before and before.fields == shape.fields)):
         detail = f"The catalog has no such price for {shape.instance_type} in {region}."
         fix = f"{did_you_mean(shape.instance_type, instead)} Try `muster catalog update`.".lstrip()
         yield warning("Cost unknown", detail, fix, at=("resources",))

@@ -11,7 +11,7 @@ from muster.engine.state.model import ClusterState, Host, Machine
 from muster.schemas.diagnostics import listed
 from muster.schemas.spec import ClusterSpec
 from muster.stacks.backend import Deviation
-from muster.stacks.cloud import Cloud, Placement, Resource
+from muster.stacks.cloud import Cloud, Placement, Resource, Shape
 
 _UNFINISHED = "the last apply did not finish changing it"
 
@@ -78,6 +78,8 @@ class MachinePlanner(Struct, frozen=True):
             return fresh, self._change("replace", f"{_drifted(drift)}, and it cannot restart", old, fresh)
         old = replace(old, shape=self.state.live_shape(old)) if self.state else old
         effects = self.cloud.effects(old.shape, shape)
+        if not effects:  # its type's GPUs may have become known since it was made
+            old = _with_accelerators(old, shape)
         if forcing := [name for name, effect in effects.items() if effect == "replace"]:
             return fresh, self._change("replace", f"{listed(forcing)} cannot change in place", old, fresh)
 
@@ -104,6 +106,16 @@ class MachinePlanner(Struct, frozen=True):
             risks += ["never_stops"] if is_billed and after.shape.accelerators and not self.spec.autostop else []
         address = subject.address(self.spec.name)
         return Change(address, "node", action, reason, _shown(before), _shown(after), risks=tuple(risks))
+
+
+def _with_accelerators(machine: Machine, shape: Shape) -> Machine:
+    return replace(machine, shape=replace(machine.shape, accelerators=shape.accelerators))
+
+
+def with_planned_accelerators(state: ClusterState, planned: tuple[Machine, ...]) -> ClusterState:
+    """Records the GPUs that a plan found machines to have. That is no change to them, so no plan shows it."""
+    shapes = {machine.key: machine.shape for machine in planned}
+    return replace(state, machines=tuple(_with_accelerators(m, shapes.get(m.key, m.shape)) for m in state.machines))
 
 
 def _shown(machine: Machine | None) -> dict[str, Any] | None:

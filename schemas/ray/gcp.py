@@ -16,6 +16,7 @@ _GPUS = {name.lower(): name for name in NAMES} | {
     "h100-80gb": "H100",
     "h100-mega-80gb": "H100-MEGA",
     "h200-141gb": "H200",
+    "rtx-pro-6000": "RTXPRO6000",
 }
 # How much one chip counts in the size of a slice.
 _TPUS = {"V2": 2, "V3": 2, "V4": 2, "V5P": 2, "V5LITE_POD": 1, "V6E": 1}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, listed
 from muster.schemas.spec import ClusterSpec, Resources
-from muster.stacks.aws import shapes
+from muster.stacks.aws import hardware, shapes
 from muster.stacks.catalog import MachineType, load_catalog
 from muster.stacks.cloud import Cloud, Effect, Foreign, Shape
 from muster.stacks.offers import Offer
@@ -25,7 +25,7 @@ _MOST_USER_DATA = 16384
 
 
 def open_cloud() -> Cloud:
-    return AwsCloud(load_catalog("aws", Path(__file__).with_name("prices.csv")))
+    return AwsCloud(hardware.with_accelerated_types(load_catalog("aws", Path(__file__).with_name("prices.csv"))))
 
 
 class AwsCloud(PricedCloud):

@@ -17,6 +17,7 @@ from muster.stacks.cloud import Shape, Site
 _QUOTAS = {
     r"g|gr|vt": ("L-DB2E81BA", "L-3819A6DF"),
     r"p": ("L-417A185B", "L-7212CCBC"),
+    r"dl": ("L-6E869C2A", "L-85EED4F7"),
     r"inf": ("L-1945791B", "L-B5D1601B"),
     r"trn": ("L-2C3B7624", "L-6B0D517C"),
     r"[acdhimrtz]|im|is": ("L-1216C47A", "L-34B43A08"),

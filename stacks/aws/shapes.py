@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from muster.schemas.spec import Resources
+from muster.stacks.aws import hardware
 from muster.stacks.cloud import HOURS_A_MONTH, Effect, Shape, differences
 from muster.stacks.offers import Offer
-from muster.stacks.priced import DEFAULT_DISK_GB, wants_ml_image
+from muster.stacks.priced import DEFAULT_DISK_GB, keeps_plain_image, wants_ml_image
 
 GPU_IMAGE, PLAIN_IMAGE = "default (GPU drivers)", "default (Ubuntu)"
 _TIERS = {"low": (3000, 125), "medium": (3000, 125), "high": (7000, 500), "ultra": (16000, 1000), "best": (16000, 1000)}
-_NO_NVIDIA_DRIVER = ("Inferentia", "Trainium", "Radeon", "Gaudi")
+_NO_NVIDIA_DRIVER = ("Inferentia", "Trainium", "Radeon", "Gaudi", "Qualcomm")
 RESTARTING = ("instance_type", "reservation")
 _REPLACING = ("image", "architecture", "use_spot", "spot_max_price", "user_data", "ebs_optimized", "placement_group")
 DOLLARS_A_GB_MONTH = {"gp3": 0.08, "gp2": 0.1, "io1": 0.125, "io2": 0.125, "standard": 0.05}
@@ -19,15 +20,16 @@ DOLLARS_A_GB_MONTH = {"gp3": 0.08, "gp2": 0.1, "io1": 0.125, "io2": 0.125, "stan
 
 def architecture(instance_type: str) -> str:
     """Graviton families have a g after their generation. Preflight asks EC2 to confirm it."""
-    return "arm64" if re.match(r"a1\.|[a-z]+[0-9]+g|[a-z0-9]+-gb", instance_type) else "x86_64"
+    return "arm64" if re.match(r"a1\.|[a-z]+[0-9]+g|[a-z0-9]+-(gb|vera)", instance_type) else "x86_64"
 
 
 def make_shape(offer: Offer, wanted: Resources, access: Mapping[str, Any], current: Shape | None) -> Shape:
     """Where the spec is silent, an existing machine keeps what it has: no new default may replace it."""
     kept = current.attributes if current else {}
     accelerators = {name: max(1, round(count)) for name, count in offer.machine.accelerators.items()}
-    is_gpu = bool(accelerators) or bool(not offer.machine.cpus and re.match(r"[gp]r?[0-9]", offer.machine.name))
-    needs_driver = is_gpu and not "".join(accelerators).startswith(_NO_NVIDIA_DRIVER)
+    accelerators = accelerators or hardware.assumed_accelerators(offer.machine.name)
+    is_nvidia = bool(accelerators) and not "".join(accelerators).startswith(_NO_NVIDIA_DRIVER)
+    needs_driver = is_nvidia and not keeps_plain_image(current, offer.machine.name, PLAIN_IMAGE)
     default_image = GPU_IMAGE if needs_driver or wants_ml_image(wanted, current, GPU_IMAGE) else PLAIN_IMAGE
     size = wanted.disk_size or kept.get("disk_size", DEFAULT_DISK_GB)
     iops, throughput, monthly = _disk(wanted, size)

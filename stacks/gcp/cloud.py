@@ -79,6 +79,9 @@ class GcpCloud(PricedCloud):
     def attaches(self, shape: Shape) -> bool:
         return bool(hardware.attached_type(shape.instance_type, shape.accelerators))
 
+    def lacks_driver(self, shape: Shape) -> bool:
+        return bool(shape.accelerators) and shape.attributes.get("image") == shapes.PLAIN_IMAGE
+
     def make_shape(self, offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
         return shapes.make_shape(offer, wanted, spec, current)
 

@@ -6,20 +6,25 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from muster.schemas.accelerators import UNKNOWN_GPU
 from muster.stacks.catalog import Catalog, MachineType
 
 TPU_VM = "TPU-VM"
-_BUILT_IN = {
-    r"g2-standard-(4|8|12|16|32)": ("L4", 1),
-    r"g2-standard-24": ("L4", 2),
-    r"g2-standard-48": ("L4", 4),
-    r"g2-standard-96": ("L4", 8),
-    r"a2-(high|mega)gpu-(?P<count>\d+)g": ("A100", 0),
-    r"a2-ultragpu-(?P<count>\d+)g": ("A100-80GB", 0),
-    r"a3-(high|edge)gpu-(?P<count>\d+)g.*": ("H100", 0),
-    r"a3-megagpu-8g": ("H100-MEGA", 8),
-    r"a3-ultragpu-8g.*": ("H200", 8),
-    r"a4-highgpu-8g": ("B200", 8),
+# The types that come with GPUs: which, how many, and the vCPUs and GB of the machine.
+_BUILT_IN: dict[str, tuple[str, float, int, int]] = {
+    **{f"g2-standard-{cpus}": ("L4", 1, cpus, 4 * cpus) for cpus in (4, 8, 12, 16, 32)},
+    **{f"g2-standard-{12 * n}": ("L4", n, 12 * n, 48 * n) for n in (2, 4, 8)},
+    **{f"g4-standard-{n}": ("RTXPRO6000", n / 48, n, n * 15 // 4) for n in (6, 12, 24, 48, 96, 192, 384)},
+    **{f"a2-highgpu-{n}g": ("A100", n, 12 * n, 85 * n) for n in (1, 2, 4, 8)},
+    "a2-megagpu-16g": ("A100", 16, 96, 1360),
+    **{f"a2-ultragpu-{n}g": ("A100-80GB", n, 12 * n, 170 * n) for n in (1, 2, 4, 8)},
+    **{f"a3-highgpu-{n}g": ("H100", n, 26 * n, 234 * n) for n in (1, 2, 4, 8)},
+    "a3-edgegpu-8g": ("H100", 8, 208, 1872),
+    "a3-megagpu-8g": ("H100-MEGA", 8, 208, 1872),
+    "a3-ultragpu-8g": ("H200", 8, 224, 2952),
+    "a4-highgpu-8g": ("B200", 8, 224, 3968),
+    "a4x-highgpu-4g": ("GB200", 4, 140, 884),
+    "a4x-maxgpu-4g-metal": ("GB300", 4, 144, 960),
 }
 # The GPUs that n1 takes: for each count, the most vCPUs that it may have.
 ATTACHABLE = {
@@ -56,11 +61,23 @@ def default_runtime(tpu: str) -> str:
     return runtimes.get(_parts(tpu)[0], "tpu-vm-base")
 
 
-def built_in(machine_type: str) -> dict[str, int]:
-    for pattern, (gpu, count) in _BUILT_IN.items():
-        if match := re.fullmatch(pattern, machine_type):
-            return {gpu: count or int(match["count"])}
-    return {}
+def built_in(machine_type: str) -> dict[str, float]:
+    """The GPUs that come with a known type, or with a variant of one. Some have only a share of a GPU."""
+    standard = re.sub(r"^g2-custom-(\d+)-.*", r"g2-standard-\1", machine_type)
+    found = _BUILT_IN.get(standard) or _BUILT_IN.get(re.sub(r"(?<=\dg)-.*", "", standard))
+    return {found[0]: found[1]} if found else {}
+
+
+def assumed_gpus(machine_type: str) -> dict[str, int]:
+    """The least that an unknown type has, going by its name."""
+    if not re.match(r"(?!g1-)[ag]\d|.*gpu-", machine_type):
+        return {}
+    count = re.search(r"-([1-9]\d{0,2})g\b", machine_type)
+    return {UNKNOWN_GPU: int(count[1]) if count else 1}
+
+
+def quota_metric(gpu: str) -> str:
+    return f"NVIDIA_{gpu.replace('RTXPRO', 'RTX-PRO-').replace('-', '_')}_GPUS"
 
 
 def family(machine_type: str) -> str:
@@ -84,13 +101,15 @@ def key_of(machine_type: str, accelerators: dict[str, int] | dict[str, float]) -
 
 
 def combined(catalog: Catalog) -> Catalog:
-    machines = [*(whole for bare in catalog.types.values() for whole in _equipped(bare, catalog)), *_tpus(catalog)]
+    unpriced = {name: MachineType(name, {}, cpus, memory, {}) for name, (*_, cpus, memory) in _BUILT_IN.items()}
+    types = unpriced | catalog.types
+    machines = [*(whole for bare in types.values() for whole in _equipped(bare, catalog)), *_tpus(catalog)]
     return Catalog({key_of(machine.name, machine.accelerators): machine for machine in machines}, catalog.is_full)
 
 
 def _equipped(machine: MachineType, catalog: Catalog) -> Iterator[MachineType]:
-    def adding(gpu: str, count: int) -> MachineType:
-        card = catalog.accelerators.get(f"{gpu}:{count}")
+    def adding(gpu: str, count: float) -> MachineType:
+        card = catalog.accelerators.get(f"{gpu}:{count:g}")
         if not card and (single := catalog.accelerators.get(f"{gpu}:1")):
             card = _scaled(single, count)
         prices, spot = (
@@ -104,6 +123,8 @@ def _equipped(machine: MachineType, catalog: Catalog) -> Iterator[MachineType]:
 
     if gpus := built_in(machine.name):
         yield adding(*next(iter(gpus.items())))
+        return
+    if assumed_gpus(machine.name):  # its row leaves out the price of its GPUs, so it counts as unlisted
         return
     yield machine
     for gpu, limits in ATTACHABLE.items() if family(machine.name) == "n1" else ():

@@ -128,7 +128,7 @@ class Preflight:
             shape = machine.shape
             if machine.power == "running" and not (shapes.is_tpu(shape) or "reservation" in shape.attributes):
                 for gpu, count in shape.accelerators.items():
-                    metric = f"NVIDIA_{gpu.replace('-', '_')}_GPUS"
+                    metric = hardware.quota_metric(gpu)
                     # Spot machines draw on the ordinary quota until a project has been given one for them.
                     is_apart = shape.attributes.get("use_spot") and limits.get(f"PREEMPTIBLE_{metric}")
                     needs.update({f"PREEMPTIBLE_{metric}" if is_apart else metric: count, _ALL_GPUS: count})

@@ -1,5 +1,6 @@
 """A machine's fields, its price, and what changing each does."""
 
+import math
 import re
 from typing import Any
 
@@ -7,7 +8,7 @@ from muster.schemas.spec import ClusterSpec, Resources
 from muster.stacks.cloud import HOURS_A_MONTH, Effect, Shape, differences
 from muster.stacks.gcp import hardware
 from muster.stacks.offers import Offer
-from muster.stacks.priced import DEFAULT_DISK_GB, wants_ml_image
+from muster.stacks.priced import DEFAULT_DISK_GB, keeps_plain_image, wants_ml_image
 from muster.stacks.resources import OWN_ROLE
 
 GPU_IMAGE, PLAIN_IMAGE = "default (Deep Learning)", "default (Ubuntu)"
@@ -30,12 +31,13 @@ def is_deep_learning(shape: Shape) -> bool:
 
 
 def architecture(instance_type: str) -> str:
-    return "arm64" if re.match(r"(t2a|[cn]4a|a4x)-", instance_type) else "x86_64"
+    return "arm64" if re.match(r"(t2a|[cn]4a|a[4-9]x)-", instance_type) else "x86_64"
 
 
 def make_shape(offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
     kept, name = current.attributes if current else {}, offer.machine.name
-    accelerators = hardware.built_in(name) or {gpu: round(n) for gpu, n in offer.machine.accelerators.items()}
+    counts = offer.machine.accelerators or hardware.built_in(name) or hardware.assumed_gpus(name)
+    accelerators = {gpu: math.ceil(count) for gpu, count in counts.items()}
     tpu = hardware.tpu_of(accelerators)
     # An account changes only with a stop, and a TPU's never. So a TPU has one from the start, and none is taken away.
     needs_own = spec.own_buckets or tpu or kept.get("service_account") == OWN_ROLE
@@ -55,7 +57,9 @@ def make_shape(offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shap
         default = kept["runtime_version"] if is_same else hardware.default_runtime(tpu)
         attributes["runtime_version"] = wanted.runtime_version or default
     else:
-        default = GPU_IMAGE if accelerators or wants_ml_image(wanted, current, GPU_IMAGE) else PLAIN_IMAGE
+        is_kept = not hardware.attached_type(name, accelerators) and keeps_plain_image(current, name, PLAIN_IMAGE)
+        needs_driver = accelerators and not is_kept
+        default = GPU_IMAGE if needs_driver or wants_ml_image(wanted, current, GPU_IMAGE) else PLAIN_IMAGE
         attributes |= {
             "image": wanted.images.get(offer.region) or wanted.images.get("*") or default,
             "disk_size": wanted.disk_size or kept.get("disk_size", DEFAULT_DISK_GB),
@@ -94,4 +98,7 @@ def effects(before: Shape, after: Shape) -> dict[str, Effect]:
             return "restart" if can_change else "replace"
         return "restart" if name in ("service_account", "scopes") else "replace"
 
-    return {name: effect(name) for name in differences(before, after)}
+    changed = differences(before, after)
+    if before.instance_type == after.instance_type and hardware.assumed_gpus(after.instance_type):
+        changed = [name for name in changed if name != "accelerators"]  # they come with the type: only now known
+    return {name: effect(name) for name in changed}
