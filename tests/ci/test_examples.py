@@ -31,6 +31,7 @@ def actionlint(lab, workflows):
     for name, text in workflows.items():
         lab.write(f".github/workflows/{name}", text.replace("OWNER/muster@COMMIT", "./"))
     command = [CI_TOOLS / "bin/actionlint", f"-shellcheck={SHELLCHECK}", "-pyflakes="]
+    command += ["-ignore", 'unexpected key "queue" for "concurrency"']  # which GitHub has, and actionlint lacks yet
     done = subprocess.run(command, cwd=lab.project, capture_output=True, text=True)
     assert bool(done.returncode) == bool(done.stdout), done.stderr
     return done.stdout
@@ -42,6 +43,12 @@ def test_the_workflows_pass_actionlint(lab):
     assert 'input "path" is not defined' in actionlint(
         lab, {"a.yml": workflows["muster.yml"].replace("paths:", "path:")}
     )
+
+
+def test_a_merge_waits_for_earlier_applies_and_cancels_none():
+    (file,) = (file for file in WORKFLOWS if file.name == "muster.yml")
+    concurrency = yaml.safe_load(file.read_text())["jobs"]["apply"]["concurrency"]
+    assert (concurrency["queue"], concurrency["cancel-in-progress"]) == ("max", False)
 
 
 def test_the_actions_own_steps_pass_actionlint(lab):

@@ -50,6 +50,7 @@ jobs:
     concurrency:
       group: muster-apply
       cancel-in-progress: false
+      queue: max # or a third quick merge cancels the second's apply
     steps:
       - uses: actions/checkout@v6
         with:
