@@ -1,17 +1,23 @@
 """S3: whether a bucket is made or adopted, what nodes may do with it, uploads, and deletion."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from muster.schemas.diagnostics import Diagnostic, failure
+from botocore.exceptions import ClientError
+
+from muster.schemas.diagnostics import failure, warning
+from muster.schemas.spec import BucketMount
+from muster.stacks import bucket_access
 from muster.stacks.aws.errors import DENIED, classify
 from muster.stacks.aws.names import LINEAGE_TAG
-from muster.stacks.aws.session import Session, if_allowed, ignoring
+from muster.stacks.aws.session import Session, code_of, ignoring
 from muster.stacks.backend import Blueprint
+from muster.stacks.bucket_access import Warn
 
 ABSENT = "absent"
+_PROFILE_KEY = "resources.instance_profile"
 
 
 def pin(bucket: str) -> str:
@@ -19,18 +25,81 @@ def pin(bucket: str) -> str:
     return f"bucket/{bucket}"
 
 
-def bucket_pins(session: Session, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> dict[str, str]:
+def bucket_pins(session: Session, blueprint: Blueprint, warn: Warn) -> dict[str, str]:
+    """Raises if the nodes could not use a bucket."""
+    bucket_access.check_other_clouds(blueprint.bucket_mounts, warn)
     found = {}
     for name in blueprint.buckets:
-        with if_allowed(f"the bucket {name}", warn):
-            region = ABSENT
-            with ignoring("404", "NoSuchBucket"):
-                region = session.s3.head_bucket(Bucket=name).get("BucketRegion", session.region)
-            if region == ABSENT and name not in blueprint.managed_buckets:
-                fix = f"Check its name, or write {{name: {name}}} to make it."
-                raise failure("No such bucket", f"s3://{name} does not exist.", fix)
+        mounts = [mount for mount in blueprint.bucket_mounts if (mount.store, mount.name) == ("s3", name)]
+        region, may_list = _locate(session, name)
+        if region == ABSENT and name not in blueprint.managed_buckets:
+            fix = f"Check its name, or write {{name: {name}}} to make it."
+            raise failure("No such bucket", f"s3://{name} does not exist.", fix)
+        if region != ABSENT and not _is_in_account(session, name, may_list=may_list):
+            for mount in mounts:
+                _check_other_accounts(session, blueprint, mount, warn, may_list=may_list)
+        if region:
             found[pin(name)] = region
     return found
+
+
+def _locate(session: Session, name: str) -> tuple[str | None, bool]:
+    """Returns the bucket's region or ABSENT, and whether the caller may list it. A denial tells the region too."""
+    try:
+        return session.s3.head_bucket(Bucket=name).get("BucketRegion", session.region), True
+    except ClientError as problem:
+        if code_of(problem) in ("404", "NoSuchBucket"):
+            return ABSENT, False
+        if code_of(problem) not in DENIED:
+            raise
+        return problem.response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region"), False
+
+
+def _is_in_account(session: Session, name: str, *, may_list: bool) -> bool:
+    """Whether the bucket is known to be this account's, so that the nodes' role is all that it takes."""
+    with ignoring(*DENIED):
+        if may_list:
+            session.s3.head_bucket(Bucket=name, ExpectedBucketOwner=session.account)
+            return True
+        return any(bucket["Name"] == name for bucket in session.s3.list_buckets(Prefix=name)["Buckets"])
+    return False
+
+
+def _check_other_accounts(
+    session: Session, blueprint: Blueprint, mount: BucketMount, warn: Warn, *, may_list: bool
+) -> None:
+    """Checks a bucket of another account. One that admits the caller, and not everyone, was shared on purpose."""
+    makes_role = any(resource.type == "role" for resource in blueprint.resources)
+    if bucket_access.is_public(mount, None if session.partition == "aws" else session.s3.meta.endpoint_url):
+        if mount.managed:
+            raise bucket_access.name_is_taken(mount, _PROFILE_KEY)
+        if makes_role:
+            bucket_access.check_public_source(mount, warn)
+    elif may_list or _may_read_prefix(session, mount):
+        if makes_role:
+            detail = f"{bucket_access.url_of(mount)} must admit the nodes' role, and not only you."
+            warn(warning("Bucket in another account", detail, f"Have it admit the account, or set {_PROFILE_KEY}."))
+    elif pin(mount.name) in blueprint.cluster.site.pins:  # a colleague's apply has checked it
+        warn(bucket_access.not_checked(mount))
+    elif mount.managed:
+        raise bucket_access.name_is_taken(mount, _PROFILE_KEY)
+    elif makes_role:
+        raise bucket_access.unreadable(mount, _PROFILE_KEY)
+    else:  # the spec's instance profile may have rights that the caller lacks
+        warn(bucket_access.not_checked(mount))
+
+
+def _may_read_prefix(session: Session, mount: BucketMount) -> bool:
+    """A bucket's policy may admit the caller to one folder, or to one object."""
+    if not mount.prefix:
+        return False
+    with ignoring(*DENIED):
+        session.s3.list_objects_v2(Bucket=mount.name, Prefix=f"{mount.prefix}/", Delimiter="/", MaxKeys=1)
+        return True
+    with ignoring("404", *DENIED):
+        session.s3.head_object(Bucket=mount.name, Key=mount.prefix)
+        return True
+    return False
 
 
 def exists(session: Session, name: str) -> bool | None:

@@ -1,17 +1,21 @@
 """Cloud Storage: whether a bucket is made or adopted, whether nodes can be let in, uploads, and deletion."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 
-from muster.schemas.diagnostics import Diagnostic, failure, warning
+from muster.schemas.diagnostics import failure
+from muster.schemas.spec import BucketMount
+from muster.stacks import bucket_access
 from muster.stacks.backend import Blueprint
+from muster.stacks.bucket_access import Warn
 from muster.stacks.gcp.names import LINEAGE_LABEL
 from muster.stacks.gcp.session import Session, ignoring, retrying
 
 ABSENT, GRANTABLE, CLOSED = "absent", "grantable", "closed"
-_TO_GRANT = "storage.buckets.setIamPolicy"
+_TO_GRANT, _TO_LIST, _TO_WRITE = "storage.buckets.setIamPolicy", "storage.objects.list", "storage.objects.create"
+_ACCOUNT_KEY = "resources.service_account"
 
 
 def pin(bucket: str) -> str:
@@ -19,29 +23,60 @@ def pin(bucket: str) -> str:
     return f"bucket/{bucket}"
 
 
-def may_grant(session: Session, name: str) -> bool | None:
-    """None if there is no such bucket. Anyone may ask this, of any bucket."""
+def held_permissions(session: Session, name: str) -> set[str] | None:
+    """The caller's, of those that matter here. None if there is no such bucket. Anyone may ask this, of any bucket."""
     with ignoring(404):
-        held = session.call("GET", "storage", f"b/{name}/iam/testPermissions", permissions=_TO_GRANT)
-        return bool(held.get("permissions"))
+        asked = [_TO_GRANT, _TO_LIST, _TO_WRITE]
+        held = session.call("GET", "storage", f"b/{name}/iam/testPermissions", permissions=asked)
+        return set(held.get("permissions", ()))
     return None
 
 
-def bucket_pins(session: Session, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> dict[str, str]:
+def may_grant(session: Session, name: str) -> bool | None:
+    """None if there is no such bucket."""
+    held = held_permissions(session, name)
+    return None if held is None else _TO_GRANT in held
+
+
+def bucket_pins(session: Session, blueprint: Blueprint, warn: Warn) -> dict[str, str]:
+    """Raises if the nodes could not use a bucket."""
+    bucket_access.check_other_clouds(blueprint.bucket_mounts, warn)
     found = {}
     for name in blueprint.buckets:
-        allowed = may_grant(session, name)
-        # A grant that a colleague's apply made must not be withdrawn because this caller could not have made it.
-        was_granted = blueprint.cluster.site.pins.get(pin(name)) in (ABSENT, GRANTABLE)
-        verdict = ABSENT if allowed is None else GRANTABLE if allowed or was_granted else CLOSED
-        if verdict == ABSENT and name not in blueprint.managed_buckets:
-            fix = f"Check its name, or write {{name: {name}}} to make it."
-            raise failure("No such bucket", f"gs://{name} does not exist.", fix)
-        if verdict == CLOSED and any(resource.type == "role" for resource in blueprint.resources):
-            detail = f"You lack {_TO_GRANT} on gs://{name}, so nodes can read it only if it is public."
-            warn(warning("Cannot grant access", detail, "Otherwise, set resources.service_account to one that can."))
-        found[pin(name)] = verdict
+        held, earlier = held_permissions(session, name), blueprint.cluster.site.pins.get(pin(name))
+        if held is None:
+            if name not in blueprint.managed_buckets:
+                fix = f"Check its name, or write {{name: {name}}} to make it."
+                raise failure("No such bucket", f"gs://{name} does not exist.", fix)
+            found[pin(name)] = ABSENT
+        elif _TO_GRANT in held or earlier in (ABSENT, GRANTABLE):
+            # A grant that a colleague's apply made must not be withdrawn because this caller could not have made it.
+            found[pin(name)] = GRANTABLE
+        else:
+            found[pin(name)] = CLOSED
+            for mount in blueprint.bucket_mounts:
+                if (mount.store, mount.name) == ("gs", name):
+                    _check_closed(blueprint, mount, held, warn)
     return found
+
+
+def _check_closed(blueprint: Blueprint, mount: BucketMount, held: set[str], warn: Warn) -> None:
+    """Checks a bucket to which muster cannot give the nodes access."""
+    makes_account = any(resource.type == "role" for resource in blueprint.resources)
+    is_public = bucket_access.is_public(mount)
+    if is_public and not mount.managed:
+        if makes_account or _TO_WRITE not in held:
+            bucket_access.check_public_source(mount, warn)
+    elif pin(mount.name) in blueprint.cluster.site.pins:  # its owner may have let this cluster's account in by hand
+        if makes_account:
+            warn(bucket_access.not_checked(mount))
+    elif mount.managed:
+        if makes_account or is_public or _TO_WRITE not in held:
+            raise bucket_access.name_is_taken(mount, _ACCOUNT_KEY)
+    elif makes_account and is_public is False:
+        raise bucket_access.unreadable(mount, _ACCOUNT_KEY)
+    elif makes_account or _TO_LIST not in held:  # the spec's service account may have rights that the caller lacks
+        warn(bucket_access.not_checked(mount))
 
 
 def to_make(session: Session, blueprint: Blueprint) -> set[str]:

@@ -83,7 +83,7 @@ def test_a_public_bucket_of_the_other_cloud_is_copied_without_a_role(lab, aws):
     with contextlib.closing(Emulator(lab.root)) as google:
         google.add_bucket("open_data", {"set/a.txt": "for everyone"})
         google.policies["open_data"]["bindings"].append({"role": "roles/storage.objectViewer", "members": ["allUsers"]})
-        aws.machines.storage_endpoint = f"{google.url}/storage/v1/"
+        aws.machines.storage_endpoint = lab.env["GOOGLE_STORAGE_CUSTOM_ENDPOINT"] = f"{google.url}/storage/v1/"
         aws.spec(file_mounts={"/data": "gs://open_data/set"}, run="cat /data/a.txt")
         applied = lab.apply()
         assert applied.by_rank() == {0: ["for everyone"]} and "only if it is public" in applied.err

@@ -1,0 +1,86 @@
+"""What the preflights of all clouds share about buckets: which are public, and the words for one that will not do."""
+
+import os
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterable
+from http.client import HTTPException
+from urllib.parse import quote
+
+from muster.schemas.diagnostics import Diagnostic, MusterError, failure, warning
+from muster.schemas.spec import BucketMount
+
+Warn = Callable[[Diagnostic], None]
+_DENIALS = (401, 403, 404)
+
+
+def is_public(mount: BucketMount, s3_endpoint: str | None = None) -> bool | None:
+    """Whether its prefix can be listed, or its one object read, with no credentials. None if there was no answer."""
+    prefix = quote(mount.prefix, safe="")
+    if mount.store == "gs":
+        endpoint = os.environ.get("GOOGLE_STORAGE_CUSTOM_ENDPOINT") or "https://storage.googleapis.com/storage/v1"
+        objects = f"{endpoint.rstrip('/')}/b/{mount.name}/o"
+        listing, single = f"{objects}?maxResults=1&prefix={prefix}", f"{objects}/{prefix}"
+    else:
+        endpoint = s3_endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
+        bucket = f"{(endpoint or 'https://s3.amazonaws.com').rstrip('/')}/{mount.name}"
+        listing, single = f"{bucket}?list-type=2&max-keys=1&prefix={prefix}", f"{bucket}/{quote(mount.prefix)}"
+    if not mount.prefix:
+        return _admits_anyone(listing)
+    return _admits_anyone(f"{listing}%2F") or _admits_anyone(single)
+
+
+def check_other_clouds(mounts: Iterable[BucketMount], warn: Warn) -> None:
+    """Nodes have no credentials for another cloud, so what they copy from one must be public."""
+    for mount in (mount for mount in mounts if mount.is_public):
+        found = is_public(mount)
+        if found is None:
+            warn(not_checked(mount))
+        elif not found:
+            detail = f"{url_of(mount)} is in another cloud, and is not public or does not exist."
+            raise failure("Cannot read the bucket", detail, "Check its name, or run in the bucket's own cloud.")
+
+
+def check_public_source(mount: BucketMount, warn: Warn) -> None:
+    """For a bucket that nodes can read only because everyone can. Datasets are often mounted so."""
+    if not mount.is_writable:
+        return
+    detail = f"{url_of(mount)} is someone else's public bucket, so nothing written to {mount.target} would be yours."
+    fix = "Add `config: {mount: {read_only: true}}` to it, and keep checkpoints in a bucket of your own."
+    if mount.mode == "MOUNT_CACHED":  # which accepts every write, and fails to upload it later
+        raise failure("Cannot write to the bucket", detail, fix)
+    warn(warning("The bucket is for reading only", detail, fix))
+
+
+def name_is_taken(mount: BucketMount, own_identity_key: str) -> MusterError:
+    detail = f"{mount.store}://{mount.name} exists, and is not yours to use. All users of a cloud share bucket names."
+    fix = f"Choose another name. If you know the bucket, give it as a `source`, with {own_identity_key} if needed."
+    return failure("The bucket name is taken", detail, fix)
+
+
+def unreadable(mount: BucketMount, own_identity_key: str) -> MusterError:
+    detail = f"{url_of(mount)} is not public, and you may not give the nodes access to it."
+    fix = f"Check its name, or set {own_identity_key} to one that has access."
+    return failure("Cannot read the bucket", detail, fix)
+
+
+def not_checked(mount: BucketMount) -> Diagnostic:
+    return warning("Not checked", f"muster could not check that the nodes can use {url_of(mount)}.")
+
+
+def url_of(mount: BucketMount) -> str:
+    return f"{mount.store}://{mount.path}"
+
+
+def _admits_anyone(url: str, *, follows: bool = True) -> bool | None:
+    try:
+        with urllib.request.build_opener().open(url, timeout=10):
+            return True
+    except urllib.error.HTTPError as refusal:
+        refusal.close()
+        region = refusal.headers.get("x-amz-bucket-region")
+        if follows and region and refusal.code in (301, 400):  # S3 names the right region, and no address
+            return _admits_anyone(url.replace("//s3.amazonaws.com/", f"//s3.{region}.amazonaws.com/"), follows=False)
+        return False if refusal.code in _DENIALS else None
+    except (OSError, HTTPException):
+        return None
