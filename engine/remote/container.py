@@ -5,7 +5,9 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from muster.engine.events import Report
 from muster.engine.remote.node import Node
+from muster.schemas.diagnostics import warning
 from muster.schemas.placeholders import with_values
 from muster.schemas.spec import ClusterSpec
 
@@ -52,6 +54,16 @@ def set_container(node: Node, spec: ClusterSpec, targets: Sequence[str], secrets
     settings += [f"{name}={'1' * flag}" for name, flag in flags.items()]
     settings += [f"{name}=({shlex.join(items)})" for name, items in lists.items()]
     node.call("set_container", "\n".join(settings), server.partition("/")[0] or _DOCKER_HUB[0], username, password)
+
+
+def report_kept_edits(node: Node, report: Report) -> None:
+    """Says which single files had been edited inside the container, and were replaced by a sync or a bucket's copy."""
+    if not node.member.host.container:
+        return
+    words = node.call("take_kept_edits").decode(errors="replace").split("\0")
+    for place, copy in zip(words[::2], words[1::2], strict=False):
+        detail = f"{place} had been changed inside the container of rank {node.rank}. A copy is on its host, at {copy}."
+        report(warning("An edited file was replaced", detail, "Fetch it with `muster cp`."))
 
 
 def peer_key_options(node: Node, spec: ClusterSpec) -> str:

@@ -3,6 +3,9 @@
 #   facts   the container's id, its home and its mounts, stored once it is whole
 #   logs    hard links to steps' logs. It is bound inside, so that a daemon can write on after its step has ended
 #   copied  as old as the last copy of the single files
+#   sums    the digest of each single file, as it was last copied in
+#   kept    lists the copies of edited single files that the user has not been told of
+#   user    the id that the container's user has on the host
 
 # Sets $engine_command, $container, $container_home, $bound and $copied, which the caller keeps local.
 load_container() {
@@ -151,7 +154,7 @@ remove_container() {
     kill_inside "$node/container"
     load_container
     discard_containers
-    rm -rf "$node/container/"{facts,engine,logs}
+    rm -rf "$node/container/"{facts,engine,logs,sums,user}
 }
 
 # set_container SETTINGS SERVER USERNAME PASSWORD: the old one goes only once the new image is here.
@@ -211,6 +214,7 @@ make_container() {
         run_container "${volumes[@]}" --entrypoint bash -- "$image"
     fi
     as_root=1 inside furnish_container "$owner" "${survey[@]:3}" || exit 1
+    publish "$node/container/user" "$(stat -c %u "$node/container/logs/.user")" || exit 1
     rm -f "$node/container/copied"
     copy_single_files
     publish "$node/container/facts" "$(
@@ -231,6 +235,7 @@ survey_container() {
 # Inside, as root. furnish_container OWNER FOLDER...
 furnish_container() {
     mkdir -p "$node" /etc/ssh/ssh_config.d "${@:2}" && chmod 700 "$node" && chown "$1" "$node" "${@:2}" || exit 1
+    : >/.muster-logs/.user && chown "$1" /.muster-logs/.user || exit 1
     echo "Include $node/ssh_config" >/etc/ssh/ssh_config.d/muster.conf
     # git would refuse a synced repository, whose owner is the node's user.
     printf '[safe]\n\tdirectory = *\n' >>/etc/gitconfig
@@ -244,9 +249,49 @@ copy_single_files() {
         path=${target/#\~/"$HOME"}
         # By its change time, since a copy from a bucket keeps the object's own.
         [[ -f $path && ! $(find -H "$node/container/copied" -newermc "$path" 2>/dev/null) ]] || continue
-        copy_inside "$path" "${target/#\~/"$container_home"}"
+        replace_single_file "$path" "${target/#\~/"$container_home"}"
     done
     mv -f "$node/container/copying" "$node/container/copied"
+}
+
+# replace_single_file FILE PLACE: first keeps a copy on the host of what was edited inside.
+replace_single_file() {
+    local new old='' copy record=$node/container/sums$2
+    new=$(digest_of "$1") || exit 1
+    [[ ! -f $node/container/copied ]] || old=$(as_root=1 inside digest_of "$2") || fail "Cannot read $2 in the container."
+    if [[ $old && $old != "$new" && $old != "$(cat "$record" 2>/dev/null)" ]]; then
+        copy=$node/overwritten/$(date +%Y%m%dT%H%M%S)-container-${old:0:8}$2
+        (umask 077 && mkdir -p "${copy%/*}" && as_root=1 inside cat "$2" >"$copy") || fail "Cannot keep a copy of $2."
+        printf '%s\0' "$2" "$copy" >>"$node/container/kept"
+    fi
+    copy_inside "$1" "$2"
+    mkdir -p "${record%/*}" && publish "$record" "$new" || exit 1
+}
+
+# Prints nothing for a file that is not there.
+digest_of() {
+    [[ ! -f $1 ]] || sha256sum <"$1"
+}
+
+# Prints, once, each edited single file and where its copy is.
+take_kept_edits() {
+    [[ ! -f $node/container/kept ]] || { cat "$node/container/kept" && rm "$node/container/kept"; }
+}
+
+# Prints rclone's options for a mount that the container must see. The kernel then keeps the host's other users out.
+shared_mount_options() {
+    local user=$UID
+    echo --allow-other
+    if [[ -f $node/container/user ]]; then
+        user=$(<"$node/container/user")
+    elif [[ -f $node/container/facts ]]; then
+        return 0 # a container from before its user was recorded could be shut out too
+    fi
+    if ((user == UID || user == 0)); then
+        echo --default-permissions --umask 077
+    else
+        echo --default-permissions --umask 007 --uid "$user" # this user comes in by its group
+    fi
 }
 
 # For whoever has just written to the mounts.
