@@ -32,7 +32,7 @@ def checkout_of(root: Path) -> tuple[str, str | None]:
             with_remote = repository.get_config()
             if with_remote.has_section((b"remote", b"origin")):
                 url = with_remote.get((b"remote", b"origin"), b"url").decode(errors="replace")
-                path = re.sub(r"^[\w+]+://[^/]*|^[^/]*:", "", url)  # the host goes, and any token with it
+                path = re.sub(r"^[\w+]+://([^/:]*:[^@]*@)?[^/]*|^[^/]*:|\?.*", "", url)  # a token may be in either end
                 project = path.strip("/").removesuffix(".git").lower()
             commit = repository.head().decode()
     except (KeyError, ValueError, NotGitRepository):  # such as one with no commit yet

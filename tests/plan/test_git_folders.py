@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from muster.engine.plan.origins import checkout_of
 from muster.engine.remote.archive import Archive
 from tests.plan.test_files import lay_out, tree
 
@@ -73,6 +74,13 @@ def test_git_arrives_with_no_credentials(here):
         assert git(node, "config", "--local", key) == settings[key] + "\n"
     assert (node / ".git/COMMIT_EDITMSG").read_text() == "[fix] a typo\n"
     assert MARKER in (here / "gone/main/.git/config").read_text()
+
+
+@pytest.mark.parametrize("url", [f"example.invalid/a/b.git?token={MARKER}", f"me:x/{MARKER}@example.invalid/a/b"])
+def test_the_projects_name_in_state_holds_no_credential(here, url):
+    repository("p")
+    git("p", "remote", "add", "origin", f"https://{url}")
+    assert checkout_of(here / "p")[0] == "a/b"
 
 
 LAYOUTS = {
