@@ -72,9 +72,9 @@ def plan(
     made = gather.plan_specs(specs, address, list(replace), list(rerun), look, whole)
     clusters = (msgspec.structs.replace(cluster, repairs=repair) for cluster in made.clusters)
     caps = (each.max_hourly_cost for each in settings if each.max_hourly_cost is not None)
-    raise_errors(guards.cost_problems(made, min(caps, default=None) if max_hourly_cost is None else max_hourly_cost))
     given = {file.spec.name: file.given_secrets for file in specs}
-    return msgspec.structs.replace(made, clusters=tuple(clusters), given_secrets=given)
+    made = msgspec.structs.replace(made, clusters=tuple(clusters), given_secrets=given)
+    return guards.with_cap(made, min(caps, default=None) if max_hourly_cost is None else max_hourly_cost)
 
 
 def plan_stored(names: Sequence[str], mode: Mode, address: str | None, *, refresh: bool) -> Plan:
@@ -90,16 +90,22 @@ def apply(
     detach: bool = False,
     retry_until_up: bool = False,
     abandon_uploads: bool = False,
+    keep_unreachable: bool = False,
     lock_timeout: float = 0.0,
     on_event: "Report | None" = None,
 ) -> list["Outcome"]:
-    """Does what the plan shows, or raises MusterError. `on_event` is called from several threads."""
-    raise_errors(missing_consent(plan, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt))
+    """Does what the plan shows, or raises MusterError, which ends with what still bills.
+
+    `on_event` is called from several threads.
+    """
+    from muster.engine.apply import bills
     from muster.engine.apply.options import Options
     from muster.engine.apply.runner import apply_plan
 
-    options = Options(detach, retry_until_up, abandon_uploads, lock_timeout, allow_overwrite)
-    return apply_plan(plan, on_event or (lambda event: None), options)
+    options = Options(detach, retry_until_up, abandon_uploads, lock_timeout, allow_overwrite, keep_unreachable)
+    with bills.reported_on_failure(Store(plan.state), plan.names):
+        raise_errors(missing_consent(plan, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt))
+        return apply_plan(plan, on_event or (lambda event: None), options)
 
 
 def missing_consent(plan: Plan, *, allow_destroy: bool, allow_interrupt: bool) -> Iterable[Diagnostic]:

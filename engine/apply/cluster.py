@@ -11,6 +11,7 @@ from muster.engine.apply import kept_files, purge, serving, uploads
 from muster.engine.apply.borrowing import Borrowing
 from muster.engine.apply.hosts import HostPhase
 from muster.engine.apply.jobs import Jobs
+from muster.engine.apply.new_machines import NewMachines
 from muster.engine.apply.options import Options
 from muster.engine.apply.secrets import secret_values
 from muster.engine.drift import observe, recording
@@ -29,6 +30,7 @@ from muster.engine.state.lock import now, who
 from muster.engine.state.model import Applied, ClusterState, Job
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
+from muster.engine.state.unreached import UnreachedMarks
 from muster.schemas.diagnostics import error, failure, listed, note, raise_errors
 from muster.stacks import registry
 from muster.stacks.backend import LendsMachines, NoAccess
@@ -93,13 +95,20 @@ class ClusterApply:
     def converge(self, options: Options) -> None:
         """Makes every change, starts the run and frees the lock."""
         plan, transaction = self.plan, self._transaction
-        with contextlib.closing(transaction), autostop.holding(self._hold_autostop):
+        new_machines = NewMachines(plan, transaction, self._backend, self._new_fleet)
+        self._cleanup.callback(new_machines.close)
+        with (
+            contextlib.closing(transaction),
+            autostop.holding(self._hold_autostop),
+            new_machines.removed_on_failure(keep=options.keep_unreachable),
+        ):
             drops_mounts = transaction.current and plan.spec.drops_mounts_of(transaction.state.spec)
             if drops_mounts and not options.abandon_uploads:
                 with self._impatient_fleet() as fleet:
                     self._jobs(fleet).await_uploads()  # while the role still allows them
             if any(change.is_infrastructure for change in plan.changes):
-                self._change_machines(options)
+                with new_machines.marking():
+                    self._change_machines(options)
             if plan.mode == "destroy":
                 purge.forget_cluster(transaction)
                 return
@@ -172,7 +181,9 @@ class ClusterApply:
         return Jobs(self.plan, self._transaction, fleet, self._report)
 
     def _new_fleet(self, patience: float | None = None) -> Fleet:
-        return Fleet(self._transaction.state, read_keys(self._store, self.plan.name), self._backend, patience)
+        state = self._transaction.state
+        marks = UnreachedMarks(self._store, state.name, state.lineage)
+        return Fleet(state, read_keys(self._store, state.name), self._backend, patience, on_login=marks.on_login)
 
     def _impatient_fleet(self) -> contextlib.closing[Fleet]:
         """For work that goes on without a node that does not answer."""

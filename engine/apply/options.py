@@ -10,3 +10,4 @@ class Options:
     abandon_uploads: bool = False
     lock_timeout: float = 0.0
     allow_overwrite: bool = False
+    keep_unreachable: bool = False

@@ -10,6 +10,7 @@ from muster.engine.remote.node import Node
 from muster.engine.state.keys import read_keys
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
+from muster.engine.state.unreached import UnreachedMarks
 from muster.schemas.diagnostics import failure
 from muster.stacks import registry
 
@@ -19,8 +20,16 @@ def connected(store: Store, state: ClusterState) -> Iterator[Fleet]:
     """A fleet at the machines' addresses of today."""
     backend = registry.open_backend(state.cloud)
     state = observe.with_live_machines(state, backend.observe(state.identity))
-    with contextlib.closing(Fleet(state, read_keys(store, state.name), backend)) as fleet:
+    marks = UnreachedMarks(store, state.name, state.lineage)
+    with contextlib.closing(Fleet(state, read_keys(store, state.name), backend, on_login=marks.on_login)) as fleet:
         yield fleet
+
+
+def allow_own_logins(store: Store, state: ClusterState) -> None:
+    """Keeps these machines from being removed as empty, since a person may now log in without muster."""
+    marks = UnreachedMarks(store, state.name, state.lineage)
+    for machine in state.machines:
+        marks.clear(machine)
 
 
 def running_nodes(fleet: Fleet, ranks: Sequence[int] | None) -> list[Node]:

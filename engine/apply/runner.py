@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
+from muster.engine.apply import bills, reservations
 from muster.engine.apply.cluster import ClusterApply
-from muster.engine.apply.interruption import Interrupted
 from muster.engine.apply.options import Options
 from muster.engine.events import Report
 from muster.engine.plan.model import ClusterPlan, Plan, WorldMoved
@@ -17,6 +17,7 @@ from muster.engine.state.model import JobStatus, members_of
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError, note
+from muster.stacks.backend import CloudError, NoAccess
 
 _SIDE_BY_SIDE = 8  # each has a Pulumi and a provider of its own, which take hundreds of MB
 _LOCKING_GRACE = 2
@@ -36,8 +37,9 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
             if not transaction.current:
                 transaction.clear_leftovers()
     works: dict[str, ClusterApply] = {}
+    begun: dict[str, ClusterApply] = {}
     locking: dict[str, Future[None]] = {cluster.name: Future() for cluster in plan.clusters}
-    with _telling_what_is_left(works), contextlib.ExitStack() as cleanup:
+    with _reporting_bills(store, begun), contextlib.ExitStack() as cleanup:
         # After an interrupt, a lock that is being taken just then is waited for, and freed with the others.
         cleanup.callback(wait, locking.values(), _LOCKING_GRACE)
 
@@ -65,6 +67,7 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
             if not (work := works.get(cluster.name)):
                 return Outcome(cluster.name, None)
             with gate:
+                begun[cluster.name] = work
                 work.converge(options)
             job = work.follow() if work.waits(options) else work.job
             return Outcome(cluster.name, job.status if job else None)
@@ -76,19 +79,32 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
             if all(isinstance(result, WorldMoved | None) for result in checked):
                 raise WorldMoved(*problem.diagnostics) from None
             raise
+        reservations.reserve(store, [work.plan for work in works.values()])
         results = in_parallel(plan.clusters, carry_out)
-    if len(results) > 1 and any(isinstance(result, MusterError) for result in results):
-        lines = map(_summary_line, plan.clusters, results)
-        results.append(MusterError(note("Summary", "\n".join(["Each cluster went on by itself.", *lines]))))
-    return succeeded(results)
+        if len(results) > 1 and any(isinstance(result, MusterError) for result in results):
+            lines = map(_summary_line, plan.clusters, results)
+            results.append(MusterError(note("Summary", "\n".join(["Each cluster went on by itself.", *lines]))))
+        return succeeded(results)
 
 
 @contextlib.contextmanager
-def _telling_what_is_left(works: dict[str, ClusterApply]) -> Iterator[None]:
+def _reporting_bills(store: Store, works: dict[str, ClusterApply]) -> Iterator[None]:
+    """Ends any error with what the clusters cost, once Pulumi is dead and the locks are free."""
+
+    def find(name: str, *, ask: bool) -> bills.Bill:
+        state = works[name].state
+        if ask and state:  # its job may have ended, or a machine gone, since the lock was freed
+            with contextlib.suppress(MusterError):
+                state = bills.as_the_cloud_has_it(store.read(name) or state)
+        return bills.bill_of(state) if state else bills.nothing_left(name)
+
     try:
         yield
-    except KeyboardInterrupt:
-        raise Interrupted([work.state for work in [*works.values()] if work.state]) from None
+    except BaseException as problem:
+        # An interrupt must end soon, and a cloud that has just refused is not asked again.
+        ask = isinstance(problem, Exception) and not isinstance(problem, CloudError | NoAccess)
+        bills.report(problem, sorted(works), lambda name: find(name, ask=ask))
+        raise
 
 
 def _summary_line(cluster: ClusterPlan, result: Outcome | MusterError) -> str:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import click
 from msgspec.structs import replace
 
 from muster.engine import api
+from muster.engine.apply import bills
 from muster.engine.cli import common
 from muster.engine.cli.planning import plan_paths, plan_targets, redo
 from muster.engine.cli.purging import destroy_or_purge
@@ -27,6 +29,9 @@ _abandon = click.option("--abandon-uploads", is_flag=True, help="Do not wait for
 _purge = click.option(
     "--purge", is_flag=True, help="Forget a cluster that cannot be reached, and list what may be left."
 )
+keep_unreachable = click.option(
+    "--keep-unreachable", is_flag=True, help="Keep a new machine that never accepts a login, for a look."
+)
 _retry = click.option("--retry-until-up", is_flag=True, help="Keep trying while there is no capacity or quota.")
 
 
@@ -38,7 +43,7 @@ _retry = click.option("--retry-until-up", is_flag=True, help="Keep trying while 
 @click.option("-d", "--detach", is_flag=True, help="Return once the run has started.")
 @click.option("--refresh", is_flag=True, help="First look for drift, and repair it.")
 @click.option("--reviewed", type=Path, metavar="PLANFILE", help="Go on only if the changes are those of this plan.")
-@common.options(_approval, _retry, _abandon, redo, common.cost_cap, common.lock_timeout)
+@common.options(_approval, _retry, keep_unreachable, _abandon, redo, common.cost_cap, common.lock_timeout)
 @common.options(common.overrides, common.where, common.formats)
 def apply(
     paths: tuple[str, ...],
@@ -52,16 +57,20 @@ def apply(
     **keys: Any,
 ) -> None:
     """Make clusters match their specs, or carry out a saved plan."""
-    manner = {name: keys.pop(name) for name in ("detach", "retry_until_up", "abandon_uploads", "allow_overwrite")}
+    flags = ("detach", "retry_until_up", "abandon_uploads", "allow_overwrite", "keep_unreachable")
+    manner = {name: keys.pop(name) for name in flags}
     if any(saved.is_saved_plan(Path(path)) for path in paths):
         if len(paths) > 1 or reviewed or any(keys.values()):
             raise failure("A saved plan is applied as it is", "It takes no other path or override.", "Plan again.")
         plan = saved.read_plan(Path(paths[0]))
         named = common.chosen.get("state") or os.environ.get("MUSTER_STATE")
         plan = replace(plan, state=named or plan.state or common.store_address())
-        raise_errors(guards.cost_problems(plan, common.cap_of(max_hourly_cost)))
-        _present(plan, lock_timeout)
-        _carry_out(plan, lock_timeout=lock_timeout, **manner)
+        if max_hourly_cost is None:
+            max_hourly_cost = guards.cap_of(plan.clusters, common.cap_of(None))
+        with _reporting_bills(plan):
+            plan = guards.with_cap(plan, max_hourly_cost)
+            _present(plan, lock_timeout)
+            _carry_out(plan, lock_timeout=lock_timeout, **manner)
         return
     approved = saved.read_plan(reviewed) if reviewed else None
     repair = refresh or bool(approved and any(cluster.repairs for cluster in approved.clusters))
@@ -70,15 +79,23 @@ def apply(
         plan = plan_paths(
             paths, refresh=True, repair=repair, max_hourly_cost=max_hourly_cost, lock_timeout=lock_timeout, **keys
         )
-        plan = _as_reviewed(plan, approved) if approved else plan
-        _present(plan)
-        if yes and not approved:
-            raise_errors(api.missing_consent(plan, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt))
-        elif not approved:
-            _ask(plan)
-        _carry_out(plan, lock_timeout=lock_timeout, **manner)
+        with _reporting_bills(plan):
+            if approved:
+                plan = _as_reviewed(plan, approved)
+            if approved and max_hourly_cost is None:
+                plan = guards.with_cap(plan, guards.cap_of((*plan.clusters, *approved.clusters)))
+            _present(plan)
+            if yes and not approved:
+                raise_errors(api.missing_consent(plan, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt))
+            elif not approved:
+                _ask(plan)
+            _carry_out(plan, lock_timeout=lock_timeout, **manner)
 
     _until_fresh(plan_and_apply)
+
+
+def _reporting_bills(plan: Plan) -> AbstractContextManager[None]:
+    return bills.reported_on_failure(Store(plan.state), plan.names)
 
 
 def _until_fresh(plan_and_apply: Callable[[], None]) -> None:
@@ -114,14 +131,15 @@ def _by_name(mode: Mode, summary: str, *extras: Any) -> click.Command:
 
         def plan_and_apply() -> None:
             plan = plan_targets(targets, name, mode, refresh=not purge, lock_timeout=manner["lock_timeout"])
-            raise_errors(guards.cost_problems(plan, cap))
-            _present(plan)
-            if not yes:
-                _ask(plan)
-            if purge:
-                destroy_or_purge(plan, manner)
-            else:
-                _carry_out(plan, detach=True, **manner)
+            with _reporting_bills(plan):
+                plan = guards.with_cap(plan, cap)
+                _present(plan)
+                if not yes:
+                    _ask(plan)
+                if purge:
+                    destroy_or_purge(plan, manner)
+                else:
+                    _carry_out(plan, detach=True, **manner)
 
         _until_fresh(plan_and_apply)
 
@@ -131,7 +149,11 @@ def _by_name(mode: Mode, summary: str, *extras: Any) -> click.Command:
 destroy = _by_name("destroy", "Delete clusters, with their disks.", _abandon, _purge)
 stop = _by_name("stop", "Power clusters off, and keep their disks.", _abandon)
 start = _by_name(
-    "start", "Power stopped clusters on. A job that the stop interrupted starts again.", _retry, common.cost_cap
+    "start",
+    "Power stopped clusters on. A job that the stop interrupted starts again.",
+    _retry,
+    keep_unreachable,
+    common.cost_cap,
 )
 
 

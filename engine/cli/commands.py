@@ -1,12 +1,16 @@
 """The commands, and the one place where errors become exit statuses."""
 
+import contextlib
 import importlib
 import io
 import os
 import sys
+from pathlib import Path
+from typing import TextIO
 
 import click
 
+from muster.engine.apply.bills import attached
 from muster.engine.cli import common
 from muster.engine.views import reporting, reports
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
@@ -36,6 +40,22 @@ class _LoadedOnDemand(click.Group):
                     self.add_command(found)
         return super().get_command(ctx, cmd_name)
 
+    def invoke(self, ctx: click.Context) -> object:
+        """Keeps what an apply has to say of its machines, where click would drop the error."""
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt as interrupt:
+            if not (left := attached(interrupt)):
+                raise
+            with contextlib.suppress(OSError):
+                click.echo(err=True)  # after the ^C
+            raise MusterError(error("Interrupted", fix="Run the same command to go on."), *left) from None
+        except BrokenPipeError as problem:
+            if not (left := attached(problem)):
+                raise
+            closed = error("Output closed", "muster ended early, since nothing reads its output any more.")
+            raise MusterError(closed, *left) from None
+
 
 @click.group(
     cls=_LoadedOnDemand,
@@ -55,24 +75,33 @@ def run() -> int:
         return muster.main(prog_name="muster", standalone_mode=False) or 0
     except click.ClickException as misuse:
         misuse.show()
-    except click.Abort as abort:
-        _fail(error("Interrupted"), *getattr(abort.__cause__, "notes", ()))
+    except click.Abort:
+        _fail(error("Interrupted"))
     except MusterError as problem:
         _fail(*problem.diagnostics)
     except OSError as problem:
         file = os.fsdecode(problem.filename) if problem.filename else None
-        _fail(
-            error(
-                "System error",
-                f"{problem.strerror or problem}.",
-                "Check the path and its rights." * bool(file),
-                file=file,
-            )
-        )
+        fix = "Check the path and its rights." if file else ""
+        _fail(error("System error", f"{problem.strerror or problem}.", fix, file=file), *attached(problem))
     return 1  # 2 means "changes", so wrong usage may not use it
 
 
 def _fail(*diagnostics: Diagnostic) -> None:
-    common.say(diagnostics)
-    if common.chosen.get("format", "text") != "text":
-        common.show(reports.Report(diagnostics=reporting.messages(diagnostics)), lambda report: ())
+    try:
+        common.say(diagnostics)
+    except OSError:  # as under `2>&1 | head`, where there may still be a terminal to tell
+        _discard(sys.stderr)
+        with contextlib.suppress(OSError), Path("/dev/tty").open("w") as tty, contextlib.redirect_stderr(tty):
+            common.say(diagnostics)
+    try:
+        if common.chosen.get("format", "text") != "text":
+            common.show(reports.Report(diagnostics=reporting.messages(diagnostics)), lambda report: ())
+        sys.stdout.flush()
+    except OSError:
+        _discard(sys.stdout)
+
+
+def _discard(stream: TextIO) -> None:
+    """Drops what could not be written, or Python would try again as it exits, and complain."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,6 +1,7 @@
 """The entry point. It imports next to nothing before it has taken over the signals."""
 
 import gc
+import os
 import signal
 import sys
 import time
@@ -18,7 +19,17 @@ def _interrupt(number: int, frame: object) -> None:
         raise KeyboardInterrupt
 
 
+def _open_closed_outputs() -> None:
+    """After `>&-`, the next file that is opened would take the place of stdout, and get what is printed."""
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "w"))
+
+
 def main() -> NoReturn:
+    _open_closed_outputs()
     gc.set_threshold(_YOUNG_OBJECTS)
     signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     try:

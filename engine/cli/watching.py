@@ -5,14 +5,17 @@ from pathlib import Path
 import click
 
 from muster.engine import api
-from muster.engine.cli import common
+from muster.engine.apply import bills
+from muster.engine.cli import applying, common
 from muster.engine.cli.planning import CHANGES_EXIT_STATUS
+from muster.engine.events import Report
 from muster.engine.plan import gather, guards, origins
 from muster.engine.plan.model import Plan
 from muster.engine.state.lock import Locked
+from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.engine.views import reporting, reports, text
-from muster.schemas.diagnostics import Diagnostic, MusterError, failure, has_errors, note, raise_errors
+from muster.schemas.diagnostics import Diagnostic, MusterError, failure, has_errors, note
 from muster.schemas.loader import claimed_name, specs_in
 from muster.stacks import registry
 
@@ -52,11 +55,13 @@ def drift(targets: tuple[str, ...]) -> int:
 @click.command()
 @click.argument("names", nargs=-1)
 @click.option("--budget", type=click.IntRange(0), default=20, help="How often one task may come back. Default: 20.")
-@common.options(common.cost_cap, common.lock_timeout, common.where, common.formats)
-def recover(names: tuple[str, ...], budget: int, max_hourly_cost: float | None, lock_timeout: float) -> None:
+@common.options(applying.keep_unreachable, common.cost_cap, common.lock_timeout, common.where, common.formats)
+def recover(
+    names: tuple[str, ...], budget: int, max_hourly_cost: float | None, lock_timeout: float, keep_unreachable: bool
+) -> None:
     """Bring preempted spot jobs back, as they were last applied. It reads no spec."""
     from muster.engine.drift import recording
-    from muster.engine.plan.recovery import plan_recovery
+    from muster.engine.plan.recovery import OutOfRetries, plan_recovery, plan_stopping_survivors
     from muster.engine.remote.fleet import in_parallel, succeeded
 
     address = common.store_address()
@@ -64,7 +69,16 @@ def recover(names: tuple[str, ...], budget: int, max_hourly_cost: float | None, 
     states = [*map(store.require, names)] if names else store.states()
     on_spot = [state.name for state in states if state.spec.may_use_spot]
 
-    def prepare(name: str) -> Plan | list[Diagnostic]:
+    def stop_survivors(state: ClusterState, view: Report) -> list[Diagnostic]:
+        try:
+            if not (stopping := plan_stopping_survivors(state, registry.open_cloud(state.cloud))):
+                return []
+            api.apply(gather.stored_plan([stopping], [], address), on_event=view)
+        except MusterError as problem:
+            return list(problem.diagnostics)
+        return [note("Survivors stopped", f"No job will come back to {state.name} unasked. Its disks are kept.")]
+
+    def prepare(name: str, view: Report) -> Plan | list[Diagnostic]:
         try:
             store.wait_until_free(name, lock_timeout)
         except Locked as held:  # whoever has it is looking after it
@@ -72,25 +86,35 @@ def recover(names: tuple[str, ...], budget: int, max_hourly_cost: float | None, 
         seen = recording.refreshed(store, store.require(name))
         if seen.warnings:
             raise MusterError(*(common.as_error(remark) for remark in seen.warnings))
-        found = plan_recovery(seen.state, registry.open_cloud(seen.state.cloud), budget)
+        try:
+            found = plan_recovery(seen.state, registry.open_cloud(seen.state.cloud), budget)
+        except OutOfRetries as problem:
+            bills.attach(problem, stop_survivors(seen.state, view))
+            raise
         if found is None or isinstance(found, Diagnostic):
             return [found] if found else []
-        plan = gather.stored_plan([found], [], address)
-        raise_errors(guards.cost_problems(plan, common.cap_of(max_hourly_cost)))
-        return plan
+        return guards.with_cap(gather.stored_plan([found], [], address), common.cap_of(max_hourly_cost))
 
-    with common.progress_view(len(on_spot)) as view:
-
-        def bring_back(name: str) -> list[Diagnostic]:
-            if not isinstance(plan := prepare(name), Plan):
+    def bring_back(name: str, view: Report) -> list[Diagnostic]:
+        with bills.reported_on_failure(store, [name], live=True):
+            if not isinstance(plan := prepare(name, view), Plan):
                 return plan
-            api.apply(plan, allow_destroy=True, allow_interrupt=True, detach=True, on_event=view)
-            return [note("Recovered", f"The job of {name} is running again.")]
+            api.apply(
+                plan,
+                allow_destroy=True,
+                allow_interrupt=True,
+                detach=True,
+                keep_unreachable=keep_unreachable,
+                on_event=view,
+            )
+        return [note("Recovered", f"The job of {name} is running again.")]
 
-        results = in_parallel(on_spot, bring_back)
-    remarks = [remark for result in results if isinstance(result, list) for remark in result]
-    common.say(remarks)
-    succeeded(results)
+    with bills.reported_on_failure(store, on_spot):
+        with common.progress_view(len(on_spot)) as view:
+            results = in_parallel(on_spot, lambda name: bring_back(name, view))
+        remarks = [remark for result in results if isinstance(result, list) for remark in result]
+        common.say(remarks)
+        succeeded(results)
     clusters = [reporting.cluster_status(state, None) for name in on_spot if (state := store.read(name))]
     if common.wants_json():
         common.echo_json(reports.StatusReport(clusters=clusters, diagnostics=reporting.messages(remarks)))

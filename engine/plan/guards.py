@@ -1,14 +1,17 @@
 """Rules that keep a team's store and its bill safe, whatever a spec says."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from muster.engine.plan import costs
 from muster.engine.plan.model import ClusterPlan, Plan
 from muster.engine.plan.origins import project_root
-from muster.engine.state.model import hourly_cost
+from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
-from muster.schemas.diagnostics import Diagnostic, error, listed
+from muster.schemas.diagnostics import Diagnostic, error, listed, raise_errors
 from muster.schemas.spec import ClusterSpec
 from muster.stacks.cloud import Cloud
 
@@ -33,31 +36,61 @@ def spec_problems(spec: ClusterSpec, path: Path, cloud: Cloud, store: Store, is_
             yield error("Path outside the checkout", detail, "Commit the file, or pass it as a secret.", at=mount.field)
 
 
+def with_cap(plan: Plan, cap: float | None) -> Plan:
+    """Returns the plan with the cost cap that its apply must keep to. Raises if it is over that already."""
+    plan = replace(plan, clusters=tuple(replace(cluster, max_hourly_cost=cap) for cluster in plan.clusters))
+    raise_errors(cost_problems(plan, cap))
+    return plan
+
+
+def cap_of(clusters: Iterable[ClusterPlan], *others: float | None) -> float | None:
+    """The lowest of their caps and the others."""
+    caps = (*(cluster.max_hourly_cost for cluster in clusters), *others)
+    return min((cap for cap in caps if cap is not None), default=None)
+
+
 def cost_problems(plan: Plan, cap: float | None) -> Iterator[Diagnostic]:
     """The cap is on the whole store. A plan that adds nothing passes, so that one can always come back under it."""
-    if cap is None:
+    if cap is None or not may_add_cost(plan.clusters):
         return
-    costs = {cluster.name: _dearest(cluster) for cluster in plan.clusters}
-    growing = [
-        cluster.name
-        for cluster in plan.clusters
-        if any(change.type == "node" and change.action not in ("delete", "stop") for change in cluster.changes)
-        if (after := costs[cluster.name]) is None or after > (cluster.cost_before or 0)
-    ]
-    if not growing:
-        return
-    costs = {state.name: state.hourly_cost for state in Store(plan.state).states()} | costs
-    if unknown := [name for name, cost in costs.items() if cost is None]:
+    states = {state.name: state for state in Store(plan.state).states()}
+    planned = {cluster.name: costs.dearest(cluster, states.get(cluster.name)) for cluster in plan.clusters}
+    if growing(plan.clusters, planned, states):
+        yield from total_problems({name: _stored_cost(state) for name, state in states.items()} | planned, cap)
+
+
+def may_add_cost(clusters: Iterable[ClusterPlan]) -> bool:
+    changes = (change for cluster in clusters for change in cluster.changes)
+    return any(change.type == "node" and change.action not in ("delete", "stop") for change in changes)
+
+
+def growing(
+    clusters: Iterable[ClusterPlan], planned: Mapping[str, float | None], states: Mapping[str, ClusterState]
+) -> list[str]:
+    """The names of the clusters that will cost more than they do, or may."""
+    names = []
+    for cluster in clusters:
+        before, after = cluster.cost_before, planned[cluster.name]
+        if before is None and cluster.name in states:
+            before = _stored_cost(states[cluster.name])
+        if may_add_cost([cluster]) and (after is None or after > (before or 0)):
+            names.append(cluster.name)
+    return names
+
+
+def total_problems(
+    by_cluster: Mapping[str, float | None], cap: float, in_progress: Sequence[str] = ()
+) -> Iterator[Diagnostic]:
+    if unknown := [name for name, cost in by_cluster.items() if cost is None]:
         detail = f"{listed(unknown)} has no known price, so muster cannot keep to ${cap:,.2f} an hour."
         yield error("Cost unknown", detail, "Run `muster catalog update`.")
-    elif (total := sum(cost or 0 for cost in costs.values())) > cap:
-        shares = listed(f"{name} ${cost:,.2f}" for name, cost in sorted(costs.items(), key=lambda c: -(c[1] or 0)))
+    elif (total := sum(cost or 0 for cost in by_cluster.values())) > cap:
+        shares = listed(f"{name} ${cost:,.2f}" for name, cost in sorted(by_cluster.items(), key=lambda c: -(c[1] or 0)))
         detail = f"The store's clusters could cost ${total:,.2f} an hour, and the cap is ${cap:,.2f}: {shares}."
+        if in_progress:
+            detail += f" That counts an apply of {listed(in_progress)}, which is running now."
         yield error("Over the cost cap", detail, "Ask for less, stop another cluster, or raise max_hourly_cost.")
 
 
-def _dearest(cluster: ClusterPlan) -> float | None:
-    if len(cluster.placements) == 1:
-        return cluster.cost_after
-    costs = [hourly_cost(cluster.machines_at(placement)) for placement in cluster.placements]
-    return None if None in costs else max(cost or 0 for cost in costs)
+def _stored_cost(state: ClusterState) -> float | None:
+    return costs.cost_of(tuple(machine for machine in state.machines if machine.id), state)

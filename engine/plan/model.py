@@ -72,6 +72,7 @@ class ClusterPlan(Value, frozen=True):
     recovers: bool = False  # its job is a preempted task's next try
     scripts: dict[str, StepInputs] = {}  # a service's, by GROUP/KIND
     uses_kept_files: bool = False  # what it syncs comes from the store
+    max_hourly_cost: float | None = None  # the cap on the whole store, which apply checks again
 
     @property
     def name(self) -> str:
@@ -104,6 +105,10 @@ class Plan(Struct, frozen=True):
     def __repr__(self) -> str:
         """Without the secrets."""
         return f"Plan(clusters={self.clusters!r}, diagnostics={self.diagnostics!r}, state={self.state!r})"
+
+    @property
+    def names(self) -> list[str]:
+        return [cluster.name for cluster in self.clusters]
 
     @property
     def changes(self) -> tuple[Change, ...]:

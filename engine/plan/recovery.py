@@ -4,11 +4,16 @@ import contextlib
 
 from msgspec.structs import replace
 
+from muster.engine.plan import costs
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.plan.planner import Request, make_plan
 from muster.engine.state.model import ClusterState
-from muster.schemas.diagnostics import Diagnostic, MusterError, counted, failure, note
-from muster.stacks.cloud import Cloud
+from muster.schemas.diagnostics import Diagnostic, MusterError, counted, error, note
+from muster.stacks.cloud import Cloud, Proposal
+
+
+class OutOfRetries(MusterError):
+    """The task has come back as often as it may."""
 
 
 def plan_recovery(state: ClusterState, cloud: Cloud, budget: int) -> ClusterPlan | Diagnostic | None:
@@ -20,10 +25,8 @@ def plan_recovery(state: ClusterState, cloud: Cloud, budget: int) -> ClusterPlan
     if state.spec.power != "running" or state.dozing or job.interrupted or not (job.status == "lost" or is_cut_short):
         return note("Nothing to recover", f"{state.name}: job {job.number} {_fate(state)}.")
     if job.recoveries >= budget:
-        detail = (
-            f"{state.name} has been brought back {counted(job.recoveries, 'time')}. What is left of it still bills."
-        )
-        raise failure("Out of retries", detail, "Raise --budget, or apply its spec, or destroy it.")
+        detail = f"{state.name} has been brought back {counted(job.recoveries, 'time')}."
+        raise OutOfRetries(error("Out of retries", detail, "Raise --budget, or apply its spec, or destroy it."))
     request = Request(state.spec, state.origin, state.manifests.get(state.files or "", {}), recovers=True)
     plan = make_plan(request, state, cloud)[0]
     if any(machine.id for machine in plan.machines):
@@ -34,7 +37,21 @@ def plan_recovery(state: ClusterState, cloud: Cloud, budget: int) -> ClusterPlan
         elsewhere = [found for found in cloud.propose(state.spec, None, None).placements if found.outline in reviewed]
     pins = cloud.portable_pins(state.site)
     elsewhere = [replace(found, site=replace(found.site, pins=pins)) for found in elsewhere]
-    return replace(plan, placements=(*plan.placements, *elsewhere))
+    priced = costs.with_stored_prices(Proposal(tuple(elsewhere)), state).placements
+    return replace(plan, placements=(*plan.placements, *priced))
+
+
+def plan_stopping_survivors(state: ClusterState, cloud: Cloud) -> ClusterPlan | None:
+    """Powers off what is left of a lost job's cluster, if all of that can stop and keep its disk.
+
+    The spec stays as it was applied, so that a later recovery or apply starts them again.
+    """
+    survivors = [member.machine for member in state.members if member.running and not member.machine.fault]
+    is_lost = state.job and state.job.status == "lost"
+    if not (survivors and is_lost) or any(cloud.why_unstoppable(machine.shape) for machine in state.machines):
+        return None
+    request = Request(replace(state.spec, power="stopped"), state.origin, None, "stop")
+    return replace(make_plan(request, state, cloud)[0], spec=state.spec)
 
 
 def _fate(state: ClusterState) -> str:

@@ -79,8 +79,12 @@ def test_a_stopped_machine_without_capacity_keeps_its_disk_and_can_keep_trying(l
     assert instance.public_ip not in (None, address)
 
 
-def test_giving_up_on_ssh_says_why_and_shows_the_console(lab, aws):
+def test_giving_up_on_ssh_says_why_shows_the_console_and_removes_the_machine(lab, aws):
     aws.machines.silent = True
     aws.spec(envs={"MUSTER_SSH_TIMEOUT": 2}, run="true")
-    err = lab.apply(code=1).err
+    err = lab.apply("--keep-unreachable", code=1).err
     assert "SSH timed out" in err and "Its console ends:\n  | " in err
+    assert "It has 1 machine running, at $0." in err and len(aws.alive()) == 1
+    err = lab.apply(code=1).err
+    assert "Unreachable machine removed" in err and "train has no machines" in err
+    assert (aws.alive(), lab.planned()["train.node[0]"]) == ([], "create")

@@ -1,0 +1,117 @@
+"""Says what a failed or interrupted command leaves billing, and how to stop it."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from muster.engine.state.model import ClusterState, Machine, hourly_cost
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import Diagnostic, MusterError, counted
+from muster.stacks import registry
+
+
+class Bill(Diagnostic, frozen=True):
+    """What one cluster still costs."""
+
+    cluster: str = ""
+
+
+def attached(problem: BaseException | None) -> tuple[Diagnostic, ...]:
+    """All that an error has to say, in order."""
+    return tuple(getattr(problem, "diagnostics", ()))
+
+
+def attach(problem: BaseException, diagnostics: Sequence[Diagnostic]) -> None:
+    """Adds to an error of any kind, with the bills last. A traceback ends with them too."""
+    vars(problem)["diagnostics"] = tuple(sorted((*attached(problem), *diagnostics), key=lambda d: isinstance(d, Bill)))
+    for added in diagnostics:
+        problem.add_note(f"{added.summary}: {added.detail} {added.fix}".rstrip())
+
+
+@contextlib.contextmanager
+def reported_on_failure(store: Store, names: Sequence[str], *, live: bool = False) -> Iterator[None]:
+    """Ends any error with the bills of those of these clusters that exist, and that it does not yet speak of.
+
+    With `live`, the cloud is asked which machines are left.
+    """
+
+    def find(name: str) -> Bill | None:
+        if not (state := store.read(name)):
+            return None
+        return bill_of(as_the_cloud_has_it(state) if live else state)
+
+    try:
+        yield
+    except BaseException as problem:
+        report(problem, names, find)
+        raise
+
+
+def as_the_cloud_has_it(state: ClusterState) -> ClusterState:
+    """Unchanged if the cloud cannot be asked."""
+    from muster.engine.drift.observe import with_live_machines
+
+    with contextlib.suppress(MusterError):
+        return with_live_machines(state, registry.open_backend(state.cloud).observe(state.identity))
+    return state
+
+
+def report(problem: BaseException, names: Iterable[str], find: Callable[[str], Bill | None]) -> None:
+    told = {found.cluster for found in attached(problem) if isinstance(found, Bill)}
+    attach(problem, [])  # merged errors have bills in their middle
+    for name in (name for name in names if name not in told):
+        try:
+            bill = find(name)
+        except MusterError:
+            detail = "Its state cannot be read, so any machines that it has may be running."
+            bill = Bill("note", f"{name} may still bill", detail, f"See `muster status {name}`.", cluster=name)
+        if bill:
+            attach(problem, [bill])
+
+
+def nothing_left(name: str) -> Bill:
+    return Bill("note", "Nothing bills", f"{name} has no machines.", cluster=name)
+
+
+def billable_machines(state: ClusterState) -> tuple[Machine, ...]:
+    """Those that exist, and as running those that an unfinished apply may have made or started."""
+    changing = [m for m in state.machines if m.address(state.name) in state.unsettled]
+    settled = [m for m in state.machines if m.id and m.address(state.name) not in state.unsettled]
+    return (*settled, *(replace(machine, power="running") for machine in changing))
+
+
+def bill_of(state: ClusterState) -> Bill:
+    name = state.name
+    existing = tuple(machine for machine in state.machines if machine.id)
+    running = sum(machine.power == "running" for machine in existing)
+    destroy = f"`muster destroy {name}` removes it all."
+    if any(machine.address(name) in state.unsettled for machine in state.machines):
+        cost = _rate(hourly_cost(billable_machines(state)), "up to ")
+        facts = [f"Its machines were being changed, so any of them may be running{cost}."]
+    elif running:
+        facts = [f"It has {counted(running, 'machine')} running{_rate(state.hourly_cost)}."]
+    elif existing:
+        detail = f"It keeps the disks of {counted(len(existing), 'machine')}{_rate(state.hourly_cost)}."
+        return Bill("note", f"{name} is stopped", detail, destroy, cluster=name)
+    else:
+        return Bill("note", "Nothing bills", f"{name} has no machines.", destroy, cluster=name)
+    ways = []
+    if state.job and state.job.live:
+        facts.append(f"Job {state.job.number} goes on.")
+        ways.append(f"`muster logs {name} -f` follows the job, and `muster cancel {name}` ends it.")
+    elif any(record.status == "started" for member in state.members for record in member.host.records):
+        facts.append("Where setup has started, it goes on.")
+        ways.append(f"`muster logs {name} --setup -f` follows it, and `muster cancel {name}` ends it.")
+    if state.spec.autostop and (unarmed := sum(m.running and not m.host.access for m in state.members)):
+        facts.append(f"Autostop may not be armed on {counted(unarmed, 'node')}.")
+    cloud = registry.open_cloud(state.cloud)
+    if state.established and not any(cloud.why_unstoppable(machine.shape) for machine in existing):
+        ways.append(f"`muster stop {name}` powers it off, and keeps its disks.")
+    return Bill("note", f"{name} is still up", " ".join(facts), " ".join([*ways, destroy]), cluster=name)
+
+
+def _rate(cost: float | None, bound: str = "") -> str:
+    if cost is None:
+        return ", at a price that muster does not know"
+    return f", at {bound}${cost:,.2f} an hour" if cost else ""

@@ -1,0 +1,110 @@
+"""Keeps a failed apply from leaving new machines that nobody can reach, and that no autostop would ever end."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from muster.engine.apply import bills
+from muster.engine.drift.observe import QUICK_PATIENCE, with_live_machines
+from muster.engine.plan.model import ClusterPlan
+from muster.engine.remote.environment import Environment
+from muster.engine.remote.fleet import Fleet, in_parallel
+from muster.engine.state.model import Machine
+from muster.engine.state.transaction import Transaction
+from muster.engine.state.unreached import UnreachedMarks
+from muster.schemas.diagnostics import Diagnostic, MusterError, listed, note, warning
+from muster.stacks import registry
+from muster.stacks.backend import Backend
+
+
+class NewMachines:
+    """`open_fleet` takes the seconds for which a login is tried."""
+
+    def __init__(
+        self, plan: ClusterPlan, transaction: Transaction, backend: Backend, open_fleet: Callable[[float], Fleet]
+    ) -> None:
+        self._plan, self._transaction, self._backend, self._open_fleet = plan, transaction, backend, open_fleet
+        self._booting_since = time.monotonic()
+        self._is_interrupted = False
+
+    def close(self) -> None:
+        """An interrupt removes nothing: the next apply goes on with these machines."""
+        self._is_interrupted = True
+
+    @contextlib.contextmanager
+    def marking(self) -> Iterator[None]:
+        """Marks the machines that the plan makes inside this block, even if it fails."""
+        plan = self._plan
+        made = {change.address for change in plan.changes if change.action in ("create", "replace")}
+        keys = {m.key for m in plan.machines if m.address(plan.name) in made and not (m.id or m.shape.borrowed)}
+        try:
+            yield
+        finally:
+            self._booting_since = time.monotonic()
+            if keys and (state := self._transaction.current):
+                with contextlib.suppress(MusterError):  # without its mark a machine is kept, and reported
+                    self._transaction.confirm()
+                    self._marks().add(m for m in state.machines if m.id and m.key in keys)
+
+    @contextlib.contextmanager
+    def removed_on_failure(self, *, keep: bool) -> Iterator[None]:
+        """If the block fails, removes the marked machines that do not accept a last login."""
+        try:
+            yield
+        except Exception as problem:
+            wants_them_up = self._plan.mode in ("apply", "start") and self._plan.spec.power == "running"
+            if wants_them_up and self._transaction.current and not self._is_interrupted:
+                bills.attach(problem, self._give_up(keep))
+            raise
+
+    def _marks(self) -> UnreachedMarks:
+        state = self._transaction.state
+        return UnreachedMarks(self._transaction.store, state.name, state.lineage)
+
+    def _unreached(self) -> list[Machine]:
+        marks = self._marks()
+        return [m for m in self._transaction.state.machines if m.power == "running" and not m.parked and marks.has(m)]
+
+    def _give_up(self, keep: bool) -> list[Diagnostic]:
+        try:
+            self._transaction.confirm()
+            if self._unreached():
+                self._try_once_more()
+            machines = self._unreached()
+        except MusterError:  # the store or the lock is lost, which the apply's own error says
+            return []
+        if not machines or self._is_interrupted:
+            return []
+        name = self._plan.name
+        detail = f"{listed(machine.address(name) for machine in machines)} never accepted a login"
+        if keep:
+            fix = "An apply that fails without --keep-unreachable removes it."
+            return [warning("Unreachable machine kept", f"{detail}, so nothing will stop it by itself.", fix)]
+        try:
+            self._remove(machines)
+        except MusterError as problem:
+            cause = problem.diagnostics[0]
+            detail += f", and removing it failed. {cause.summary}: {cause.detail}"
+            return [warning("Unreachable machine not removed", detail, f"Run `muster destroy {name}`.")]
+        fix = "The next apply makes it again. To keep such a machine for a look, pass --keep-unreachable."
+        return [note("Unreachable machine removed", f"{detail}, so nothing was on it.", fix)]
+
+    def _try_once_more(self) -> None:
+        """The apply may have failed before their turn came. One that answers gets its autostop timer, and stays."""
+        state, unreached = self._transaction.state, {machine.key for machine in self._unreached()}
+        timeout = state.spec.seconds("MUSTER_SSH_TIMEOUT", int(self._backend.ssh_patience))
+        time_left = timeout - (time.monotonic() - self._booting_since)
+        with contextlib.closing(self._open_fleet(max(time_left, min(timeout, QUICK_PATIENCE)))) as fleet:
+            nodes = [node for node in fleet.nodes if node.member.machine.key in unreached]
+            in_parallel(nodes, Environment(fleet, registry.open_cloud(state.cloud)).configure)
+
+    def _remove(self, machines: list[Machine]) -> None:
+        """Leaves state as for any machine that has gone, so that Pulumi refreshes before its next change."""
+        state, marks = self._transaction.state, self._marks()
+        ids = {machine.id for machine in machines}
+        live = self._backend.observe(state.identity)
+        self._transaction.confirm()
+        self._backend.remove(state.identity, [machine for machine in live if machine.id in ids])
+        self._transaction.save(with_live_machines(state, [machine for machine in live if machine.id not in ids]))
+        for machine in machines:
+            marks.clear(machine)

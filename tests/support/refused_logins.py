@@ -1,0 +1,27 @@
+"""`python refused_logins.py PATTERN MUSTER ARGUMENT...` runs muster as if the machines whose keys match had no sshd."""
+
+import fnmatch
+import sys
+
+from muster.engine.cli.main import main
+from muster.engine.remote.link import ConnectionFailed
+from muster.engine.remote.node import Node
+
+
+def refusing(pattern, *, wait=False):
+    """The `wrapper` of a lab's command. With `wait`, muster keeps trying for as long as it usually would."""
+    return (sys.executable, "-P", __file__, pattern, "wait" if wait else "give-up")
+
+
+if __name__ == "__main__":
+    _, pattern, manner, *sys.argv = sys.argv
+    real_dial = Node._dial
+
+    def dial(node, endpoint):
+        if fnmatch.fnmatch(node.member.machine.key, pattern):
+            print("refused a login", file=sys.stderr, flush=True)
+            raise ConnectionFailed("SSH connection refused", "", final=manner == "give-up")
+        return real_dial(node, endpoint)
+
+    Node._dial = dial
+    main()
