@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from muster.engine.plan.model import ClusterPlan
+from muster.engine.state import known_clusters, tracking
+from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, listed, note, warning
 from muster.stacks import registry, toolchain
@@ -23,6 +25,7 @@ def diagnose(store: Store) -> Iterator[Diagnostic]:
     try:
         states = store.states()
         yield note("State", f"{store.address} holds {counted(len(states), 'cluster')}.")
+        yield from _unkept(store, states)
         for name in store.names():
             if (holder := store.lock(name).holder()) and not holder.is_dead:
                 yield warning("Cluster is locked", f"{name} is held by {holder}.")
@@ -36,6 +39,14 @@ def diagnose(store: Store) -> Iterator[Diagnostic]:
             yield from registry.open_backend(cloud).diagnose(known)
         except MusterError as problem:  # a cloud that nothing uses yet may well not work
             yield from (d if known else replace(d, severity="warning") for d in problem.diagnostics)
+
+
+def _unkept(store: Store, states: Sequence[ClusterState]) -> Iterator[Diagnostic]:
+    for state in states:
+        tracking.notice(store, state)
+    if not store.bucket and (names := [state.name for state in states if not tracking.record_of(state)]):
+        detail = f"muster cannot write in {known_clusters.home()}, so only {store.address} knows {listed(names)}."
+        yield warning("No safe copy", detail, "Set XDG_STATE_HOME to a folder that you can write in.")
 
 
 def _preflight(store: Store, plan: ClusterPlan) -> Iterator[Diagnostic]:

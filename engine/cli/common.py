@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
+from muster.engine.plan import stores
+from muster.engine.state import projects
 from muster.engine.state.store import Store
 from muster.engine.views import reporting, reports, text
 from muster.engine.views.inert import for_log
@@ -128,9 +130,15 @@ def overrides(command: Command) -> Command:
 
 
 def store_address(near: Sequence[str] = ()) -> str | None:
-    """Flags beat MUSTER_STATE, which beats the muster.toml of the first spec, or else of this folder."""
+    """Flags beat MUSTER_STATE, which beats the muster.toml of the first spec, or else of this folder.
+
+    None stands for the default store of this folder's project.
+    """
     path = next((Path(item) for item in near if Path(item).exists()), Path())
-    return chosen.get("state") or find_settings(path if path.is_dir() else path.parent).state
+    if named := chosen.get("state") or find_settings(path if path.is_dir() else path.parent).state:
+        return named
+    default = stores.default_address([path])
+    return default if default and projects.is_store(Path(default)) else None
 
 
 def open_store() -> Store:

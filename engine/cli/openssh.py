@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import subprocess
 from pathlib import Path
 
@@ -15,15 +16,25 @@ _rank = click.option("--rank", type=int, default=0, help="Default: 0, the head."
 
 
 def _prepare(name: str, rank: int) -> tuple[Path, str]:
-    """Returns an ssh_config file, and the node's private folder."""
+    """Returns an ssh_config file, which lasts as long as the command, and the node's private folder."""
     from muster.engine.apply import reaching
-    from muster.engine.remote.openssh import write_config
+    from muster.engine.remote.openssh import temporary_folder, write_config
 
     store = common.open_store()
     with reaching.connected(store, store.require(name)) as fleet:
         (node,) = reaching.running_nodes(fleet, [rank])
         node.connect()
-        return write_config(fleet.state, fleet.keys), node.folder
+        folder = click.get_current_context().with_resource(temporary_folder())
+        return write_config(fleet.state, fleet.keys, folder), node.folder
+
+
+def _hand_over(command: list[str]) -> int:
+    """Runs the client, passes signals on to it, and returns its status as a shell would."""
+    client = subprocess.Popen(command)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda received, _: client.send_signal(received))
+    status = client.wait()
+    return status if status >= 0 else 128 - status
 
 
 @click.command()
@@ -31,7 +42,7 @@ def _prepare(name: str, rank: int) -> tuple[Path, str]:
 @click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
 @click.option("-L", "forwards", metavar="PORT", multiple=True, help="Forward PORT, LOCAL:REMOTE or ssh's own form.")
 @common.options(_rank, common.where)
-def ssh(name: str, words: tuple[str, ...], forwards: tuple[str, ...], rank: int) -> None:
+def ssh(name: str, words: tuple[str, ...], forwards: tuple[str, ...], rank: int) -> int:
     """Log in to a node, with the variables and PATH that run has."""
     config, folder = _prepare(name, rank)
     command = [
@@ -48,7 +59,7 @@ def ssh(name: str, words: tuple[str, ...], forwards: tuple[str, ...], rank: int)
         command += ["-L", forward if len(parts) > 2 else f"{parts[0]}:localhost:{parts[-1]}"]
     command += ["-t"] if os.isatty(0) and os.isatty(1) else []
     login = f'node=~/{folder}; . "$node/agent.sh"; login_shell "$0"'
-    os.execv(command[0], [*command, f"{name}-{rank}", shlex.join(["bash", "-c", login, " ".join(words)])])
+    return _hand_over([*command, f"{name}-{rank}", shlex.join(["bash", "-c", login, " ".join(words)])])
 
 
 @click.command("ssh-config")

@@ -9,7 +9,8 @@ from muster.engine.cli import common
 from muster.engine.plan.model import Plan
 from muster.engine.state.store import Store
 from muster.engine.views import reporting, reports
-from muster.schemas.diagnostics import MusterError
+from muster.schemas.diagnostics import MusterError, note
+from muster.stacks.backend import CloudError, NoAccess
 
 
 def destroy_or_purge(plan: Plan, manner: dict[str, Any]) -> None:
@@ -23,8 +24,12 @@ def destroy_or_purge(plan: Plan, manner: dict[str, Any]) -> None:
             click.echo(f"{cluster.name} is destroyed.", err=common.wants_json())
         except MusterError as problem:
             if not purge.is_hopeless(problem):
-                raise
-            warnings.append(purge.forget(Store(plan.state), cluster, problem))
+                if not isinstance(problem, NoAccess | CloudError):
+                    raise
+                detail = f"This may pass, and the machines of {cluster.name} may still bill."
+                fix = f"Mend it and try again. If the account is gone, run `muster state forget {cluster.name}`."
+                raise MusterError(*problem.diagnostics, note("Nothing was forgotten", detail, fix)) from None
+            warnings.append(purge.forget(Store(plan.state), cluster.name, problem, cluster.spec))
             common.say(warnings[-1:])
     if common.wants_json():
         common.echo_json(reports.StatusReport(clusters=[], diagnostics=reporting.messages(warnings)))

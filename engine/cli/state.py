@@ -10,6 +10,7 @@ from muster.engine.state import documents
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store, key_of
 from muster.engine.views import reporting, reports, text
+from muster.schemas.diagnostics import failure
 
 TARGET_PASSPHRASE = "MUSTER_TARGET_PASSPHRASE"
 
@@ -108,6 +109,28 @@ def push(what: str, target: str | None, force: bool, lock_timeout: float) -> Non
     other = Store(target, TARGET_PASSPHRASE) if os.environ.get(TARGET_PASSPHRASE) else Store(target)
     moving.move(what, store, other, lock_timeout=lock_timeout)
     click.echo(f"{what} is now in {other.location}. Name that store in --state, MUSTER_STATE or muster.toml.")
+
+
+@state.command()
+@click.argument("name")
+@common.options(_force, common.where)
+def forget(name: str, force: bool) -> None:
+    """Take a cluster out of its store, and change no machine. Its keys are kept, for a later destroy.
+
+    In the store where they are kept, --force drops them for good.
+    """
+    from muster.engine.apply import purge
+    from muster.engine.state import set_aside
+    from muster.engine.state.transaction import Transaction
+
+    store = common.open_store()
+    if force and set_aside.holds(store, store.require(name)):
+        with Transaction(store, name, "forget") as transaction:
+            purge.forget_cluster(transaction)
+        click.echo(f"{name} is forgotten for good.")
+        return
+    cause = failure("Not destroyed", "The cloud was not asked.")
+    common.say([purge.forget(store, store.require(name).name, cause)])
 
 
 def _say_stored(stored: ClusterState) -> None:

@@ -4,11 +4,10 @@ import click
 
 from muster.engine.cli import common
 from muster.engine.events import Event
-from muster.engine.views import reporting, reports, text
+from muster.engine.views import reporting, text
 from muster.engine.views.command_output import CommandOutput
 from muster.engine.views.progress import PlainProgress
-from muster.schemas.diagnostics import Diagnostic, MusterError, error
-from muster.stacks import registry
+from muster.schemas.diagnostics import MusterError, error
 
 
 def parse_ranks(context: click.Context, option: click.Parameter, given: str | None) -> list[int] | None:
@@ -26,21 +25,17 @@ def parse_ranks(context: click.Context, option: click.Parameter, given: str | No
 @click.command()
 @click.argument("names", nargs=-1)
 @click.option("--refresh", is_flag=True, help="Ask the cloud and the nodes. Local clusters are always asked.")
+@click.option("--all", "everywhere", is_flag=True, help="All that you have applied from this machine, in any store.")
 @common.options(common.where, common.formats)
-def status(names: tuple[str, ...], refresh: bool) -> None:
+def status(names: tuple[str, ...], refresh: bool, everywhere: bool) -> None:
     """Show clusters, their nodes and their jobs."""
-    from muster.engine.drift.recording import refreshed
+    from muster.engine.cli import statuses
 
-    store = common.open_store()
-    clusters: list[reports.ClusterStatus] = []
-    remarks: list[Diagnostic] = []
-    for state in map(store.require, names) if names else store.states():
-        holder = store.lock(state.name).holder()
-        if refresh or not registry.open_cloud(state.cloud).is_billed:
-            seen = refreshed(store, state)
-            state, remarks = seen.state, [*remarks, *seen.warnings]
-        clusters.append(reporting.cluster_status(state, str(holder) if holder and not holder.is_dead else None))
-    common.show(reports.StatusReport(clusters=clusters, diagnostics=reporting.messages(remarks)), text.status_lines)
+    if everywhere:
+        report = statuses.in_every_store(names, refresh=refresh)
+    else:
+        report = statuses.in_store(common.open_store(), names, refresh=refresh)
+    common.show(report, text.status_lines)
 
 
 @click.command()

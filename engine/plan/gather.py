@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from muster.engine.plan import guards, origins
+from muster.engine.plan import guards, origins, stores
 from muster.engine.plan.choosing import choose_cloud, lacking_clouds
 from muster.engine.plan.files import FileTree
 from muster.engine.plan.model import ClusterPlan, Mode, Plan
@@ -38,6 +38,8 @@ def plan_specs(
     folders: Sequence[Path] = (),
 ) -> Plan:
     """Clusters whose files have gone from `folders` are planned for destruction."""
+    is_named = bool(address)
+    address = address or stores.default_address([*(file.path for file in specs), *folders])
     store, open_cloud = Store(address), functools.cache(registry.open_cloud)
     clusters, trees = [], {}
     diagnostics = list(_option_errors(specs, rerun))
@@ -52,11 +54,15 @@ def plan_specs(
             path = file.path.resolve()
             is_among = path.parent in whole
             origin = origins.origin_of(file.path, file.claimed_name, state.origin.among_specs if state else is_among)
-            found += (*_unfilled_envs(file), *(origins.origin_problems(file, origin, state) if state else ()))
+            found += _unfilled_envs(file)
+            if state:
+                found += origins.origin_problems(file, origin, state, store)
+            elif not is_named:
+                found += stores.namesakes(file, store)
             chosen = choose_cloud(file, state, open_cloud)
             found += lacking_clouds(file)
             spec = file.spec.on_cloud(chosen.cloud.name, chosen.cloud.store)
-            raise_errors(guards.spec_problems(spec, file.path, chosen.cloud, store, is_named=bool(address)))
+            raise_errors(guards.spec_problems(spec, file.path, chosen.cloud, store, is_named=is_named))
             alike = (spec.mounts, path.parent if origin.among_specs and path.name in beside(path.parent) else path)
             tree = trees[spec.name] = scanned[alike] = scanned.get(alike) or scan(spec, path, origin.among_specs)
             found += [*tree.diagnostics, *chosen.remarks]

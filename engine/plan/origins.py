@@ -5,18 +5,17 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from muster.engine.state import projects
 from muster.engine.state.model import ClusterState, Origin
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
 from muster.schemas.loader import SpecFile, claimed_name, spec_files
-from muster.schemas.settings import FILE_NAME
 
 
 def project_root(spec_path: Path) -> Path:
     """Paths in state start here, so that they hold in every clone."""
-    above = spec_path.resolve().parents
-    marked = (folder for marker in (".git", FILE_NAME) for folder in above if (folder / marker).exists())
-    return next(marked, Path.cwd())
+    folder = spec_path.resolve().parent
+    return projects.marked_root(folder) or projects.unmarked_root(folder)
 
 
 def checkout_of(root: Path) -> tuple[str, str | None]:
@@ -50,6 +49,11 @@ def stored_names(path: Path, store: Store) -> list[str]:
     """The clusters that came from a spec or a folder of specs, under whatever name they were applied."""
     states = store.states()
     names = [name for file in spec_files(path) for name in names_from(file, states) or _if_destroyed(file, store)]
+    root = project_root(path / "spec" if path.is_dir() else path)
+    for state in states:
+        if state.name in names and is_another_projects(state, root, store):
+            fix = f"If you mean that cluster, give its name: {state.name}."
+            raise failure("Name taken", _applied_elsewhere(state), fix)
     if not names:
         others = (
             f"Give a name: {listed(s.name for s in states)}." if states else "Check --state and the current folder."
@@ -95,7 +99,7 @@ def orphans(
         for state in from_folder(folder, states):
             # With no remote to go by, only a store inside the project is surely its own.
             project = checkout_of(root)[0]
-            is_private = not store.bucket and Path(store.location).resolve().is_relative_to(root)
+            is_private = _is_inside(store, root)
             fix = f"If it is no longer wanted, run `muster destroy {state.name}`."
             if os.path.lexists(root / state.origin.file):
                 if state.name == state.origin.claimed:
@@ -109,8 +113,11 @@ def orphans(
     return gone, doubts
 
 
-def origin_problems(file: SpecFile, origin: Origin, state: ClusterState) -> Iterator[Diagnostic]:
-    if origin.file != state.origin.file:
+def origin_problems(file: SpecFile, origin: Origin, state: ClusterState, store: Store) -> Iterator[Diagnostic]:
+    if not file.name_was_given and is_another_projects(state, project_root(file.path), store):
+        fix = f"Give this file another `name`, or pass -c {state.name} to take the cluster over."
+        yield error("Name taken", _applied_elsewhere(state), fix, at=("name",))
+    elif origin.file != state.origin.file:
         if not file.name_was_given and _still_claims(project_root(file.path) / state.origin.file, file.path):
             detail = f'"{state.name}" was applied from {state.origin.file}, which still describes it.'
             fix = f"Give this file another `name`, or pass -c {state.name} to take the cluster over."
@@ -119,6 +126,38 @@ def origin_problems(file: SpecFile, origin: Origin, state: ClusterState) -> Iter
         earlier = os.path.relpath(file.path.resolve().parent / state.origin.base)
         detail = f"Relative paths started at {earlier} when it was applied, and start here now."
         yield warning("Planned from another folder", detail, f"Pass -C {earlier} for the same files.")
+
+
+def is_another_projects(state: ClusterState, root: Path, store: Store) -> bool:
+    """Whether it came from a repository with which this one shares neither its remote nor the applied commit."""
+    commit = state.applied.commit if state.applied else None
+    if not (state.project or commit) or not (root / ".git").exists():
+        return False
+    if _is_inside(store, root) or _is_inside(store, projects.root_of(root)):
+        return False
+    if state.project and checkout_of(root)[0] == state.project:
+        return False
+    return not (commit and _has_commit(root, commit))
+
+
+def _has_commit(root: Path, commit: str) -> bool:
+    from dulwich.errors import NotGitRepository
+    from dulwich.objects import ObjectID
+    from dulwich.repo import Repo
+
+    try:
+        with Repo(root) as repository:
+            return ObjectID(commit.encode()) in repository.object_store
+    except (ValueError, NotGitRepository):
+        return False
+
+
+def _applied_elsewhere(state: ClusterState) -> str:
+    return f'"{state.name}" was applied from another project, {state.project or "which has no git remote"}.'
+
+
+def _is_inside(store: Store, root: Path) -> bool:
+    return not store.bucket and Path(store.real_location).is_relative_to(root)
 
 
 def _still_claims(other: Path, file: Path) -> bool:

@@ -1,7 +1,11 @@
 """Configuration for OpenSSH's own clients: `muster ssh`, `muster cp`, editors and scp."""
 
+import contextlib
 import os
 import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -11,9 +15,9 @@ from muster.engine.state.model import ClusterState
 from muster.stacks import ssh_client
 
 
-def write_config(state: ClusterState, keys: ClusterKeys) -> Path:
+def write_config(state: ClusterState, keys: ClusterKeys, folder: Path | None = None) -> Path:
     """Hosts are called NAME-RANK, and the head also NAME. The key lies unsealed beside the file."""
-    folder = _folder(state.lineage)
+    folder = folder or _folder(state.lineage)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     escaped = str(folder).replace("%", "%%")
     blocks, known_hosts = [], []
@@ -48,6 +52,16 @@ def write_config(state: ClusterState, keys: ClusterKeys) -> Path:
         draft.write_text(text)
         draft.replace(folder / name)
     return folder / "config"
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """A private folder for one command's key. A shell removes it once its input closes, even if muster is killed."""
+    folder = tempfile.mkdtemp(prefix="muster-ssh-")
+    command = ["/bin/sh", "-c", 'read -r line; command -p rm -rf -- "$0"', folder]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+        yield Path(folder)
 
 
 def remove_config(lineage: str) -> None:

@@ -8,6 +8,8 @@ R = TypeVar("R")
 
 STORE_MARKER = "muster-store"
 """A file of this name makes its folder a store, which is never synced."""
+BELONGINGS = ("pulumi", "logs", "files")
+"""The folders that go with a cluster, when it is destroyed and when it moves."""
 
 
 class Conflict(Exception):

@@ -12,11 +12,12 @@ import uuid
 
 from msgspec.structs import replace
 
-from muster.engine.state import documents
+from muster.engine.state import documents, tracking
+from muster.engine.state.blobs import BELONGINGS
 from muster.engine.state.forwarding import Forwarding, forwarding_in
 from muster.engine.state.keys import read_keys, write_keys
 from muster.engine.state.model import FORMAT_VERSION, ClusterState
-from muster.engine.state.store import BELONGINGS, Store, history_item, key_of
+from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import failure
 
@@ -38,7 +39,8 @@ def move(name: str, source: Store, target: Store, *, lock_timeout: float) -> Clu
             arrived = _activate(old, new, left)
         old.clear_leftovers()
         old.clear("history")
-        return arrived
+    tracking.track(target, arrived)
+    return arrived
 
 
 def _copy(old: Transaction, new: Transaction, state: ClusterState) -> Forwarding:

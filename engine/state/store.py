@@ -7,20 +7,16 @@ from pathlib import Path
 
 import msgspec
 
-from muster.engine.state import documents
+from muster.engine.state import documents, known_clusters, projects
 from muster.engine.state.blobs import Blobs
 from muster.engine.state.decoding import decode_state
-from muster.engine.state.folder_blobs import FolderBlobs
 from muster.engine.state.forwarding import Elsewhere, forwarding_in
 from muster.engine.state.lock import Lock
 from muster.engine.state.model import ClusterState
 from muster.engine.state.passphrase import VARIABLE, Passphrase
+from muster.engine.state.safe_copies import RestoringFolder
 from muster.schemas.diagnostics import MusterError, did_you_mean, error, failure, listed
 from muster.stacks.registry import STORE_SCHEMES
-
-DEFAULT_ADDRESS = ".muster"
-BELONGINGS = ("pulumi", "logs", "files")
-"""The folders that go with a cluster, when it is destroyed and when it moves."""
 
 
 def open_blobs(address: str) -> Blobs:
@@ -32,12 +28,12 @@ def open_blobs(address: str) -> Blobs:
     if "://" in address:
         fix = "Give --state a folder's path, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX."
         raise failure("Unsupported store", f"muster cannot keep state in {scheme}://.", fix)
-    return FolderBlobs(Path(os.path.expanduser(address)).absolute())  # noqa: PTH111 (Path's raises for ~nobody)
+    return RestoringFolder(Path(os.path.expanduser(address)).absolute())  # noqa: PTH111 (Path's raises for ~nobody)
 
 
 class Store:
     def __init__(self, address: str | None, passphrase_variable: str = VARIABLE) -> None:
-        self.address = address or DEFAULT_ADDRESS
+        self.address = address or os.path.relpath(projects.default_store(Path.cwd()))
         self.blobs: Blobs = open_blobs(self.address)
         self.passphrase = Passphrase(passphrase_variable)
 
@@ -50,6 +46,11 @@ class Store:
     def location(self) -> str:
         """An address that holds from any folder."""
         return self.blobs.describe("").rstrip("/")
+
+    @property
+    def real_location(self) -> str:
+        """The same for every spelling of the address."""
+        return self.location if self.bucket else os.path.realpath(self.location)
 
     def initialise(self) -> bool:
         """False if it was a store already."""
@@ -91,6 +92,9 @@ class Store:
 
     def no_such_cluster(self, name: str) -> MusterError:
         names = [other for other in self.names() if other != name]
+        if any(known.name == name for known in known_clusters.everything()):
+            fix = "One of that name is in another store: `muster status --all` says which."
+            return failure("No such cluster", f'{self.address} has no "{name}".', fix)
         others = f"It has: {listed(names)}." if names else "Check --state and the current folder."
         return failure("No such cluster", f'{self.address} has no "{name}".', did_you_mean(name, names) or others)
 
@@ -138,6 +142,10 @@ def key_of(cluster: str, item: str) -> str:
     plain = re.fullmatch(r"[a-z0-9][a-z0-9._-]*", cluster)
     suffix = "" if plain else "~" + hashlib.sha256(cluster.encode(errors="replace")).hexdigest()[:8]
     return f"clusters/{re.sub(r'[^A-Za-z0-9._-]', '_', cluster)[:100]}{suffix}/{item}"
+
+
+def prefix_of(cluster: str) -> str:
+    return key_of(cluster, "").rstrip("/")
 
 
 def history_item(number: int) -> str:

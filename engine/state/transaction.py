@@ -6,11 +6,11 @@ from types import TracebackType
 
 from msgspec.structs import replace
 
-from muster.engine.state import documents
-from muster.engine.state.blobs import Conflict
+from muster.engine.state import documents, tracking
+from muster.engine.state.blobs import BELONGINGS, Conflict
 from muster.engine.state.lock import Superseded, now, who
 from muster.engine.state.model import ClusterState
-from muster.engine.state.store import BELONGINGS, Store, history_item, key_of
+from muster.engine.state.store import Store, history_item, key_of
 from muster.schemas.diagnostics import MusterError, error
 
 HISTORY_LENGTH = 100
@@ -26,6 +26,9 @@ class Transaction:
         self, store: Store, name: str, operation: str, lock_timeout: float = 0.0, *, repairing: bool = False
     ) -> None:
         self.store, self.name = store, name
+        self.current: ClusterState | None = None
+        self._forgotten: ClusterState | None = None
+        self._is_tracked = not store.bucket or operation == "apply"  # a bucket holds colleagues' clusters too
         self._history: list[int] | None = None
         self._in_doubt: list[bytes | None] = []  # writes that failed or were interrupted, and may have landed anyway
         store.passphrase.check(store.blobs)
@@ -33,7 +36,11 @@ class Transaction:
         self._lock.acquire(operation, lock_timeout)
         try:
             self.document = store.blobs.read(key_of(name, "state.json"))
-            self.current = None if repairing else store.decode(name, self.document)
+            stored = None if repairing else store.decode(name, self.document)
+            if stored and tracking.catch_up(store, stored, lock_timeout):
+                self.document = store.blobs.read(key_of(name, "state.json"))
+                stored = store.decode(name, self.document)
+            self.current = stored
         except BaseException:
             self.close()
             raise
@@ -48,7 +55,14 @@ class Transaction:
 
     def close(self) -> None:
         """Frees the lock. Any thread may call it, and later writes fail."""
-        self._lock.release()
+        try:
+            self._track()  # Pulumi may have written its checkpoint since the last save
+        finally:
+            self._is_tracked = False
+            self._lock.release()
+        if forgotten := self._forgotten:  # only now, since this store may be the safe copy itself
+            self._forgotten = None
+            tracking.untrack(forgotten)
 
     def on_lost(self, callback: Callable[[], object]) -> None:
         """Called by another thread if the lock is taken away, or cannot be renewed and will soon expire.
@@ -89,6 +103,7 @@ class Transaction:
 
             raise MusterError(*problem.diagnostics, rescue(state, content)) from None
         self.current = state
+        self._track()
         self._add_to_history(content)
 
     def update(self, **fields: object) -> None:
@@ -102,9 +117,10 @@ class Transaction:
         self.confirm()
         self.store.blobs.clear(key_of(self.name, folder))
 
-    def forget(self) -> None:
+    def forget(self, *, purged: bool = False) -> None:
         """Removes all but the history. The document goes first: the rest is useless without it."""
         self.swap_document(None)
+        self._forgotten = None if purged else self.current
         self.current = None
         self.clear_leftovers()
 
@@ -124,6 +140,10 @@ class Transaction:
         self._in_doubt = earlier
         detail = f"Something else wrote the state of {self.name} while this process held its lock."
         raise Superseded(error("State changed underneath", detail, "Run the command again."))
+
+    def _track(self) -> None:
+        if self._is_tracked and (state := self.current):
+            tracking.track(self.store, state)
 
     def _add_to_history(self, content: bytes) -> None:
         if self._history is None:

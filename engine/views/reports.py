@@ -130,6 +130,9 @@ class ClusterStatus(Struct):
     spent: float  # US dollars, estimated from list prices and from when muster saw machines run
     autostopped: bool
     parked: list[str]  # stopped machines that are no longer wanted, and kept for later
+    store: str | None = None  # these three are set by `status --all`
+    standing: Literal["stored", "store_gone", "purged"] | None = None
+    destroy_command: str | None = None
 
 
 class StatusReport(Report, kw_only=True):

@@ -17,6 +17,11 @@ from muster.engine.views.reports import (
 from muster.schemas.diagnostics import counted, listed
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
+_STANDINGS = {
+    "stored": "in {}",
+    "store_gone": "was in {}, which has gone. If the project has moved, run `muster status` there.",
+    "purged": "purged, so its machines may still exist; kept in {}",
+}
 
 
 def message_lines(messages: Iterable[Message]) -> Iterator[str]:
@@ -81,6 +86,9 @@ def status_lines(report: StatusReport) -> Iterator[str]:
     for cluster in report.clusters:
         yield f"{style(cluster.name, bold=True)} on {_place(cluster)}: {job_line(cluster.job)}"
         yield from [f"  locked by {inert(cluster.locked_by)}"] if cluster.locked_by else []
+        if cluster.standing and cluster.store and cluster.destroy_command:
+            yield f"  {_STANDINGS[cluster.standing].format(inert(cluster.store))}"
+            yield f"  to destroy it: {inert(cluster.destroy_command)}"
         if cluster.applied_by:
             commit = f" {cluster.commit[:10]}" if cluster.commit else ""
             yield f"  {inert(cluster.applied_by)} applied{commit} at {cluster.applied_at}"

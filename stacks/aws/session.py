@@ -14,7 +14,7 @@ from botocore.parsers import ResponseParserError
 
 from muster.schemas.diagnostics import Diagnostic, error, failure, warning
 from muster.stacks.aws.errors import DENIED, classify
-from muster.stacks.backend import NoAccess
+from muster.stacks.backend import CloudError, NoAccess
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2 import EC2Client
@@ -102,7 +102,11 @@ def translated() -> Iterator[None]:
     except botocore.exceptions.ClientError as problem:
         if code_of(problem) in _BAD_CREDENTIALS:
             raise NoAccess(error("AWS refused the credentials", str(problem), _CREDENTIALS_FIX)) from None
-        raise classify(str(problem)) from None
+        found = classify(str(problem))
+        status = problem.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        if found.kind == "permanent" and (status in (408, 429) or status >= 500):  # a gateway's, with no code of AWS's
+            raise CloudError("transient", error("AWS is busy", str(problem), "Run the same command again.")) from None
+        raise found from None
     except (botocore.exceptions.ConnectionError, botocore.exceptions.HTTPClientError) as problem:
         raise NoAccess(error("Cannot reach AWS", str(problem), "Check the network and the region's name.")) from None
     except ResponseParserError:

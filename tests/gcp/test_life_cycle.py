@@ -124,9 +124,17 @@ def test_a_private_spot_machine_grows_in_place_comes_back_after_preemption_and_c
 
     gcp.disabled.add("compute.googleapis.com")
     assert "gcloud services enable compute.googleapis.com" in lab.run("destroy", "train", "-y", code=1).err
+    signed_out = {"GOOGLE_OAUTH_ACCESS_TOKEN": "", "GOOGLE_APPLICATION_CREDENTIALS": str(lab.root / "none.json")}
+    assert "Nothing was forgotten" in lab.run("destroy", "train", "-y", "--purge", env=signed_out, code=1).err
     said = lab.run("destroy", "train", "-y", "--purge").err
     assert f"projects/{PROJECT}/zones/us-central1-a/instances/{successor['name']}" in said and "train.firewall" in said
     assert lab.json("status")["clusters"] == []
+
+    gcp.disabled.clear()
+    (purged,) = lab.json("status", "--all")["clusters"]
+    assert purged["standing"] == "purged" and purged["destroy_command"] in said
+    lab.run(*purged["destroy_command"].split()[1:], "-y")
+    assert not gcp.instances() and lab.json("status", "--all")["clusters"] == []
 
 
 def test_long_twin_names_both_apply_and_a_machine_that_was_never_recorded_is_found(lab, gcp):

@@ -1,0 +1,128 @@
+"""Copies of clusters outside their folder store, which goes when its checkout is cleaned or deleted."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from muster.engine.state import known_clusters
+from muster.engine.state.blobs import BELONGINGS, STORE_MARKER
+from muster.engine.state.folder_blobs import FolderBlobs
+from muster.engine.state.known_clusters import KnownCluster
+
+_PULUMI_RECORDS = ("pulumi/.pulumi/locks/", "pulumi/.pulumi/history/", "pulumi/.pulumi/backups/")
+
+
+def is_needed(item: str) -> bool:
+    """Whether a cluster's next command may need this item of its belongings."""
+    return not (item.startswith(_PULUMI_RECORDS) or item.endswith((".attrs", ".tmp")))
+
+
+def update(known: KnownCluster, store: Path) -> None:
+    known_clusters.make_folder(known)
+    marker = (store / STORE_MARKER).read_bytes()
+    copy_cluster(store, known.safe_copy, known.prefix)
+    _write_marker(known.safe_copy, marker)
+
+
+def copy_cluster(source: Path, target: Path, prefix: str) -> None:
+    """Copies what has changed, the document last. Keys and checkpoint are never deleted: the source may be going."""
+    old, new = source / prefix, target / prefix
+    items = ["keys.json"] if (old / "keys.json").exists() else []
+    items += [item for item in _belongings(old) if is_needed(item)]
+    for item in items:
+        if _version(old / item) != _version(new / item):
+            _copy_file(old / item, new / item)
+    _copy_file(old / "state.json", new / "state.json")
+    for item in _belongings(new):
+        if item not in items and not item.startswith("pulumi/"):
+            (new / item).unlink(missing_ok=True)
+
+
+def copies_of_lost(store: Path) -> dict[str, Path]:
+    """By their prefixes, the safe copies of the clusters that this store held, if it has gone."""
+    if os.path.exists(store / STORE_MARKER):  # noqa: PTH110 (Path's raises where it may not look)
+        return {}
+    location = os.path.realpath(store)
+    own = [known for known in known_clusters.everything() if known.store == location and not known.purged]
+    written = {known: version for known in own if (version := _version(known.safe_copy / known.prefix / "state.json"))}
+    return {known.prefix: known.safe_copy for known in sorted(written, key=written.__getitem__)}
+
+
+class RestoringFolder(FolderBlobs):
+    """A folder store that, if it has gone, is read from the safe copies, and put back by the next write."""
+
+    def marker(self) -> bytes:
+        copies = copies_of_lost(self._root)
+        return FolderBlobs(next(iter(copies.values()))).marker() if copies else super().marker()
+
+    def read(self, key: str) -> bytes | None:
+        copy = self._copy_with(key)
+        return copy.read(key) if copy else super().read(key)
+
+    def children(self, prefix: str) -> list[str]:
+        if prefix == "clusters" and (copies := copies_of_lost(self._root)):
+            return sorted(Path(cluster).name for cluster in copies)
+        copy = self._copy_with(prefix)
+        return copy.children(prefix) if copy else super().children(prefix)
+
+    def _copy_with(self, key: str) -> FolderBlobs | None:
+        copy = copies_of_lost(self._root).get("/".join(key.split("/")[:2]))
+        return FolderBlobs(copy) if copy else None
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        if copies_of_lost(self._root):
+            self._restore()
+        with super()._exclusive():
+            yield
+
+    def _restore(self) -> None:
+        """The marker comes last, so one that is cut short is simply done again."""
+        with (known_clusters.home() / ".restoring").open("a") as guard:
+            fcntl.flock(guard, fcntl.LOCK_EX)
+            copies = copies_of_lost(self._root)
+            if not copies or set(super().children("")) - {".gitignore", "clusters"}:
+                return
+            marker = self.marker()
+            self._root.mkdir(parents=True, exist_ok=True)
+            (self._root / ".gitignore").write_text("*\n")
+            for prefix, copy in copies.items():
+                copy_cluster(copy, self._root, prefix)
+            (self._root / STORE_MARKER).write_bytes(marker)
+
+
+def _write_marker(store: Path, marker: bytes) -> None:
+    path = store / STORE_MARKER
+    if not path.exists() or path.read_bytes() != marker:
+        known_clusters.write_privately(path, marker)
+
+
+def _belongings(cluster: Path) -> list[str]:
+    paths = (path for folder in BELONGINGS for path in (cluster / folder).rglob("*"))
+    return [path.relative_to(cluster).as_posix() for path in paths if path.is_file()]
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        found = path.stat()
+        return found.st_mtime_ns, found.st_size
+    return None
+
+
+def _copy_file(source: Path, target: Path) -> None:
+    for folder in reversed(target.parents):
+        if not folder.exists():
+            folder.mkdir(mode=0o700, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.touch(mode=0o600)
+        written = source.stat()
+        shutil.copyfile(source, draft)
+        os.utime(draft, ns=(written.st_atime_ns, written.st_mtime_ns))
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

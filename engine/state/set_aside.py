@@ -1,0 +1,58 @@
+"""Where a purged cluster waits, with its keys and checkpoint, until it can be destroyed."""
+
+import shlex
+
+from msgspec.structs import replace
+
+from muster.engine.state import known_clusters, safe_copies, tracking
+from muster.engine.state.blobs import BELONGINGS
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store, key_of
+from muster.schemas.diagnostics import failure
+
+
+def keep(store: Store, state: ClusterState) -> str:
+    """Returns the address of a store that has this cluster alone.
+
+    A bucket's cluster stays in the bucket, since this machine may be a runner that is about to go.
+    """
+    try:
+        if store.bucket:
+            known = tracking.write_record(_copied_within_bucket(store, state), state)
+        else:
+            known = tracking.write_record(store, state)
+            known = replace(known, store=str(known.safe_copy))
+        known_clusters.add(replace(known, purged=True))
+    except OSError as problem:
+        detail = f"The keys of {state.name} cannot be kept in {known_clusters.home()}: {problem.strerror}."
+        raise failure("Nothing was forgotten", detail, "Check the path, its rights and the disk.") from None
+    return known.store
+
+
+def holds(store: Store, state: ClusterState) -> bool:
+    """Whether this store is where the cluster was set aside, or is its safe copy."""
+    known = tracking.record_of(state)
+    is_safe_copy = known is not None and store.real_location == str(known.safe_copy)
+    return is_safe_copy or store.location.endswith(_suffix(state))
+
+
+def destroy_command(name: str, address: str) -> str:
+    return shlex.join(["muster", "destroy", name, "--state", address])
+
+
+def forget_command(name: str, store: Store) -> str:
+    return shlex.join(["muster", "state", "forget", name, "--force", "--state", store.real_location])
+
+
+def _suffix(state: ClusterState) -> str:
+    return f"/purged/{state.lineage}"
+
+
+def _copied_within_bucket(store: Store, state: ClusterState) -> Store:
+    target = Store(store.location + _suffix(state))
+    target.blobs.initialise(store.blobs.marker())
+    items = [f"{folder}/{rest}" for folder in BELONGINGS for rest in store.blobs.walk(key_of(state.name, folder))]
+    for item in (*filter(safe_copies.is_needed, items), "keys.json", "state.json"):
+        key = key_of(state.name, item)
+        target.blobs.write(key, store.blobs.read(key))
+    return target

@@ -1,0 +1,88 @@
+"""Keeps this machine's list of clusters, and their safe copies, in step with the stores."""
+
+import contextlib
+import shutil
+import threading
+from pathlib import Path
+
+from muster.engine.state import known_clusters, projects, safe_copies
+from muster.engine.state.blobs import STORE_MARKER
+from muster.engine.state.known_clusters import KnownCluster
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store, prefix_of
+from muster.schemas.diagnostics import MusterError, failure
+
+_copying = threading.Lock()  # any thread may close a transaction
+
+
+def record_of(state: ClusterState) -> KnownCluster | None:
+    return known_clusters.find(prefix_of(state.name), state.lineage)
+
+
+def track(store: Store, state: ClusterState) -> None:
+    """A home that cannot be written stops no command: the store has the state, and `doctor` tells of it."""
+    with contextlib.suppress(OSError):
+        write_record(store, state)
+
+
+def write_record(store: Store, state: ClusterState) -> KnownCluster:
+    location = store.real_location
+    with _copying:
+        known = record_of(state)
+        if known and (location == str(known.safe_copy) or (store.bucket and location == known.store)):
+            return known
+        project = known.project if known else str(projects.root_of(Path.cwd()))
+        known = KnownCluster(state.name, state.lineage, location, prefix_of(state.name), project)
+        if store.bucket:
+            shutil.rmtree(known.safe_copy, ignore_errors=True)
+        else:
+            safe_copies.update(known, Path(location))
+        known_clusters.add(known)
+        return known
+
+
+def untrack(state: ClusterState) -> None:
+    if known := record_of(state):
+        known_clusters.remove(known)
+
+
+def notice(store: Store, state: ClusterState) -> None:
+    """Takes note of a cluster that an earlier release applied, or whose project has moved."""
+    if store.bucket:
+        return
+    known = record_of(state)
+    if known is None:
+        track(store, state)
+        return
+    has_gone = "://" not in known.store and not Path(known.store, STORE_MARKER).exists()
+    is_elsewhere = store.real_location not in (known.store, str(known.safe_copy))
+    if has_gone and is_elsewhere and not _is_behind(state, known):
+        track(store, state)
+
+
+def catch_up(store: Store, stored: ClusterState, lock_timeout: float) -> bool:
+    """Brings in what a copy of this store has done to the cluster since. False if there was nothing.
+
+    Two copies of a checkout hold the same machines, and the one that is behind would undo the other's work.
+    """
+    known = None if store.bucket else record_of(stored)
+    if not known or store.real_location == str(known.safe_copy):
+        return False
+    if known.store == store.real_location or "://" in known.store:
+        return False
+    Store(known.store).wait_until_free(stored.name, lock_timeout)
+    if not _is_behind(stored, known):
+        return False
+    try:
+        safe_copies.copy_cluster(known.safe_copy, Path(store.real_location), known.prefix)
+    except OSError as problem:
+        detail = f"{known.store} has a newer state of {stored.name}, which cannot be copied here: {problem.strerror}."
+        raise failure("Cannot use the state folder", detail, "Check the path, its rights and the disk.") from None
+    return True
+
+
+def _is_behind(state: ClusterState, known: KnownCluster) -> bool:
+    with contextlib.suppress(MusterError):
+        newest = Store(str(known.safe_copy)).read(state.name)
+        return newest is not None and newest.serial > state.serial
+    return False

@@ -1,0 +1,46 @@
+"""Where each cluster that this machine knows of is now."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from muster.engine.state import known_clusters, repair, safe_copies, tracking
+from muster.engine.state.forwarding import Elsewhere
+from muster.engine.state.known_clusters import KnownCluster
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    store: Store  # the one to act through
+    state: ClusterState
+    standing: Literal["stored", "store_gone", "purged"]
+
+
+def locate(known: KnownCluster) -> Whereabouts | None:
+    """None, and it leaves the list, if it was destroyed from another machine. Raises if its store cannot be read."""
+    store = Store(known.store)
+    if not safe_copies.copies_of_lost(Path(known.store)):
+        try:
+            state = store.read(known.name)
+        except Elsewhere as moved:
+            store = Store(moved.forwarding.other_store)
+            if (state := store.read(known.name)) and state.lineage == known.lineage:
+                tracking.track(store, state)
+        if state and state.lineage == known.lineage:
+            return Whereabouts(store, state, "purged" if known.purged else "stored")
+        if _has_ended_in(store, known):
+            known_clusters.remove(known)
+            return None
+    copy = Store(str(known.safe_copy))
+    if state := copy.read(known.name):
+        return Whereabouts(copy, state, "store_gone")
+    known_clusters.remove(known)
+    return None
+
+
+def _has_ended_in(store: Store, known: KnownCluster) -> bool:
+    """A destroyed cluster leaves its history, and a store that was deleted and made anew has none of it."""
+    entries = repair.history(store, known.name) if store.history(known.name) else []
+    return any(entry.state and entry.state.lineage == known.lineage for entry in entries)
