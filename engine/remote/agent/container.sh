@@ -256,10 +256,12 @@ copy_single_files() {
 
 # replace_single_file FILE PLACE: first keeps a copy on the host of what was edited inside.
 replace_single_file() {
-    local new old='' copy record=$node/container/sums$2
-    new=$(digest_of "$1") || exit 1
-    [[ ! -f $node/container/copied ]] || old=$(as_root=1 inside digest_of "$2") || fail "Cannot read $2 in the container."
-    if [[ $old && $old != "$new" && $old != "$(cat "$record" 2>/dev/null)" ]]; then
+    local new old nothing copy record=$node/container/sums$2
+    new=$(sha256sum <"$1") && nothing=$(sha256sum </dev/null) && old=$nothing || exit 1
+    if [[ -f $node/container/copied ]]; then
+        old=$(set -o pipefail && as_root=1 inside print_if_there "$2" | sha256sum) || fail "Cannot read $2 inside."
+    fi
+    if [[ $old != "$nothing" && $old != "$new" && $old != "$(cat "$record" 2>/dev/null)" ]]; then
         copy=$node/overwritten/$(date +%Y%m%dT%H%M%S)-container-${old:0:8}$2
         (umask 077 && mkdir -p "${copy%/*}" && as_root=1 inside cat "$2" >"$copy") || fail "Cannot keep a copy of $2."
         printf '%s\0' "$2" "$copy" >>"$node/container/kept"
@@ -268,9 +270,8 @@ replace_single_file() {
     mkdir -p "${record%/*}" && publish "$record" "$new" || exit 1
 }
 
-# Prints nothing for a file that is not there.
-digest_of() {
-    [[ ! -f $1 ]] || sha256sum <"$1"
+print_if_there() {
+    [[ ! -f $1 ]] || cat "$1"
 }
 
 # Prints, once, each edited single file and where its copy is.
