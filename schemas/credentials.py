@@ -29,6 +29,7 @@ _KNOWN = (
     r"[?&](?:sig|X-Amz-Signature|X-Goog-Signature)=([\w%+/=-]{16,})",
 )
 _NAMED = r"""(?<![\w-])([\w-]{3,60}=|--[\w-]{3,60} +)["']?(?=([\w.+/=~@%!-]{8,500})(?![^\s"';&|),\\]))"""
+_ANY_URL_PASSWORD = r"://[^\s:/]{0,100}:([^\s/]{1,500})@"
 _CLUES = ("://", "=", "--", "_", "-", "AKIA", "ASIA", "AIza", "ya29", "dapi", "eyJ", "Bearer", "Authoriz", "wandb")
 
 _PASSWORD = r"[A-Z]*PASS(?:WORD|WD|PHRASE)|(?<=_)(?:PASS|PWD)"
@@ -50,17 +51,27 @@ _OF_A_MODEL = (
 )
 _NO_VALUE = (
     r"(?i:|true|false|yes|no|on|off|none|null|empty|dummy|unused|auto|enabled?|disabled?|[01~]|<.*>|\*+)"
+    r"|(?i:(?:fill|replace|change)[_ -]?(?:me|this)(?:[_ -]in)?|your[_ -][a-z_ -]+|todo|x+)"
     r"|\$\{\w+\}|\$[A-Z_][A-Z0-9_]*"
 )
 _PATH = r"(?:~|\.\.?|\$HOME|\$\{HOME\}|(?:s3|gs|file):/)/\S*|(?:/[\w.@-]+){2,}/?|[\w./-]+\.(?:json|pem|key|txt|p12)"
-_SHORTEST_SHARED = 8
+_RELATIVE_PATH = r"[a-z_.-]+(?:/[\w.-]+)+|id_(?:rsa|ecdsa|ed25519)"
+_USUAL_PASSWORDS = {
+    *("password", "pass", "pwd", "secret", "default", "example", "user", "guest", "admin", "root", "test"),
+    *("postgres", "mysql", "redis", "mlflow", "airflow", "minioadmin"),
+}
 
 
 def credential_names(envs: Mapping[str, str]) -> set[str]:
     """Returns the variables that are credentials, or that hold one."""
-    names = {name for name, value in envs.items() if _is_named_as_one(name, value) or credential_spans(value)}
-    values = {envs[name] for name in names if len(envs[name]) >= _SHORTEST_SHARED and not envs[name].isalpha()}
+    names = {name for name, value in envs.items() if is_credential(name, value) or _holds_one(value)}
+    values = {envs[name] for name in names if _is_distinctive(envs[name])}
     return names | {name for name, value in envs.items() if any(inner in value for inner in values)}
+
+
+def is_common_word(value: str) -> bool:
+    """Whether a log may well hold it by chance."""
+    return len(value) < 4 or (len(value) < 7 and (value.isalpha() or value.isdigit())) or value in _USUAL_PASSWORDS
 
 
 def credential_spans(text: str) -> list[tuple[int, int]]:
@@ -83,17 +94,33 @@ def redacted(text: str) -> str:
     return text
 
 
+def _is_distinctive(value: str) -> bool:
+    """Whether another variable that holds it must have it from this one, and not by chance."""
+    return len(value) >= 16 or (len(value) >= 8 and not re.fullmatch(r"[A-Za-z_ -]+|[0-9]+", value))
+
+
+def _holds_one(value: str) -> bool:
+    """No shell reads an env's value, so a password in it may have any character."""
+    passwords = [found for found in re.findall(_ANY_URL_PASSWORD, value) if not re.fullmatch(_NO_VALUE, found)]
+    return any(map(_guards_something, passwords)) or bool(credential_spans(value))
+
+
 def _all_spans(text: str) -> Iterator[tuple[int, int]]:
     for pattern in _KNOWN:
-        yield from (found.span(1) for found in re.finditer(pattern, text) if found[1].strip("*"))
+        yield from (found.span(1) for found in re.finditer(pattern, text) if _guards_something(found[1]))
     for found in re.finditer(_NAMED, text):
         name, value = found[1].strip("-= "), found[2]
         is_code = re.fullmatch(r"-.*|[a-z_]+(\.[a-z_]+)+|[A-Z_]+|[a-z_]*(token|key|secret|password)", value)
-        if not is_code and _is_named_as_one(name, value):
+        if not is_code and _guards_something(value) and is_credential(name, value):
             yield found.span(2)
 
 
-def _is_named_as_one(name: str, value: str) -> bool:
+def _guards_something(value: str) -> bool:
+    return len(value.strip("*")) >= 4 and value not in _USUAL_PASSWORDS
+
+
+def is_credential(name: str, value: str) -> bool:
+    """Whether the name is a credential's, and the value is no switch, count, path or blank to fill in."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).upper().rstrip("0123456789_")
     value = value.strip()
     if re.search(_ALWAYS, words):
@@ -104,6 +131,8 @@ def _is_named_as_one(name: str, value: str) -> bool:
     else:
         is_likely = bool(re.search(_IF_RANDOM, words)) and _looks_random(value)
     if not is_likely or re.search(_DESCRIBES_ONE, words) or re.search(_OF_A_MODEL, words):
+        return False
+    if re.fullmatch(_RELATIVE_PATH, value) and not re.search(_PASSWORD, words) and not _looks_random(value):
         return False
     return not (re.fullmatch(_NO_VALUE, value) or _is_path(value))
 

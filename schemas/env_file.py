@@ -9,6 +9,7 @@ from pathlib import Path
 from dotenv.parser import parse_stream
 from dotenv.variables import Variable, parse_variables
 
+from muster.schemas.credentials import credential_names
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, raise_errors
 from muster.schemas.spec import ClusterSpec
 from muster.schemas.task.variables import PASSPHRASES, VARIABLE_NAME
@@ -46,8 +47,18 @@ def _values(file: str, secrets: Collection[str]) -> dict[str, str]:
                 detail, fix = "With its variables filled in, it is over 1 MiB.", "Move long values into files."
                 raise MusterError(Diagnostic("error", "Invalid env file", detail, fix, (), file, line, 1))
             values[name] = "".join(pieces)
+            filled = {p.name: piece for p, piece in zip(parts, pieces, strict=True) if isinstance(p, Variable)}
+            if name not in secrets and (leaked := _unrecognised(name, values[name], filled, values)):
+                detail, fix = f"{name} would hold {leaked}, and envs are shown in the plan.", f"List {name} in secrets."
+                problems.append(Diagnostic("error", "Secret given as an env", detail, fix, (), file, line, 1))
     raise_errors(problems)
     return values
+
+
+def _unrecognised(name: str, value: str, filled: dict[str, str], in_file: Collection[str]) -> str | None:
+    """Returns a credential of the environment that this line copies to where nothing would tell that it is one."""
+    copied = credential_names({other: text for other, text in filled.items() if other not in in_file})
+    return min(copied) if copied and not credential_names({name: value}) else None
 
 
 def _text(file: str) -> str:

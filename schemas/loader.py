@@ -20,6 +20,9 @@ from muster.schemas.diagnostics import (
     warning,
 )
 from muster.schemas.document import Document
+from muster.schemas.inferred_secrets import without_credentials
+from muster.schemas.placeholders import with_placeholders
+from muster.schemas.secret_sources import notes_on_secrets, with_sources, without_values
 from muster.schemas.settings import Settings, find_settings
 from muster.schemas.spec import ClusterSpec, Overrides, Resources
 from muster.schemas.task.reader import read_task
@@ -28,6 +31,7 @@ from muster.schemas.task.variables import VARIABLE_NAME, written_secrets
 from muster.schemas.yaml_reader import MAX_BYTES, read_yaml
 
 CLUSTER_NAME = re.compile(r"(?=.{1,100}$)[A-Za-z0-9]+([._-]{1,2}[A-Za-z0-9]+)*")
+_REQUEST_KEYS = ("resources", "num_nodes", "hosts", "workdir", "file_mounts", "setup", "run", "provider")
 _JOB_GROUP_KEYS = ("primary_tasks", "termination_delay", "inter_connection")
 
 
@@ -40,7 +44,7 @@ class SpecFile(Struct, frozen=True):
     claimed_name: str
     name_was_given: bool
     warnings: tuple[Diagnostic, ...]
-    given_secrets: dict[str, str] = {}  # by --env-file
+    given_secrets: dict[str, str] = {}  # by --env-file, and the inferred ones
 
     def __repr__(self) -> str:
         """Without the secrets."""
@@ -54,18 +58,26 @@ class SpecFile(Struct, frozen=True):
 def load_specs(paths: Sequence[Path], overrides: Overrides) -> tuple[list[SpecFile], list[Diagnostic]]:
     """Returns the specs that are valid, and the diagnostics of all."""
     loaded: dict[str, SpecFile] = {}
+    refused: list[SpecFile] = []
     problems: list[Diagnostic] = []
     with collecting(problems):
         overrides = _checked(overrides)
-        for path in dict.fromkeys(found for given in paths for found in spec_files(given)):
+        files = {given: list(spec_files(given)) for given in paths}
+        in_folders = {path for given, found in files.items() if given.is_dir() for path in found}
+        for path in dict.fromkeys(path for found in files.values() for path in found):
             with collecting(problems):
                 file = _load(path, overrides)
-                problems += file.warnings
+                if path in in_folders and not any(file.document.data.get(key) for key in _REQUEST_KEYS):
+                    problems.append(_asks_for_nothing(file.document))
+                    refused.append(file)
+                else:
+                    problems += file.warnings
                 if (first := loaded.setdefault(file.spec.name, file)) is not file:
                     detail = f'{first.path} also describes a cluster called "{file.spec.name}".'
                     clash = error("Name taken", detail, "Give each file its own `name`.", at=("name",))
                     problems.append(file.document.locate(clash))
-    return list(loaded.values()), list(dict.fromkeys(problems))
+    valid = [file for file in loaded.values() if file not in refused]
+    return valid, list(dict.fromkeys(without_values(problem, {}) for problem in problems))
 
 
 def claimed_name(path: Path) -> str:
@@ -83,6 +95,24 @@ def resources_from(keys: Mapping[str, str]) -> Resources:
 
 def secrets_in(path: Path) -> dict[str, str]:
     return written_secrets(_read_document(path)[0]) if path.is_file() else {}
+
+
+def credentials_in(path: Path) -> dict[str, str]:
+    """Returns the values that the file itself gives to inferred secrets."""
+    if not path.is_file():
+        return {}
+    document = _read_document(path)[0]
+    found = without_credentials(_read(document, Overrides(), Settings())[0])[1]
+    for text in document.spellings.values():  # a flag may have asked for nodes that the file alone does not
+        with_placeholders(text, found)
+    return found
+
+
+def _asks_for_nothing(document: Document) -> Diagnostic:
+    """A stray or emptied file in a folder must not become a machine."""
+    detail = f"{document.file} names no resources, files or scripts, yet it would stand for a machine."
+    fix = "Delete it, or move it out of the folder. If you do want one default machine, write `num_nodes: 1`."
+    return document.locate(error("The spec asks for nothing", detail, fix))
 
 
 def _checked(overrides: Overrides) -> Overrides:
@@ -117,13 +147,17 @@ def _load(path: Path, overrides: Overrides) -> SpecFile:
     settings = find_settings(path.parent)
     document, problems = _read_document(path)
     spec, mistakes = _read(document, overrides, settings)
+    envs: dict[str, str] = {}
     given_secrets: dict[str, str] = {}
     if overrides.env_file is not None:  # the first reading told which of its names are secrets
         from muster.schemas.env_file import read_env_file
 
         envs, given_secrets = read_env_file(overrides.env_file, spec)
         spec, mistakes = _read(document, replace(overrides, envs=envs | overrides.envs), settings)
-    found = dict.fromkeys(map(clipped, problems + mistakes))
+    spec, credentials = without_credentials(spec)
+    spec, given_secrets = with_sources(spec, path, overrides, envs), given_secrets | credentials
+    remarks = (*problems, *mistakes, *notes_on_secrets(spec))
+    found = dict.fromkeys(clipped(without_values(remark, given_secrets)) for remark in remarks)
     located = sorted(map(document.locate, found), key=lambda d: (d.line, d.column))
     if has_errors(located):
         raise MusterError(*located)

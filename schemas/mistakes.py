@@ -56,6 +56,6 @@ def _example(schema: Any) -> str:
 def _shown(value: Any, path: FieldPath) -> str:
     if isinstance(value, dict | list):
         return "this mapping" if isinstance(value, dict) else "this list"
-    if not path or "secrets" in str(path[0]):
+    if not path or "secrets" in str(path[0]) or path[0] == "envs":
         return "a single value"
     return "empty" if value is None else json.dumps(value, ensure_ascii=False)[:80]

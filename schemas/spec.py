@@ -239,6 +239,7 @@ class ClusterSpec(Value, frozen=True):
     head_files: tuple[str, ...] = ()  # copied from the head to the others, after its setup
     parks_removed: bool = False  # a machine that is no longer wanted is stopped, and used again when one is
     cloud_networks: dict[str, Network] = {}  # by cloud: takes the place of `network` if that one is chosen
+    inferred_secrets: dict[str, str] = {}  # the credentials that were not listed as secrets, and where each came from
 
     @property
     def num_nodes(self) -> int:

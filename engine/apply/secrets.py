@@ -4,24 +4,98 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from muster.engine.plan.model import ClusterPlan
-from muster.schemas.diagnostics import error, raise_errors
-from muster.schemas.loader import secrets_in
+from muster.engine.remote.node import Node
+from muster.schemas.credentials import is_common_word
+from muster.schemas.diagnostics import Diagnostic, error, raise_errors
+from muster.schemas.env_file import read_env_file
+from muster.schemas.inferred_secrets import FROM_CALLER, FROM_FILE, FROM_SPEC
+from muster.schemas.loader import credentials_in, secrets_in
+from muster.schemas.placeholders import PREFIX, placeholder_name
+from muster.schemas.spec import ClusterSpec
+from muster.schemas.task.variables import PASSPHRASES
+
+_CLOUD_LOGIN = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "GOOGLE_OAUTH_ACCESS_TOKEN")
 
 
 def secret_values(plan: ClusterPlan, spec_path: Path | None, given: Mapping[str, str]) -> dict[str, str]:
-    """From --env-file, the environment or the spec, in that order. Only a plan that runs a script needs them."""
-    probe = plan.spec.probe if plan.mode == "apply" else None
-    is_probed = probe and "$" in "".join([*probe.headers.values(), probe.body or ""])
-    users = ("initialize", "container", "setup", "start", "run")
-    if not (is_probed or any(change.type in users and change.after for change in plan.changes)):
+    """Looks up the secrets of a plan that runs a script.
+
+    One that the spec lists comes from --env-file, the environment or the spec, in that order. An inferred one comes
+    from where the plan found it, or else the environment.
+    """
+    if not _needs_secrets(plan):
         return {}
-    values = {name: os.environ[name] for name in plan.spec.secrets if name in os.environ} | {**given}
-    if spec_path and len(values) < len(plan.spec.secrets):
+    spec = plan.spec
+    names = sorted({*spec.secrets, *spec.inferred_secrets})
+    values = {name: os.environ[name] for name in names if name in os.environ and not _is_musters_own(plan, name)}
+    if spec_path and spec.inferred_secrets.keys() - given.keys():
+        values |= _from_sources(spec, spec_path)
+    values |= given
+    if spec_path and any(name not in values for name in names):
         values = secrets_in(spec_path) | values
-    raise_errors(
-        error("Secret has no value", f"{plan.name} needs {name}.", f"Export {name}, and run the command again.")
-        for name in plan.spec.secrets
-        if name not in values
-    )
-    return {name: values[name] for name in plan.spec.secrets}
+    on_nodes = spec.inferred_secrets if plan.mode == "start" else {}
+    raise_errors(_missing(plan, name) for name in names if name not in values and name not in on_nodes)
+    return {name: values[name] for name in names if name in values}
+
+
+def with_those_on(head: Node, plan: ClusterPlan, values: dict[str, str]) -> dict[str, str]:
+    """Adds the inferred secrets that `start` was not given. The head's disk has those of the last run."""
+    missing = [name for name in plan.spec.inferred_secrets if name not in values]
+    if not (missing and _needs_secrets(plan)):
+        return values
+    printed = head.call("last_secrets", *missing).split(b"\0")
+    found = {name: os.fsdecode(value) for name, value in zip(missing, printed, strict=False) if value}
+    if any(name.startswith(PREFIX) for name in missing):
+        found |= {placeholder_name(value): value for value in map(os.fsdecode, head.facts.secrets)}
+    raise_errors(_missing(plan, name) for name in missing if name not in found)
+    return values | {name: found[name] for name in missing}
+
+
+def for_masking(spec: ClusterSpec, values: Mapping[str, str]) -> dict[str, str]:
+    """Returns what to mask for each secret. A common word that nobody listed is masked only after its name."""
+    common = {name for name in spec.secrets if name in spec.inferred_secrets and is_common_word(values.get(name, ""))}
+    return {name: f"{name}={value}" if name in common else value for name, value in values.items()}
+
+
+def _needs_secrets(plan: ClusterPlan) -> bool:
+    probe = plan.spec.probe if plan.mode == "apply" else None
+    if probe and "$" in "".join([*probe.headers.values(), probe.body or ""]):
+        return True
+    users = {"initialize", "container", "setup", "start", "run"}
+    if any(PREFIX in check.target for check in plan.spec.ready):
+        users.add("ready")
+    return any(change.type in users and change.after for change in plan.changes)
+
+
+def _is_musters_own(plan: ClusterPlan, name: str) -> bool:
+    """Whether the environment's value is muster's login, which must not stand in for a job's key of the same name."""
+    source = plan.spec.inferred_secrets.get(name)
+    is_passed_again = source == FROM_CALLER and plan.mode == "apply" and not plan.recovers
+    return name in PASSPHRASES or (name in _CLOUD_LOGIN and source is not None and not is_passed_again)
+
+
+def _from_sources(spec: ClusterSpec, spec_path: Path) -> dict[str, str]:
+    as_written = replace(spec, secrets=tuple(name for name in spec.secrets if name not in spec.inferred_secrets))
+    values = {}
+    for source in set(spec.inferred_secrets.values()):
+        found: dict[str, str] = {}
+        if source == FROM_SPEC:
+            found = credentials_in(spec_path)
+        elif source.startswith(FROM_FILE):
+            env_file = spec_path.resolve().parent / source.removeprefix(FROM_FILE)
+            found = read_env_file(str(env_file), as_written)[0] if env_file.is_file() else {}
+        values |= {name: value for name, value in found.items() if spec.inferred_secrets.get(name) == source}
+    return values
+
+
+def _missing(plan: ClusterPlan, name: str) -> Diagnostic:
+    if name not in plan.spec.secrets:
+        detail = f"{plan.name} needs a credential that was typed into {plan.origin.file}, and is not there now."
+        return error("Secret has no value", detail, f"Apply the spec, or export the credential as {name}.")
+    if _is_musters_own(plan, name):
+        detail = f"{plan.name} needs {name}, and muster does not hand its own login to a job unasked."
+        return error("Secret has no value", detail, f"Apply the spec again, or list {name} in its `secrets`.")
+    return error("Secret has no value", f"{plan.name} needs {name}.", f"Export {name}, and run the command again.")

@@ -1,6 +1,7 @@
 """Waiting for a job that is a server to answer its probe."""
 
 import contextlib
+import json
 import threading
 import time
 from collections.abc import Mapping
@@ -30,7 +31,8 @@ def await_answer(fleet: Fleet, job: Job, probe: Probe, secrets: Mapping[str, str
             steps.follow(head, job.step_id, on_line, recent_only=True)
 
     headers = {key: Template(value).safe_substitute(secrets) for key, value in probe.headers.items()}
-    body = probe.body and Template(probe.body).safe_substitute(secrets)
+    in_json = {name: json.dumps(value)[1:-1] for name, value in secrets.items()}
+    body = probe.body and Template(probe.body).safe_substitute(in_json)
     # A server may listen on the node's own address alone.
     asks = (
         readiness.http_script(at, probe.port, probe.path, headers, body)

@@ -20,7 +20,8 @@ def as_reviewed(fresh: Plan, reviewed: Plan) -> Plan:
     approved = {cluster.name: cluster for cluster in reviewed.clusters}
     clusters, diagnostics = [], list(fresh.diagnostics)
     for cluster in fresh.clusters:
-        old = approved.get(cluster.name)
+        if old := approved.get(cluster.name):  # a secret's value may come from elsewhere than it did for the review
+            old = replace(old, spec=replace(old.spec, inferred_secrets=cluster.spec.inferred_secrets))
         differences = listed(_differences(cluster, old)) if cluster.changes else ""
         if not differences:
             clusters.append(cluster)

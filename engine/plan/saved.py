@@ -8,6 +8,7 @@ from msgspec import Struct, convert, json
 
 from muster.engine.plan import files
 from muster.engine.plan.model import ClusterPlan, Plan
+from muster.engine.plan.saved_credentials import migrate_plan
 from muster.engine.plan.scanning import scan
 from muster.engine.state import documents, soundness
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
@@ -61,7 +62,10 @@ def read_plan(path: Path) -> Plan:
     saved = documents.decode(
         path.read_bytes(), _SavedPlan, newest=FORMAT_VERSION, file=str(path), what="plan", fix=fix, check=_check
     )
-    return Plan(saved.clusters, saved.diagnostics, saved.state, {k: Path(v) for k, v in saved.spec_paths.items()})
+    migrated = [migrate_plan(cluster) for cluster in saved.clusters]
+    clusters, given = tuple(plan for plan, _ in migrated), {plan.name: values for plan, values in migrated}
+    paths = {name: Path(spec) for name, spec in saved.spec_paths.items()}
+    return Plan(clusters, saved.diagnostics, saved.state, paths, given_secrets=given)
 
 
 def tree_for(plan: Plan, cluster: ClusterPlan) -> files.FileTree | None:

@@ -10,9 +10,11 @@ from msgspec import Struct
 from muster.engine.plan.model import Action, Change
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, ClusterState, HostScript, Manifest, Member, StepInputs
+from muster.engine.state.step_fingerprints import container_fingerprint as container_fingerprint
+from muster.engine.state.step_fingerprints import container_targets as container_targets
 from muster.schemas.diagnostics import listed
 from muster.schemas.patterns import Patterns
-from muster.schemas.spec import ClusterSpec, Script, outermost
+from muster.schemas.spec import ClusterSpec, Script
 
 _RERUN_BY = {"initialize": set(), "setup": {"setup"}, "start": {"setup", "run"}}
 
@@ -20,18 +22,6 @@ _RERUN_BY = {"initialize": set(), "setup": {"setup"}, "start": {"setup", "run"}}
 def changed_paths(before: Manifest, after: Manifest) -> list[str]:
     changed = [path for path, signature in after.items() if before.get(path) != signature]
     return sorted([*changed, *before.keys() - after.keys()])
-
-
-def container_targets(spec: ClusterSpec) -> list[str]:
-    """A mount inside a bound folder shows through it, so it needs no new container. The home is never bound whole."""
-    local = {mount.target for mount in spec.mounts if mount.target.startswith(("/", "~"))}
-    local |= {spec.script_folder} if spec.checkout else set()
-    return sorted({*outermost(local - {"~"}), *local & {"~"}, *(bucket.target for bucket in spec.buckets)})
-
-
-def container_fingerprint(spec: ClusterSpec, group: str) -> str | None:
-    container = spec.group(group).container
-    return fingerprint([container, container_targets(spec)]) if container else None
 
 
 def script_of(spec: ClusterSpec, group: str, kind: HostScript) -> Script | None:

@@ -1,6 +1,6 @@
 """Plans what happens over SSH: access, readiness, files, mounts and the job."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -8,23 +8,13 @@ import msgspec
 from msgspec.structs import replace
 
 from muster.engine.plan.model import Change
-from muster.engine.plan.scripts import ScriptPlanner, changed_paths, container_fingerprint, shown
+from muster.engine.plan.scripts import ScriptPlanner, changed_paths, shown
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Manifest, Member, StepInputs
+from muster.engine.state.step_fingerprints import access_fingerprint as access_fingerprint
+from muster.engine.state.step_fingerprints import autostop_summary, container_fingerprint
 from muster.schemas.diagnostics import counted, listed
 from muster.schemas.spec import ClusterSpec
-
-
-def access_fingerprint(spec: ClusterSpec, members: Iterable[Member]) -> str:
-    """What a login depends on. New addresses come only with a boot, which clears the record by itself."""
-    addresses = [choice.host.private_address for choice in spec.choices if choice.host]
-    optional = filter(None, [_autostop(spec), addresses])
-    return fingerprint([spec.ssh_keys, spec.envs, [member.id for member in members], *optional])
-
-
-def _autostop(spec: ClusterSpec) -> str | None:
-    wanted = spec.autostop
-    return f"after {wanted.idle_minutes} min, waiting for {wanted.autostop_waits_for}" if wanted else None
 
 
 def checkout_fingerprint(spec: ClusterSpec) -> str:
@@ -102,7 +92,7 @@ class StepPlanner(msgspec.Struct, dict=True):
         wanted = access_fingerprint(self.spec, self.members)
         ranks = tuple(member.rank for member in self.members if member.host.access != wanted)
         before = self.state.spec.ssh_keys if self.state else ()
-        timers = (_autostop(self.state.spec) if self.state else None, _autostop(self.spec))
+        timers = (autostop_summary(self.state.spec) if self.state else None, autostop_summary(self.spec))
         if before != self.spec.ssh_keys:
             reason = "ssh_keys changed"
         elif timers[0] != timers[1]:

@@ -46,6 +46,7 @@ class Environment:
 
     def for_step(self, step: str, secrets: Mapping[str, str]) -> str:
         """What setup or run gets beyond a login."""
+        secrets = {name: value for name, value in secrets.items() if name in self._state.spec.secrets}
         if self._state.spec.is_service:  # as under Ray's own launcher
             usual = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
             return exports(

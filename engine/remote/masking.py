@@ -2,10 +2,12 @@
 
 import bisect
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable
 
 from muster.engine.remote.masking_forms import forms_of
+from muster.schemas.credentials import is_common_word
 
 MASK = b"***"
 LONGEST_LINE = 4 << 20
@@ -19,7 +21,7 @@ def _compiled(secrets: frozenset[bytes]) -> tuple[list[bytes], re.Pattern[bytes]
     whole = {secret.strip() for secret in secrets} - {b""}
     # `echo $KEY` refolds a secret that has several lines or words, and a client may print a URL's password alone.
     pieces = {piece for secret in whole for piece in (*secret.split(), *_URL_PASSWORD.findall(secret))}
-    pieces = {piece for piece in pieces if len(piece) >= _SHORTEST_PIECE}
+    pieces = {piece for piece in pieces if len(piece) >= _SHORTEST_PIECE and not is_common_word(os.fsdecode(piece))}
     forms = {form for secret in whole | pieces for form in forms_of(secret)}
     longest_first = sorted(forms, key=len, reverse=True)
     return sorted(forms), re.compile(b"|".join(map(re.escape, longest_first))), max(map(len, forms), default=0)

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from muster.engine.state.credentials import migrate_state
 from muster.engine.state.model import ClusterState
 from muster.schemas.diagnostics import MusterError, error
 
@@ -20,9 +21,10 @@ class Forwarding(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 def forwarding_in(content: bytes | None) -> Forwarding | None:
     try:
-        return msgspec.json.decode(content or b"", type=Forwarding)
+        found = msgspec.json.decode(content or b"", type=Forwarding)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
+    return msgspec.structs.replace(found, state=found.state and migrate_state(found.state)[0])
 
 
 class Elsewhere(MusterError):

@@ -5,6 +5,7 @@ from string import Template
 
 from msgspec import Struct
 
+from muster.schemas.credentials import credential_names
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
 from muster.schemas.document import Document, Field
 from muster.schemas.spec import Overrides
@@ -19,6 +20,7 @@ class Variables(Struct):
     envs: dict[str, str]
     unfilled: tuple[str, ...]
     secrets: tuple[str, ...]
+    credentials: set[str]  # the envs that will be handled as secrets
     filled: int = 0  # characters, in all texts so far
 
     def fill(self, text: str) -> str:
@@ -29,16 +31,16 @@ class Variables(Struct):
         if added and self.filled > MAX_BYTES:
             detail = "Envs may add 1 MiB at most to the places that name them."
             raise failure("Too long with its variables", detail, "Move long values into files.", at=("envs",))
-        return Template(text).safe_substitute(self.envs)
+        return Template(text).safe_substitute(self.envs | {name: f"${{{name}}}" for name in self.credentials})
 
     def awaits(self, text: str) -> bool:
         """Whether it names a required env that has no value yet, which is plan's error and not the text's."""
         return bool({*Template(text).get_identifiers()} & {*self.unfilled})
 
     def fill_path(self, text: str, field: Field) -> str:
-        if named := sorted(set(Template(text).get_identifiers()) & set(self.secrets)):
+        if named := sorted(set(Template(text).get_identifiers()) & {*self.secrets, *self.credentials}):
             detail = f"${named[0]} is a secret, and paths are shown in the plan."
-            raise failure("Secret in a path", detail, "Use a variable from envs.", at=field.path)
+            raise failure("Secret in a path", detail, "Use an env that is no credential.", at=field.path)
         return self.fill(text)
 
 
@@ -58,7 +60,7 @@ def read_variables(root: Field, overrides: Overrides, has_container: bool, probl
             problems.append(error("Secret given as an env", detail, fix, at=("secrets", name)))
     envs = {name: field.text for name, field in written.items() if field} | overrides.envs
     unfilled = tuple(name for name in written if name not in envs)
-    return Variables(dict(sorted(envs.items())), unfilled, tuple(sorted(secrets)))
+    return Variables(dict(sorted(envs.items())), unfilled, tuple(sorted(secrets)), credential_names(envs))
 
 
 def written_secrets(document: Document) -> dict[str, str]:

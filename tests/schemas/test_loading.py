@@ -203,7 +203,7 @@ def test_overrides_beat_the_file():
 
 def test_settings_come_from_above_and_variables_beat_them(here, monkeypatch):
     (here / "clusters").mkdir()
-    (here / "clusters/a.yaml").write_text("")
+    (here / "clusters/a.yaml").write_text("num_nodes: 1")
     (here / "muster.toml").write_text(f'state = "s"\ncloud = "local"\nssh_keys = ["{KEY}"]\n[network]\nvpc = "v"\n')
     monkeypatch.chdir(here / "clusters")
     (file,) = muster.load(".")
@@ -266,3 +266,27 @@ def test_an_empty_spec_is_warned_of(here, text):
     (here / "train.yaml").write_text(text)
     (file,) = muster.load("train.yaml")
     assert [(remark.summary, remark.file) for remark in file.warnings] == [("The spec is empty", "train.yaml")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "# run: later\n",
+        "name: b\n",
+        "{}",
+        "name: b\n---\n",
+        "resources: {}\nrun:\n",
+        "envs: {A: b}",
+        "_base: {a: 1}",
+    ],
+)
+def test_a_spec_in_a_folder_must_ask_for_something(here, text):
+    (here / "clusters").mkdir()
+    (here / "clusters/a.yaml").write_text("num_nodes: 1")
+    (here / "clusters/b.yaml").write_text(text)
+    with pytest.raises(muster.MusterError) as refusal:
+        muster.load("clusters")
+    (found,) = refusal.value.diagnostics
+    assert (found.summary, found.file) == ("The spec asks for nothing", "clusters/b.yaml")
+    assert muster.load("clusters/b.yaml")[0].spec.num_nodes == 1

@@ -132,3 +132,26 @@ login_shell() {
         exec bash --rcfile <(echo "$prelude" && echo '. ~/.bashrc' && printf '. %q\n' "$node/env")
     fi
 }
+
+# mask_old_envs NAME...: release 0.1.0 left these credentials among the envs, where no mask knows of them.
+# shellcheck disable=SC1091
+mask_old_envs() (
+    [[ ! -e $node/old.env ]] && grep -qsE "^export ($(IFS='|' && echo "$*"))=" "$node/env" || exit 0
+    umask 077
+    for name; do
+        (. "$node/env" && value=${!name} && ((${#value} >= 7)) && printf '%s\0' "$value")
+    done >>"$node/masks"
+    cp "$node/env" "$node/old.env"
+)
+
+# last_secrets NAME...: the values that the last run or start was given.
+# shellcheck disable=SC1090,SC1091
+last_secrets() {
+    local kind last name
+    unset "$@"
+    [[ ! -e $node/old.env ]] || . "$node/old.env"
+    for kind in start run; do
+        ! load last "$node/last-$kind" || . "$node/steps/$last/env"
+    done
+    for name; do printf '%s\0' "${!name}"; done
+}

@@ -1,0 +1,65 @@
+"""Removes from a cluster's history and stored logs the credentials that an older release left there."""
+
+import contextlib
+from collections.abc import Callable, Collection
+
+import msgspec
+from msgspec.structs import replace
+
+from muster.engine.state import documents
+from muster.engine.state.credentials import migrate_state
+from muster.engine.state.decoding import decode_as_stored
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store, history_item, key_of
+from muster.schemas.credentials import is_common_word
+from muster.schemas.diagnostics import MusterError
+
+Put = Callable[[str, bytes], None]
+
+
+def before_write(store: Store, state: ClusterState, put: Put) -> ClusterState:
+    """Scrubs a cluster whose document was migrated, and returns the state to write.
+
+    The mark of the migration stays until the basis changes, since a saved plan may need it until then.
+    """
+    if not state.former_basis:
+        return state
+    scrub(store, state.name, put)
+    unmarked = replace(state, former_basis={})
+    return state if unmarked.basis() in state.former_basis else unmarked
+
+
+def is_owed(state: ClusterState | None, document: bytes | None) -> bool:
+    """Whether the document still holds credentials, so that even a write which changes nothing is worth making."""
+    return bool(state and state.former_basis and _migrated(document))
+
+
+def scrub(store: Store, name: str, put: Put) -> None:
+    items = ["state.json", *map(history_item, store.history(name))]
+    migrated = store.blobs.map(lambda item: _migrated(store.blobs.read(key_of(name, item))), items)
+    found = {item: result for item, result in zip(items, migrated, strict=True) if result}
+    if not found:
+        return
+    # The logs go first: once the documents are clean, nothing knows the values.
+    _scrub_logs(store, name, {value for _, values in found.values() for value in values.values()}, put)
+    for item, (state, _) in found.items():
+        if item != "state.json":  # which the caller replaces
+            put(item, documents.encode(state))
+
+
+def _migrated(content: bytes | None) -> tuple[ClusterState, dict[str, str]] | None:
+    with contextlib.suppress(MusterError):  # a damaged document is left for its owner to look at
+        state, values = migrate_state(decode_as_stored(content or b"", "", ""))
+        return (state, values) if values else None
+    return None
+
+
+def _scrub_logs(store: Store, name: str, values: Collection[str], put: Put) -> None:
+    secrets = sorted((value for value in values if not is_common_word(value)), key=len, reverse=True)
+    for item in store.blobs.children(key_of(name, "logs")):
+        with contextlib.suppress(msgspec.DecodeError):
+            tails = masked = msgspec.json.decode(store.blobs.read(key_of(name, f"logs/{item}")) or b"", type=list[str])
+            for secret in secrets:
+                masked = [tail.replace(secret, "***") for tail in masked]
+            if masked != tails:
+                put(f"logs/{item}", msgspec.json.encode(masked))

@@ -1,0 +1,31 @@
+"""The fingerprints of what a host's login and container depend on."""
+
+from collections.abc import Iterable
+
+from muster.engine.state.fingerprints import fingerprint
+from muster.engine.state.model import Member
+from muster.schemas.spec import ClusterSpec, outermost
+
+
+def access_fingerprint(spec: ClusterSpec, members: Iterable[Member]) -> str:
+    """What a login depends on. New addresses come only with a boot, which clears the record by itself."""
+    addresses = [choice.host.private_address for choice in spec.choices if choice.host]
+    optional = filter(None, [autostop_summary(spec), addresses])
+    return fingerprint([spec.ssh_keys, spec.envs, [member.id for member in members], *optional])
+
+
+def autostop_summary(spec: ClusterSpec) -> str | None:
+    wanted = spec.autostop
+    return f"after {wanted.idle_minutes} min, waiting for {wanted.autostop_waits_for}" if wanted else None
+
+
+def container_targets(spec: ClusterSpec) -> list[str]:
+    """A mount inside a bound folder shows through it, so it needs no new container. The home is never bound whole."""
+    local = {mount.target for mount in spec.mounts if mount.target.startswith(("/", "~"))}
+    local |= {spec.script_folder} if spec.checkout else set()
+    return sorted({*outermost(local - {"~"}), *local & {"~"}, *(bucket.target for bucket in spec.buckets)})
+
+
+def container_fingerprint(spec: ClusterSpec, group: str) -> str | None:
+    container = spec.group(group).container
+    return fingerprint([container, container_targets(spec)]) if container else None

@@ -1,0 +1,94 @@
+"""States and saved plans of release 0.1.0, which stored whatever the envs and the scripts held."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import yaml
+from msgspec.structs import replace
+
+import muster
+from muster.engine.plan import review, saved
+from muster.engine.plan.model import Plan
+from muster.engine.plan.planner import Request, make_plan
+from muster.engine.state import documents
+from muster.engine.state.decoding import decode_state
+from muster.stacks import registry
+from tests.support.model import ORIGIN
+from tests.torture.test_model import carried_out
+
+pytestmark = pytest.mark.usefixtures("here")
+MARKER = "marker0123456789marker0123456789ab"
+ENVS = {"HF_TOKEN": f"env-{MARKER}", "DB": f"postgres://app:{MARKER}@db/x", "MAX_TOKENS": 512}
+TYPED = f"login hf_{MARKER}"
+TASK = {"resources": {"cloud": "aws"}, "num_nodes": 2, "secrets": {"LISTED": None}, "setup": "install", "run": "train"}
+RAY = {
+    "cluster_name": "train",
+    "provider": {"type": "aws", "region": "us-east-1"},
+    "head_node_type": "head",
+    "available_node_types": {
+        "head": {"node_config": {"InstanceType": "m6i.large"}},
+        "worker": {"node_config": {"InstanceType": "m6i.large"}, "min_workers": 1},
+    },
+    "docker": {"image": "ray", "container_name": "ray", "run_options": [f"-e WANDB_API_KEY={MARKER}"]},
+    "initialization_commands": ["prepare"],
+    "setup_commands": ["install", TYPED],
+}
+each_spec = pytest.mark.parametrize(
+    "keys", [TASK | {"envs": ENVS}, TASK | {"setup": TYPED}, RAY | {"envs": ENVS}], ids=["envs", "script", "ray"]
+)
+
+
+def plan_today(keys, state):
+    Path("train.yaml").write_text(yaml.safe_dump(keys))
+    spec = muster.load("train.yaml")[0].spec.on_cloud("aws", "s3")
+    return make_plan(Request(spec, ORIGIN, {}), state, registry.open_cloud("aws"))[0]
+
+
+def plan_as_released(keys, state):
+    with mock.patch("muster.schemas.loader.without_credentials", lambda spec: (spec, {})):
+        return plan_today(keys, state)
+
+
+def state_as_released(keys):
+    state = carried_out(plan_as_released(keys, None), None, {}, None)
+    assert MARKER.encode() in documents.encode(state)
+    return state
+
+
+def read_back(state):
+    return decode_state(documents.encode(state), "state.json", "")
+
+
+def saved_and_read(cluster):
+    saved.write_plan(Plan((cluster,), (), None), Path("saved"))
+    return saved.read_plan(Path("saved"))
+
+
+@each_spec
+def test_a_state_loses_its_credentials_and_plans_no_change(keys):
+    state = read_back(state_as_released(keys))
+    assert MARKER.encode() not in documents.encode(state)
+    assert read_back(state) == state
+    assert plan_today(keys, state).changes == ()
+    edited = plan_today(keys | {"envs": {"EPOCHS": 2}}, state)
+    assert edited.changes and MARKER not in repr(edited)
+
+
+@each_spec
+def test_a_saved_plan_still_fits_its_state_and_its_review(keys):
+    old, larger = state_as_released(keys), keys | {"ready": [{"command": "true"}]}
+    plan = saved_and_read(plan_as_released(larger, old))
+    (cluster,), state = plan.clusters, read_back(read_back(old))
+    assert MARKER not in repr(cluster) and any(MARKER in value for value in plan.given_secrets["train"].values())
+    assert cluster.basis == state.basis()
+    assert cluster.machines == state.machines
+    assert replace(state, generation=9).basis() != cluster.basis
+    assert review.as_reviewed(Plan((plan_today(larger, state),), (), None), plan).changes
+
+
+def test_a_saved_plan_that_cannot_be_migrated_whole_is_stale():
+    keys = TASK | {"envs": ENVS}
+    old = state_as_released(keys)
+    (cluster,) = saved_and_read(plan_as_released(keys | {"power": "stopped"}, old)).clusters
+    assert cluster.basis != read_back(old).basis()
