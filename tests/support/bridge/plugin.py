@@ -24,6 +24,7 @@ from pulumi.runtime.proto import plugin_pb2
 from pulumi.runtime.proto import provider_pb2 as pb
 
 from tests.support.bridge import tpu_vm
+from tests.support.bridge.partial import InitFailed
 from tests.support.bridge.shapes import Field, Object, keep_live, propose, same, shape, steps, to_pulumi, to_terraform
 from tests.support.bridge.tfplugin import MESSAGES, Terraform, errors, pack, unpack
 
@@ -117,7 +118,14 @@ class Provider:
         reply = self._plan(kind, prior, private, config)
         if not preview:
             values = {"prior": pack(prior), "planned": reply.state, "config": pack(config)}
-            reply = self.terraform.call("ApplyResourceChange", type=kind.name, private=reply.private, **values)
+            reply = self.terraform.call(
+                "ApplyResourceChange", check=False, type=kind.name, private=reply.private, **values
+            )
+            if reasons := errors(reply):
+                outputs = kind.outputs(reply) if unpack(reply.state) else {}
+                if id_ := outputs.pop("id", ""):
+                    raise InitFailed(id_, outputs, reasons)
+                raise RuntimeError("; ".join(reasons))
         return kind.outputs(reply)
 
     def GetPluginInfo(self, request: Empty) -> Any:
@@ -197,6 +205,8 @@ def _handler(provider: Provider, name: str, request_type: Any) -> Any:
         request = request_type.FromString(data)
         try:
             return getattr(provider.stand_ins.get(_type_of(request), provider), name)(request).SerializeToString()
+        except InitFailed as failed:
+            failed.abort(context)
         except (RuntimeError, LookupError, ValueError) as error:
             context.abort(grpc.StatusCode.UNKNOWN, str(error))
 
