@@ -132,7 +132,11 @@ class LiveMachine(Struct, frozen=True):
 def leftovers(cluster: Identity, live: Sequence[LiveMachine]) -> list[LiveMachine]:
     """Machines that muster made and never recorded. Someone's copy, with a taken key or none, is not one."""
     taken = set(cluster.machines.values())
-    return [m for m in live if m.id not in cluster.machines and m.key not in taken and re.search(r"-g\d+$", m.key)]
+    return [m for m in live if m.id not in cluster.machines and m.key not in taken and is_machine_key(m.key)]
+
+
+def is_machine_key(name: str) -> bool:
+    return bool(re.fullmatch(r"[^/]*-g\d+", name))
 
 
 class Program(Struct, frozen=True):

@@ -21,6 +21,9 @@ def machine_deviations(
     if disk_size > (wanted := shape.attributes.get("disk_size", disk_size)):
         advice = f"A disk cannot shrink, so set disk_size to {disk_size}."
         yield Deviation(key, "resized", f"a disk of {wanted} GB", f"a disk of {disk_size} GB", advice=advice)
+    elif 0 < disk_size < wanted:  # 0 if the cloud did not say
+        advice = f"To grow it, set disk_size to more than {wanted}."
+        yield Deviation(key, "resized", f"a disk of {wanted} GB", f"a disk of {disk_size} GB", advice=advice)
     if wrong := [name for name, value in labels[0].items() if labels[1].get(name) != value]:
         expected, actual = (listed(f"{n}={side[n]}" if n in side else f"no {n}" for n in wrong) for side in labels)
         yield Deviation(key, "retagged", expected, actual)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,16 +19,20 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("no_grpc_proxy", "127.0.0.1")  # or https_proxy would come between Pulumi and its program
 
+import msgspec
 from pulumi import automation
 from semver import VersionInfo
 
 from muster.schemas.diagnostics import MusterError, error, failure
 from muster.stacks import registry, tether, toolchain
 from muster.stacks.backend import CloudError, Program
+from muster.stacks.checkpoint import Checkpoint
 
 _PARALLEL = 32
 _OLDEST_CLI = VersionInfo.parse(toolchain.OLDEST_PULUMI)
 _QUIET_OPERATIONS = {automation.OpType.SAME, automation.OpType.REFRESH, automation.OpType.READ}
+
+_ON_RECORDED_RESOURCES = {automation.OpType.UPDATE, automation.OpType.DELETE}
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class Driver:
             **registry.checkpoint_environment(backend_url),
         }
         self._stack: _Stack | None = None
-        self._perhaps_deleted: set[str] = set()
+        self._to_refresh: set[str] = set()  # URNs
 
     def close(self) -> None:
         """Kills whatever still runs. Any thread may call it, and more than once."""
@@ -123,22 +127,29 @@ class Driver:
         self._tether.communicate()
 
     def preview(self, program: Program, *, refresh: bool) -> list[Step]:
+        if not refresh:
+            self._refresh_failed_steps(program)
         steps: list[Step] = []
         with self._running(program, steps.append) as (stack, on_event):
             stack.preview(program=program.declare, on_event=on_event, refresh=refresh, parallel=_PARALLEL)
         return steps
 
     def up(self, program: Program, on_done: Callable[[Step], None], *, refresh: bool) -> None:
+        if not refresh:
+            self._refresh_failed_steps(program)
+        self._to_refresh.clear()
         with self._running(program, on_done) as (stack, on_event):
-            # A delete that failed may have taken effect. Refreshing the rest could bring changes that no plan showed.
-            if self._perhaps_deleted and not refresh:
-                stack.refresh(target=sorted(self._perhaps_deleted), on_event=on_event, parallel=_PARALLEL)
-            self._perhaps_deleted.clear()
             stack.up(program=program.declare, on_event=on_event, refresh=refresh, parallel=_PARALLEL)
 
-    def recover(self) -> set[str]:
+    @property
+    def has_failed_steps(self) -> bool:
+        """Whether the next run begins by refreshing some resources."""
+        return bool(self._to_refresh)
+
+    def recover(self, forget: Collection[str] = ()) -> set[str]:
         """Clears what a killed Pulumi leaves, and returns the ids and names that its checkpoint knows.
 
+        The resources with the URNs in `forget` leave the checkpoint, and stay in the cloud.
         The caller holds the cluster's lock, so Pulumi's own lock can only be stale.
         """
         with self._translated([]):
@@ -146,10 +157,27 @@ class Driver:
             stack.cancel()
             exported = stack.export_stack()
             deployment = dict(exported.deployment or {})
-            if deployment.pop("pending_operations", None):
+            deployment["resources"] = [r for r in deployment.get("resources") or () if r["urn"] not in forget]
+            checkpoint = msgspec.convert(deployment, Checkpoint)
+            recorded = {resource.urn for resource in checkpoint.resources}
+            self._to_refresh = (self._to_refresh & recorded) | checkpoint.unfinished
+            if deployment.pop("pending_operations", None) or forget:
                 stack.import_stack(automation.Deployment(exported.version, deployment))
-        resources = [resource for resource in deployment.get("resources") or () if "id" in resource]
-        return {known for resource in resources for known in (resource["id"], resource["urn"].rpartition("::")[2])}
+        return checkpoint.ids | checkpoint.names
+
+    def _refresh_failed_steps(self, program: Program) -> None:
+        """Reads back the resources whose step failed. Refreshing the rest could bring changes that no plan showed.
+
+        A delete that failed may have taken effect. After an update that failed, a plugin records what was wanted.
+        """
+
+        def on_read(step: Step) -> None:
+            """A refresh reports what it finds as if it had done it."""
+
+        if self._to_refresh:
+            with self._running(program, on_read) as (stack, on_event):
+                stack.refresh(target=sorted(self._to_refresh), on_event=on_event, parallel=_PARALLEL)
+            self._to_refresh.clear()
 
     def _open(self) -> _Stack:
         if not self._stack:
@@ -173,8 +201,8 @@ class Driver:
         def on_event(event: automation.EngineEvent) -> None:
             if (said := event.diagnostic_event) and said.severity == "error":
                 errors.append(said.message.strip().removeprefix("error: "))
-            if (failed := event.res_op_failed_event) and failed.metadata.op == automation.OpType.DELETE:
-                self._perhaps_deleted.add(failed.metadata.urn)
+            if (failed := event.res_op_failed_event) and failed.metadata.op in _ON_RECORDED_RESOURCES:
+                self._to_refresh.add(failed.metadata.urn)
             if event.res_outputs_event:
                 step = event.res_outputs_event.metadata
                 if step.op not in _QUIET_OPERATIONS and not step.type.startswith("pulumi:"):

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import tenacity
 from msgspec.structs import replace
 
-from muster.engine.apply import records
+from muster.engine.apply import checkpoints, records
 from muster.engine.apply.landing import Landing
 from muster.engine.apply.stack import Stack
+from muster.engine.apply.verification import Verification
 from muster.engine.drift.observe import with_live_machines
 from muster.engine.events import Report
 from muster.engine.plan.model import ClusterPlan
@@ -16,7 +17,7 @@ from muster.engine.state.keys import create_keys, read_keys
 from muster.engine.state.model import Machine
 from muster.engine.state.store import key_of
 from muster.engine.state.transaction import Transaction
-from muster.schemas.diagnostics import MusterError, error, listed
+from muster.schemas.diagnostics import MusterError, error, failure, listed
 from muster.stacks.backend import Backend, CloudError, leftovers
 from muster.stacks.driver import Closed, Driver
 
@@ -30,9 +31,10 @@ class Infrastructure:
         else:
             transaction.clear_leftovers()
             keys = create_keys(transaction)
-        checkpoint = transaction.store.blobs.pulumi_url(key_of(plan.name, "pulumi"))
+        checkpoint = transaction.store.blobs.pulumi_url(key_of(plan.name, checkpoints.FOLDER))
         self._driver = Driver(checkpoint, keys.pulumi_passphrase, is_new=not transaction.current)
         self._stack = Stack(transaction, backend, self._driver, keys.client.public, report, self._pause)
+        self._stack.actions = {change.address: change.action for change in plan.changes}
         transaction.on_lost(self.close)
 
     def close(self) -> None:
@@ -48,10 +50,9 @@ class Infrastructure:
             raise
 
     def _apply(self, before_disrupting: Callable[[], None], retry_until_up: bool) -> None:
-        if state := self._transaction.current:
-            self._stack.needs_refresh = bool(state.unsettled) or state.checkpoint_is_stale
-            if state.unsettled:
-                self._stack.remove_strays()
+        if self._transaction.current:
+            self._recover(before_disrupting)
+        state = self._transaction.current
         if self._plan.mode == "destroy":
             self._destroy(before_disrupting)
             return
@@ -85,6 +86,32 @@ class Infrastructure:
                 self._transaction.forget()
             raise
 
+    def _recover(self, before_disrupting: Callable[[], None]) -> None:
+        """Clears up after an unfinished apply, and after a checkpoint that was damaged or overwritten."""
+        transaction, state = self._transaction, self._transaction.state
+        is_suspect = checkpoints.restore(transaction)
+        checkpoint = checkpoints.read(transaction)
+        if unrecorded := checkpoint.lacks(state.identity.machines):
+            self._remove_unrecorded(unrecorded, before_disrupting)
+        is_unfinished = bool(is_suspect or state.unsettled or checkpoint.unfinished)
+        self._stack.needs_refresh = is_unfinished or state.checkpoint_is_stale
+        if is_unfinished:
+            self._stack.remove_strays()
+
+    def _remove_unrecorded(self, ids: set[str], before_disrupting: Callable[[], None]) -> None:
+        """Deletes machines that no checkpoint knows, if the plan does. Pulumi would make a kept one a second time."""
+        plan, transaction = self._plan, self._transaction
+        if kept := [machine.address(plan.name) for machine in plan.machines if machine.id in ids]:
+            detail = f"Neither it nor any copy of it knows {listed(kept)}. Nothing was changed."
+            fix = (
+                f"Restore {transaction.store.blobs.describe(key_of(plan.name, checkpoints.FOLDER))} from a backup, "
+                "consent with --replace ADDRESS, or destroy the cluster."
+            )
+            raise failure("Pulumi's checkpoint is lost", detail, fix)
+        before_disrupting()
+        records.store_intent(transaction, plan, plan.machines)
+        self._stack.remove([m for m in self._backend.observe(transaction.state.identity) if m.id in ids])
+
     def _change(self, before_disrupting: Callable[[], None]) -> None:
         plan, transaction, stack = self._plan, self._transaction, self._stack
         state = transaction.state
@@ -93,7 +120,8 @@ class Infrastructure:
         if plan.mode != "stop":
             transaction.update(site=stack.preflight(replace(state, spec=plan.spec), wanted, plan.resources)[0])
         if any(machine.id for machine in state.machines):
-            stack.check_preview(wanted, plan.resources, {change.address: change.action for change in plan.changes})
+            stack.check_preview(wanted, plan.resources)
+        verification = Verification(plan, transaction.state, self._backend)
         if any(change.disrupts for change in plan.changes):
             before_disrupting()
         records.store_intent(transaction, plan, plan.machines)
@@ -103,6 +131,7 @@ class Infrastructure:
                 stack.up(kept, plan.resources)  # old machines go first: their quota may be all there is
             stack.up(wanted, plan.resources)
             checkpoint_is_stale = stack.complete(wanted, plan.resources)
+            verification.check(transaction.state, self._pause)
         except CloudError as problem:
             try:
                 self._release_new_machines()

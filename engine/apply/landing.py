@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from muster.engine.apply import records
 from muster.engine.apply.stack import Stack
+from muster.engine.apply.verification import Verification
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.state.model import ClusterState, Machine
 from muster.engine.state.transaction import Transaction
@@ -63,10 +64,12 @@ class Landing:
         plan, transaction = self._plan, self._transaction
         # The lineage is on record before anything carries it.
         transaction.save(self._state_at(site))
+        verification = Verification(plan, replace(transaction.state, established=False), self._stack.backend)
         records.store_intent(transaction, plan, machines)
         try:
             self._stack.up(machines, plan.resources)
             checkpoint_is_stale = self._stack.complete(machines, plan.resources)
+            verification.check(transaction.state, self._stack.pause)
         except CloudError as problem:
             if problem.kind == "busy":
                 kept = error("Machines are kept", f"They may bill in {site}.", f"Apply again, or destroy {plan.name}.")

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from muster.engine.apply import checkpoints
+from muster.engine.apply.verification import SETTLING_PAUSES
 from muster.engine.drift.observe import with_live_machines
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.state.model import Machine
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import failure, listed
 from muster.stacks.backend import Backend, leftovers
-
-_SETTLING_PAUSES = (0, 1, 2, 4, 8, 15)
 
 
 def store_intent(transaction: Transaction, plan: ClusterPlan, machines: tuple[Machine, ...]) -> None:
@@ -43,10 +43,14 @@ def store_result(
             return plan.mode != "apply"
         return found.power == planned.power and (found.power == "stopped" or all(host.endpoint for host in found.hosts))
 
-    for seconds in _SETTLING_PAUSES:  # a cloud's listing may lag behind its own answers
+    checkpoint = checkpoints.read(transaction)
+    for seconds in SETTLING_PAUSES:
         pause(seconds)
         live = backend.observe(state.identity)
-        done = with_live_machines(replace(state, machines=machines), live, adopt=True)
+        # A launch that failed may have left a twin with the same key. Only what Pulumi finished is taken in.
+        twins = checkpoint.lacks(machine.id for machine in leftovers(state.identity, live))
+        whole = [machine for machine in live if machine.id not in twins]
+        done = with_live_machines(replace(state, machines=machines), whole, adopt=True)
         wrong = [a.address(plan.name) for a, b in zip(done.machines, machines, strict=True) if not is_as_planned(a, b)]
         if not wrong:
             break
@@ -54,7 +58,7 @@ def store_result(
     cluster = state.identity
     ours = [*leftovers(cluster, live), *(machine for machine in live if machine.id in cluster.machines)]
     transaction.confirm()
-    backend.remove(cluster, [machine for machine in ours if machine.key not in keys])
+    backend.remove(cluster, [machine for machine in ours if machine.key not in keys or machine.id in twins])
     host_keys = {member.id: member.host.host_key for member in state.members}
     done = done.with_hosts(
         {member.id: replace(member.host, host_key=host_keys.get(member.id)) for member in done.members}

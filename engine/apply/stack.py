@@ -6,11 +6,14 @@ from typing import TypeVar
 
 import tenacity
 
+from muster.engine.apply import checkpoints
+from muster.engine.drift.observe import with_live_machines
 from muster.engine.events import Progress, Report
 from muster.engine.state.model import ClusterState, Machine
 from muster.engine.state.transaction import Transaction
-from muster.schemas.diagnostics import Diagnostic, failure, listed
-from muster.stacks.backend import BUSY_PATIENCE, Backend, CloudError, LiveMachine, busy_pause, leftovers
+from muster.schemas.diagnostics import Diagnostic, error, failure, listed
+from muster.stacks.backend import BUSY_PATIENCE, Backend, CloudError, LiveMachine, busy_pause, is_machine_key, leftovers
+from muster.stacks.checkpoint import RecordedResource
 from muster.stacks.cloud import Resource, Site
 from muster.stacks.driver import Driver, PulumiFailed, Step
 
@@ -19,6 +22,7 @@ T = TypeVar("T")
 _DONE = {"create": "created", "update": "updated", "delete": "deleted"}
 _TRANSIENT_TRIES = 5
 _WORST_FIRST = ("permanent", "quota", "capacity", "transient", "busy")
+_SURPRISE_FIX = "Repair it with --refresh, undo it by hand, or consent with --replace ADDRESS."
 
 
 @dataclass
@@ -30,6 +34,8 @@ class Stack:
     report: Report
     pause: Callable[[float], None]
     needs_refresh: bool = False
+    actions: dict[str, str] = field(default_factory=dict)  # the plan's, by address
+    _has_failed: bool = False  # the last `up`
     _made: set[str] = field(default_factory=set)
     _warned: set[Diagnostic] = field(default_factory=set)
 
@@ -67,8 +73,16 @@ class Stack:
         self._retrying(lambda: self._while_busy(lambda: self._up_once(machines, resources)), self.remove_strays)
 
     def _recover(self) -> set[str]:
+        """Deletes half-made machines, and has Pulumi forget all that is half made, so that it is made anew."""
+        half_made = self._half_made()
+        if machines := [LiveMachine(r.name, r.id, "running", ()) for r in half_made if is_machine_key(r.name)]:
+            self.remove(machines)  # by id, since listings may not show them yet
         self.transaction.confirm()
-        return self._retrying(self.driver.recover, lambda: None)
+        return self._retrying(lambda: self.driver.recover({resource.urn for resource in half_made}), lambda: None)
+
+    def _half_made(self) -> list[RecordedResource]:
+        in_use = self.transaction.state.identity.machines
+        return [resource for resource in checkpoints.read(self.transaction).half_made if resource.id not in in_use]
 
     def _retrying(self, action: Callable[[], T], tidy: Callable[[], object]) -> T:
         def announce(call: tenacity.RetryCallState) -> None:
@@ -105,10 +119,13 @@ class Stack:
             reraise=True,
         )(action)
 
-    def check_preview(
-        self, machines: tuple[Machine, ...], resources: tuple[Resource, ...], actions: dict[str, str]
-    ) -> None:
-        """Pulumi may touch an existing machine only as the plan said. `actions` are by address."""
+    def check_preview(self, machines: tuple[Machine, ...], resources: tuple[Resource, ...]) -> None:
+        """Pulumi may touch an existing machine only as the plan said."""
+        if surprises := self._surprises(machines, resources):
+            detail = f"Pulumi would {listed(surprises)}, which the plan did not show. Nothing was changed."
+            raise failure("Pulumi disagrees with the plan", detail, _SURPRISE_FIX)
+
+    def _surprises(self, machines: tuple[Machine, ...], resources: tuple[Resource, ...]) -> list[str]:
         state = self.transaction.state
         program = self.backend.program(state.blueprint(machines, resources, self.public_key))
         existing = {machine.key: machine.address(state.name) for machine in state.machines if machine.id}
@@ -123,13 +140,10 @@ class Stack:
             raise self._classified(problem) from None
         for step in steps:
             if address := existing.get(step.name):
-                action = actions.get(address)
+                action = self.actions.get(address)
                 if not action or step.operation != ("delete" if action in ("delete", "replace") else "update"):
                     surprises.append(f"{step.operation} {address}" + f" ({listed(step.fields)})" * bool(step.fields))
-        if surprises:
-            detail = f"Pulumi would {listed(surprises)}, which the plan did not show. Nothing was changed."
-            fix = "Repair it with --refresh, undo it by hand, or consent with --replace ADDRESS."
-            raise failure("Pulumi disagrees with the plan", detail, fix)
+        return surprises
 
     def remove_strays(self) -> None:
         """Removes what the cloud made and Pulumi never heard back about."""
@@ -150,7 +164,24 @@ class Stack:
     def say(self, detail: str) -> None:
         self.report(Progress(self.transaction.name, None, "machines", "started", detail))
 
+    def _prepare_retry(self, machines: tuple[Machine, ...], resources: tuple[Resource, ...]) -> None:
+        """Takes in what a failed `up` left, and stops if going on from there would touch a machine unasked."""
+        if self._half_made():
+            self.remove_strays()
+        state = self.transaction.state
+        if not any(machine.id for machine in machines):
+            return
+        # A plugin stops a machine to change it, and starts it again only if all goes well.
+        seen = with_live_machines(state, self.backend.observe(state.identity)).machines
+        pairs = zip(state.machines, seen, strict=True)  # one that has gone keeps its id, so that remaking it is noticed
+        self.transaction.update(machines=tuple(now if now.id else before for before, now in pairs))
+        if (self.needs_refresh or self.driver.has_failed_steps) and (surprises := self._surprises(machines, resources)):
+            detail = f"To try again, Pulumi would {listed(surprises)}, which the plan did not show."
+            raise CloudError("permanent", error("Pulumi disagrees with the plan", detail, _SURPRISE_FIX))
+
     def _up_once(self, machines: tuple[Machine, ...], resources: tuple[Resource, ...]) -> None:
+        if self._has_failed:
+            self._prepare_retry(machines, resources)
         state = self.transaction.state
         addresses = {machine.key: machine.address(state.name) for machine in (*state.machines, *machines)}
 
@@ -161,11 +192,13 @@ class Stack:
                 self.say(f"{addresses.get(step.name, f'{state.name}.{step.name}')} {_DONE[step.operation]}")
 
         if program := self.backend.program(state.blueprint(machines, resources, self.public_key)):
+            self._has_failed = True
             try:
                 self.driver.up(program, on_done, refresh=self.needs_refresh)
             except PulumiFailed as problem:
                 raise self._classified(problem) from None
-        self.needs_refresh = False
+            checkpoints.flush(self.transaction)
+        self.needs_refresh = self._has_failed = False
 
     def _classified(self, problem: PulumiFailed) -> CloudError:
         found = [self.backend.classify(message) for message in problem.messages]

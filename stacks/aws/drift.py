@@ -8,9 +8,11 @@ from muster.stacks.aws.preflight import more_groups
 from muster.stacks.aws.session import Session, where
 from muster.stacks.backend import Blueprint, Deviation, Identity, WantedMachine
 from muster.stacks.drift import bucket_gone, machine_deviations, route_gone, rule_deviations
-from muster.stacks.resources import ANYWHERE
+from muster.stacks.resources import ANYWHERE, opening_from
 
 _INSIDE = "the cluster"
+_WITH_PORTS = ("tcp", "udp", "icmp", "icmpv6")
+_PROTOCOL_NAMES = {"-1": "all", "58": "icmpv6"}
 
 
 def deviations(session: Session, blueprint: Blueprint) -> Iterator[Deviation]:
@@ -48,14 +50,26 @@ def _groups_of(machine: WantedMachine, own: Any) -> set[str]:
 def _wanted_rules(firewall: Mapping[str, Any]) -> set[str]:
     ssh = (f"tcp 22 from {block}" for block in firewall["ssh_from"])
     ports = (f"tcp {ports} from {ANYWHERE}" for ports in firewall["ports"])
-    return {f"all from {_INSIDE}", f"all to {ANYWHERE}", *ssh, *ports, *firewall.get("rules", ())}
+    return {f"all from {_INSIDE}", f"all to {ANYWHERE}", *ssh, *ports, *map(_as_listed, firewall.get("rules", ()))}
+
+
+def _as_listed(rule: str) -> str:
+    opening = opening_from(rule)
+    return f"{_traffic(opening.protocol, opening.first, opening.last)} from {opening.source}"
+
+
+def _traffic(protocol: str, first: int | None, last: int | None) -> str:
+    """EC2 drops the ports of a protocol that has none."""
+    name = _PROTOCOL_NAMES.get(protocol, protocol)
+    if name not in _WITH_PORTS:
+        return name
+    return f"{name} {first}" if first == last else f"{name} {first}-{last}"
 
 
 def _rules(group: Any) -> Iterator[str]:
     for direction, key in (("from", "IpPermissions"), ("to", "IpPermissionsEgress")):
         for rule in group.get(key, ()):
-            ports = "-".join(dict.fromkeys(str(rule.get(end)) for end in ("FromPort", "ToPort")))
-            what = "all" if rule["IpProtocol"] == "-1" else f"{rule['IpProtocol']} {ports}"
+            what = _traffic(rule["IpProtocol"], rule.get("FromPort"), rule.get("ToPort"))
             peers = [
                 *(item["CidrIp"] for item in rule.get("IpRanges", ())),
                 *(item["CidrIpv6"] for item in rule.get("Ipv6Ranges", ())),

@@ -1,0 +1,37 @@
+"""A step fails half-way, and the plugin records the wanted state beside its error."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+OFFICE, HOME = "203.0.113.0/24", "198.51.100.0/24"
+# The provider tries HTTP 429 again for minutes, and gives up on this at once.
+THROTTLED = (403, "Rate Limit Exceeded", "rateLimitExceeded")
+
+
+def ssh_sources(gcp):
+    (rule,) = (rule for rule in gcp.every("firewalls") if rule["name"].startswith("muster-") and "-ssh" in rule["name"])
+    return set(rule["sourceRanges"])
+
+
+def test_half_made_changes_are_finished_by_the_retry_or_by_the_next_apply(lab, gcp):
+    def spec(machine_type, ssh_from, **more):
+        gcp.spec({"instance_type": machine_type, **more}, {"ssh_from": ssh_from}, setup="echo once >> ~/kept")
+
+    spec("n2-standard-2", [OFFICE, HOME])
+    lab.apply()
+    (instance,) = gcp.instances()
+
+    gcp.fail("compute.firewalls.patch", *THROTTLED, times=1)
+    gcp.fail("compute.instances.setMachineType", *THROTTLED, times=1)
+    spec("n2-standard-4", OFFICE)
+    assert lab.apply().err.count("trying again") == 2
+    assert (ssh_sources(gcp), instance["status"]) == ({OFFICE}, "RUNNING")
+    assert instance["machineType"].endswith("/n2-standard-4")
+
+    gcp.fail("compute.firewalls.patch", 400, "A policy forbids this.", times=1)
+    spec("n2-standard-4", HOME, labels={"team": "vision"})
+    assert "A policy forbids this" in lab.apply(code=1).err
+    lab.apply()
+    assert (ssh_sources(gcp), instance["labels"]["team"]) == ({HOME}, "vision")
+    assert (gcp.instances(), lab.shell("cat ~/kept").out, lab.planned("--refresh")) == ([instance], "once\n", {})
