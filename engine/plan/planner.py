@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from muster.engine.plan import machines as infrastructure
+from muster.engine.plan.costs import with_stored_prices
 from muster.engine.plan.leftovers import leftovers
 from muster.engine.plan.model import Change, ClusterPlan, Mode
 from muster.engine.plan.scripts import changed_paths
@@ -56,7 +57,7 @@ def _plan(request: Request, state: ClusterState | None, cloud: Cloud) -> tuple[C
     spec, basis = request.spec, state.basis() if state else None
     if state and not state.established and request.mode == "apply":
         state = None  # nothing has run there, so apply clears it away and starts over
-    proposal = _propose(request, state, cloud)
+    proposal = with_stored_prices(_propose(request, state, cloud), state)
     remarks = list(proposal.diagnostics)
     raise_errors(remarks)
     if request.mode == "apply":

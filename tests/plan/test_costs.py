@@ -104,3 +104,8 @@ def test_the_apis_errors_and_even_a_bug_end_with_the_bill(here, monkeypatch):
     with pytest.raises(ZeroDivisionError) as bug:
         muster.apply(plan, allow_destroy=True)
     assert "at $0.61 an hour" in bug.value.__notes__[-1]
+
+
+def test_a_plan_shows_the_stored_price_and_new_machines_keep_it():
+    grown = plan_for(SPOT | {"num_nodes": 2}, {}, applied_with_the_full_catalog(SPOT), AWS)
+    assert (grown.cost_after, [machine.shape.hourly_cost for machine in grown.machines]) == (0.6, [0.3, 0.3])
