@@ -77,6 +77,7 @@ def ssh_config(names: tuple[str, ...]) -> None:
         detail = f"{name} is both a cluster and a node of {ranks[name.lower()]}, and ssh would take the first."
         raise failure("Two hosts of one name", detail, "Ask for each cluster by itself, and keep them in two files.")
     for state in states:
+        reaching.allow_own_logins(store, state)
         with reaching.connected(store, state) as fleet:
             click.echo(write_config(fleet.state, fleet.keys).read_text(), nl=False)
 
