@@ -13,7 +13,7 @@ from muster.engine.apply.hosts import HostPhase
 from muster.engine.apply.jobs import Jobs
 from muster.engine.apply.new_machines import NewMachines
 from muster.engine.apply.options import Options
-from muster.engine.apply.secrets import secret_values
+from muster.engine.apply.secrets import for_masking, secret_values, with_those_on
 from muster.engine.drift import observe, recording
 from muster.engine.drift.survey import survey
 from muster.engine.events import Progress, Report
@@ -223,7 +223,8 @@ class ClusterApply:
         jobs, environment = self._jobs(fleet), Environment(fleet, registry.open_cloud(plan.cloud))
         if plan.change("run") and jobs.had_finished():
             plan = replace(plan, changes=tuple(change for change in plan.changes if change.type != "run"))
-        job = jobs.upcoming()
+        self._secrets = with_those_on(fleet.nodes[0], plan, self._secrets)
+        job, masks = jobs.upcoming(), for_masking(plan.spec, self._secrets)
         variables = environment.for_job(job.number, job.task_id) if job else ""
         if plan.change("run"):
             jobs.give_way()
@@ -236,7 +237,7 @@ class ClusterApply:
             environment,
             self._report,
             tree=self._tree,
-            secrets=self._secrets,
+            secrets=masks,
             setup_environment=for_setup,
             scratch=self._scratch,
         ).apply()
@@ -244,8 +245,6 @@ class ClusterApply:
             kept_files.drop_unused(self._transaction)
         if plan.change("run") and job:
             is_followed = self.waits(options) and not plan.spec.probe
-            jobs.start(
-                job, variables + environment.for_step("run", self._secrets), self._secrets, is_followed=is_followed
-            )
+            jobs.start(job, variables + environment.for_step("run", self._secrets), masks, is_followed=is_followed)
         elif plan.change("run"):
             self._transaction.update(job=None)
