@@ -6,7 +6,7 @@ from types import TracebackType
 
 from msgspec.structs import replace
 
-from muster.engine.state import documents, tracking
+from muster.engine.state import documents, scrubbing, tracking
 from muster.engine.state.blobs import BELONGINGS, Conflict
 from muster.engine.state.lock import Superseded, now, who
 from muster.engine.state.model import ClusterState
@@ -83,7 +83,7 @@ class Transaction:
     def save(self, state: ClusterState) -> None:
         """Replaces the document atomically, or raises with nothing written if another writer came between."""
         state = state.pruned()
-        if state == self.current:
+        if state == self.current and not scrubbing.is_owed(state, self.document):
             return
         self.supersede(self.current, state)
 
@@ -93,6 +93,7 @@ class Transaction:
         moment = now()
         spent = previous.spent_by(moment) if previous else state.spent
         state = replace(state, serial=serial, updated_at=moment, updated_by=who(), spent=spent)
+        state = scrubbing.before_write(self.store, state, self.put)
         content = documents.encode(state)
         try:
             self.swap_document(content)
@@ -119,6 +120,7 @@ class Transaction:
 
     def forget(self, *, purged: bool = False) -> None:
         """Removes all but the history. The document goes first: the rest is useless without it."""
+        scrubbing.scrub(self.store, self.name, self.put)
         self.swap_document(None)
         self._forgotten = None if purged else self.current
         self.current = None

@@ -1,0 +1,43 @@
+"""The next write of a state that held credentials takes them out of the whole store."""
+
+import pytest
+from msgspec.structs import replace
+
+from muster.engine.state import documents
+from muster.engine.state.store import Store, history_item, key_of
+from muster.engine.state.transaction import Transaction
+from tests.state.test_stored_credentials import ENVS, MARKER, TASK, state_as_released
+
+
+@pytest.fixture
+def store(here):
+    store = Store(str(here / "store"))
+    earlier = state_as_released(TASK | {"envs": {"OLD_TOKEN": f"old-{MARKER}"}})
+    for number, state in enumerate([earlier, state_as_released(TASK | {"envs": ENVS})], 1):
+        for item in (history_item(number), "state.json"):
+            store.blobs.write(key_of("train", item), documents.encode(replace(state, serial=number)))
+    store.blobs.write(key_of("train", "logs/run-1.json"), f'["token {ENVS["HF_TOKEN"]}"]'.encode())
+    return store
+
+
+def stored_text(here):
+    return "".join(file.read_text() for file in (here / "store").rglob("*.json"))
+
+
+def test_a_write_scrubs_the_history_and_the_logs_and_leaves_a_saved_plan_fresh(store, here):
+    basis = store.require("train").basis()
+    with Transaction(store, "train", "apply") as transaction:
+        transaction.save(transaction.state)
+        transaction.save(transaction.state)
+    state = store.require("train")
+    assert MARKER not in stored_text(here)
+    assert (state.basis(), store.history("train"), store.log_tails(state)) == (basis, [1, 2, 3], ["token ***"])
+    with Transaction(store, "train", "apply") as transaction:
+        transaction.update(generation=9)
+    assert store.require("train").former_basis == {}
+
+
+def test_the_history_that_outlives_a_cluster_is_scrubbed(store, here):
+    with Transaction(store, "train", "destroy") as transaction:
+        transaction.forget()
+    assert store.history("train") == [1, 2] and MARKER not in stored_text(here)
