@@ -17,6 +17,7 @@ import msgspec
 from cryptography.exceptions import InvalidTag
 
 from muster.engine.apply import kept_parts
+from muster.engine.apply.kept_specs import without_secret_specs
 from muster.engine.plan import git_folders
 from muster.engine.plan.credential_names import is_written_by_ci
 from muster.engine.plan.files import Entry, FileTree, in_bucket, stamp_of
@@ -54,7 +55,7 @@ def keep(transaction: Transaction, keys: ClusterKeys, tree: FileTree, scratch: P
     """Stores the tree with its `.git` as it is now. With `anew`, nothing that is stored already is trusted."""
     seal, index = kept_parts.Seal(keys), _Index(2, tree.roots)
     stored = set() if anew else set(_stored(transaction))
-    for entries in _bundles(tree.for_nodes):
+    for entries in _bundles(without_secret_specs(tree.for_nodes)):
         listed = [(path, entry.signature, entry.counts) for path, entry in entries.items()]
         name = seal.name_for(msgspec.json.encode(listed))
         if not (parts := _whole_bundle(name, stored)):
