@@ -111,8 +111,9 @@ class Fleet:
         uploads = state.spec.seconds("MUSTER_UPLOAD_TIMEOUT", _UPLOAD_TIMEOUT)
         silence = max(_LEAST_SILENCE, state.spec.seconds("MUSTER_SILENCE_TIMEOUT", SILENCE_TIMEOUT))
         limits, gate = (patience, silence, uploads), threading.Semaphore(PARALLEL)
+        inferred = tuple(state.spec.inferred_secrets)
         access = Access(
-            state.lineage, keys.client.private(), *limits, self._is_running, self._console, gate, self._closed
+            state.lineage, keys.client.private(), *limits, self._is_running, self._console, gate, self._closed, inferred
         )
         self.nodes: list[Node] = [_ReportingNode(member, access, on_login) for member in state.members]
 

@@ -69,6 +69,7 @@ class Access:
     console: Callable[[Member], str]
     handshakes: threading.Semaphore
     closed: threading.Event
+    inferred_secrets: tuple[str, ...] = ()
 
 
 class Node:
@@ -185,7 +186,8 @@ class Node:
             caller = Caller(self._dial(endpoint), self.folder)
             try:
                 self.host_key = caller.link.host_key
-                home, uid, gid, *words = self._collect(caller, "hello", (), None).split(b"\0")
+                greeting = self._collect(caller, "hello", self._access.inferred_secrets, None)
+                home, uid, gid, *words = greeting.split(b"\0")
             except BaseException:
                 caller.close()
                 raise

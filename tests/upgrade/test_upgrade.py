@@ -145,7 +145,14 @@ def follow_and_cancel(project, name, *words):
 
 
 def test_a_running_job_goes_on_and_can_be_followed_and_cancelled(project):
+    def stored():
+        files = (project.project / "ml/.muster/clusters/running").rglob("*.json")
+        return "".join(file.read_text() for file in files)
+
+    assert HF_TOKEN in stored() and HF_TOKEN not in project.run("state", "pull", "running").out
+    assert project.on_nodes("running", "echo $HF_TOKEN", "--rank", 0).out == "***\n"
     project.check_unchanged("running")
+    assert HF_TOKEN not in stored()
     assert project.json("drift", "running")["findings"] == []
     project.write("ml/running/model.py", "an edit, which a detached job does not get")
     project.check_unchanged("running")

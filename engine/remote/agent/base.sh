@@ -103,5 +103,6 @@ hello() {
     printf '%s\0' "$HOME" "$UID" "${GROUPS[0]}" "$boot" "$configured" "$synced"
     [[ ! -e $node/synced.pending ]] || printf half
     printf '\0'
+    [[ ! $1 ]] || mask_old_envs "$@"
     [[ ! -s $node/masks ]] || cat "$node/masks"
 }
