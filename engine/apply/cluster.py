@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from muster.engine.apply import kept_files, purge, serving, uploads
 from muster.engine.apply.borrowing import Borrowing
+from muster.engine.apply.file_transfer import FileTransfer
 from muster.engine.apply.hosts import HostPhase
 from muster.engine.apply.jobs import Jobs
 from muster.engine.apply.new_machines import NewMachines
@@ -53,6 +54,7 @@ class ClusterApply:
             self._backend = registry.open_backend(plan.cloud)
         self._secrets: dict[str, str] = {}
         self._fleet: Fleet | None = None
+        self._transfer: FileTransfer
         self._cleanup = contextlib.ExitStack()  # in reverse, so Pulumi is dead before the lock is free
         self._transaction = self._cleanup.enter_context(Transaction(store, plan.name, plan.mode, lock_timeout))
 
@@ -67,7 +69,7 @@ class ClusterApply:
     def job(self) -> Job | None:
         return self.state.job if self.state else None
 
-    def check(self, given_secrets: Mapping[str, str]) -> None:
+    def check(self, given_secrets: Mapping[str, str], options: Options) -> None:
         """Refuses a plan that no longer fits. Changes nothing but state's knowledge of the live world."""
         transaction, plan = self._transaction, self.plan
         if transaction.current and plan.repairs:
@@ -91,6 +93,16 @@ class ClusterApply:
             keys = read_keys(self._store, plan.name)
             self._tree = kept_files.restore(self._store, transaction.state, keys, self._scratch())
         self._secrets = secret_values(plan, self._spec_path, given_secrets)
+        self._transfer = FileTransfer(plan, transaction, self._tree, options.allow_overwrite, self._report)
+        self._cleanup.callback(self._transfer.close)
+        if self._transfer.needs_check and self.state and self.state.established:
+            with self._impatient_fleet() if self._moves_nodes else contextlib.nullcontext(self._connected()) as fleet:
+                self._transfer.check(fleet.nodes, must_answer=False)
+
+    @property
+    def _moves_nodes(self) -> bool:
+        """Whether the machines, or the way to them, change before the files are sent."""
+        return any(change.type not in ON_HOSTS for change in self.plan.changes)
 
     def converge(self, options: Options) -> None:
         """Makes every change, starts the run and frees the lock."""
@@ -180,8 +192,8 @@ class ClusterApply:
     def _jobs(self, fleet: Fleet) -> Jobs:
         return Jobs(self.plan, self._transaction, fleet, self._report)
 
-    def _new_fleet(self, patience: float | None = None) -> Fleet:
-        state = self._transaction.state
+    def _new_fleet(self, patience: float | None = None, state: ClusterState | None = None) -> Fleet:
+        state = state or self._transaction.state
         marks = UnreachedMarks(self._store, state.name, state.lineage)
         return Fleet(state, read_keys(self._store, state.name), self._backend, patience, on_login=marks.on_login)
 
@@ -191,7 +203,8 @@ class ClusterApply:
 
     def _connected(self) -> Fleet:
         if not self._fleet:
-            self._fleet = self._new_fleet()
+            # `check` may connect before the new spec is stored.
+            self._fleet = self._new_fleet(state=replace(self._transaction.state, spec=self.plan.spec))
             self._cleanup.callback(self._fleet.close)
         return self._fleet
 
@@ -226,6 +239,8 @@ class ClusterApply:
         self._secrets = with_those_on(fleet.nodes[0], plan, self._secrets)
         job, masks = jobs.upcoming(), for_masking(plan.spec, self._secrets)
         variables = environment.for_job(job.number, job.task_id) if job else ""
+        if self._moves_nodes or (plan.change("run") and self.job and self.job.live):
+            self._transfer.check(fleet.nodes, must_answer=True)
         if plan.change("run"):
             jobs.give_way()
         for_setup = variables + environment.for_step("setup", self._secrets)
@@ -237,6 +252,7 @@ class ClusterApply:
             environment,
             self._report,
             tree=self._tree,
+            transfer=self._transfer,
             secrets=masks,
             setup_environment=for_setup,
             scratch=self._scratch,

@@ -1,7 +1,6 @@
 """The SSH phase of an apply: each host by itself, with no barrier, up to the start of the job."""
 
 import contextlib
-import threading
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,18 +8,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.engine.apply.file_transfer import FileTransfer
 from muster.engine.apply.host_scripts import HostScripts
 from muster.engine.events import Progress, Report
 from muster.engine.plan.files import FileTree
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.plan.scripts import container_fingerprint, container_targets, script_of
 from muster.engine.plan.steps import access_fingerprint, buckets_fingerprint, checkout_fingerprint
-from muster.engine.remote import autostop, buckets, checkout, container, head_files, readiness, tools
+from muster.engine.remote import autostop, buckets, container, head_files, readiness, tools
 from muster.engine.remote.environment import Environment
 from muster.engine.remote.fleet import Fleet, in_parallel, succeeded
 from muster.engine.remote.node import Call, Node
-from muster.engine.remote.sync import Sync
-from muster.engine.remote.tenancy import Tenancy
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, Host, HostScript, SetupRecord
 from muster.engine.state.transaction import Transaction
@@ -37,6 +35,7 @@ class HostPhase:
     environment: Environment
     report: Report
     tree: FileTree | None
+    transfer: FileTransfer
     secrets: dict[str, str]
     setup_environment: str
     scratch: Callable[[], Path]
@@ -46,8 +45,6 @@ class HostPhase:
         self._owed = {(change.type, rank) for change in self.plan.changes for rank in change.ranks}
         self._access = access_fingerprint(self.plan.spec, self.transaction.state.members)
         self._scripts = HostScripts(self.plan.name, self.setup_environment, self.secrets, self.report)
-        self._tenancy = Tenancy(self.plan.spec, self.report)
-        self._checking_out = threading.Lock()
         self._head_files: Path | None = None
 
     def apply(self) -> None:
@@ -55,10 +52,10 @@ class HostPhase:
         self._store_intent()
         nodes = self.fleet.nodes
         results: list[MusterError | None] = []
-        with contextlib.closing(Sync(self.tree or FileTree(), self.transaction.state.lineage)) as sync:
-            if self.plan.spec.is_service:  # whose other nodes join the head
-                results, nodes = in_parallel(nodes[:1], lambda head: self._lead(head, sync)), nodes[1:]
-            results += [] if any(results) else in_parallel(nodes, lambda node: self._prepare(node, sync))
+        if self.plan.spec.is_service:  # whose other nodes join the head
+            results, nodes = in_parallel(nodes[:1], self._lead), nodes[1:]
+        results += [] if any(results) else in_parallel(nodes, self._prepare)
+        self.transfer.finish()
         self.transaction.save(self.transaction.state.with_hosts(self._hosts))
         succeeded(results)
 
@@ -109,24 +106,24 @@ class HostPhase:
             raise
         self.report(Progress(self.plan.name, node.rank, step, "done", "".join(detail)))
 
-    def _lead(self, head: Node, sync: Sync) -> None:
-        self._prepare(head, sync)
+    def _lead(self, head: Node) -> None:
+        self._prepare(head)
         if self.plan.spec.head_files and any(kind in HOST_SCRIPTS and rank for kind, rank in self._owed):
             self._head_files = self.scratch() / "head.tar"
             head_files.pack(head, self.plan.spec.head_files, self._head_files)
 
-    def _prepare(self, node: Node, sync: Sync) -> None:
+    def _prepare(self, node: Node) -> None:
         plan, group = self.plan, node.member.machine.group
         node.hide(self.secrets.values())
         owed = [
             inputs for kind in HOST_SCRIPTS if self._owes(kind, node.rank) and (inputs := plan.inputs_of(group, kind))
         ]
         self._get_ready(node, [self._making_way(node)] if plan.change("run") or owed else [])
-        with self._tenancy.receiving(node, (self.tree or FileTree()) if self._owes("sync", node.rank) else None):
-            self._send_files(node, sync)
+        self._send_files(node)
         if self._owes("checkout", node.rank):  # after the sync, which may remove what an earlier workdir put there
             with self._step(node, "sync"):
-                self._check_out(node)
+                self.transfer.check_out(node)
+                self._note(node, checkout=checkout_fingerprint(plan.spec))
         self._mount(node)
         if self._run_script(node, "initialize"):
             node.close()  # so that a group which the user has just joined takes effect
@@ -159,14 +156,13 @@ class HostPhase:
                 self._note(node, ready=fingerprint(spec.ready))
             node.call_in_turn(once_ready)
 
-    def _send_files(self, node: Node, sync: Sync) -> None:
+    def _send_files(self, node: Node) -> None:
         plan = self.plan
-        if self._owes("sync", node.rank):
+        if self.transfer.syncs_to(node):
             with self._step(node, "sync") as detail:
-                if edited := node.member.host.edited:
-                    node.call("set_aside", *map(node.facts.absolute, edited))
-                detail.append(counted(sync.send(node, everything=plan.resends_files), "file") + " sent")
-                self._note(node, files=self.transaction.state.files, edited=())
+                detail.append(counted(self.transfer.send(node), "file") + " sent")
+                if self._owes("sync", node.rank):
+                    self._note(node, files=self.transaction.state.files, edited=())
                 if any(mount.target == "~" or mount.target.startswith("~/.ssh") for mount in plan.spec.mounts):
                     self.environment.configure(node)  # its lines in ~/.ssh may just have been overwritten
 
@@ -175,22 +171,13 @@ class HostPhase:
         if self._owes("mount", node.rank):
             with self._step(node, "mount"):
                 state = self.transaction.state
-                wanted = buckets_fingerprint(plan.spec, state.manifests.get(state.files or "", {}))
+                files = state.manifests.get(state.files or "", {})
+                wanted = buckets_fingerprint(plan.spec, files)
                 if node.member.host.buckets == wanted:  # so what was copied stays as it is
                     node.call("restore_buckets")
                 else:
-                    buckets.set_buckets(node, plan.spec, self._bucket_place)
+                    buckets.set_buckets(node, plan.spec, self._bucket_place, files, self.transfer.overwrites)
                 self._note(node, buckets=wanted, unmounted=())
-
-    def _check_out(self, node: Node) -> None:
-        """A branch moves, so the first node's commit is pinned for all the others, and for later ones."""
-        key = fingerprint(self.plan.spec.checkout)
-        with self._checking_out:
-            if not (commit := self.transaction.state.commits.get(key)):
-                self.transaction.update(commits={key: checkout.check_out(node, self.plan.spec, None)})
-        if commit:
-            checkout.check_out(node, self.plan.spec, commit)
-        self._note(node, checkout=checkout_fingerprint(self.plan.spec))
 
     def _run_script(self, node: Node, kind: HostScript) -> bool:
         record = getattr(self._hosts[node.member.id], kind)

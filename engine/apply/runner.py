@@ -55,7 +55,7 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
                     cleanup.callback(work.close)
                 with contextlib.ExitStack() as on_failure:
                     on_failure.callback(work.close)
-                    work.check(plan.given_secrets.get(cluster.name, {}))
+                    work.check(plan.given_secrets.get(cluster.name, {}), options)
                     on_failure.pop_all()
                 works[cluster.name] = work
             except MusterError as problem:

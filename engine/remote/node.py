@@ -92,8 +92,8 @@ class Node:
         assert self._facts
         return self._facts
 
-    def connect(self) -> None:
-        self._connected()
+    def connect(self, patience: float | None = None) -> None:
+        self._connected(patience)
 
     def hide(self, secrets: Iterable[str]) -> None:
         self._secrets |= set(map(os.fsencode, secrets))
@@ -161,10 +161,11 @@ class Node:
                 if link is not self._connection and link not in self._users:
                     link.close()
 
-    def _connected(self) -> Caller:
+    def _connected(self, patience: float | None = None) -> Caller:
         with self._connecting:
             if not (connection := self._connection):
-                deadline = time.monotonic() + self._access.patience
+                patience = min(patience or self._access.patience, self._access.patience)
+                deadline = time.monotonic() + patience
                 retrying = tenacity.Retrying(
                     retry=tenacity.retry_if_exception(lambda e: isinstance(e, ConnectionFailed) and not e.final),
                     stop=lambda _: time.monotonic() >= deadline or not self._access.is_running(self.member),
@@ -172,18 +173,18 @@ class Node:
                     reraise=True,
                 )
                 try:
-                    self._connection = connection = retrying(self._connect)
+                    self._connection = connection = retrying(self._connect, patience)
                 except ConnectionFailed as problem:
                     raise self._unreachable(problem) from None
             return connection
 
-    def _connect(self) -> Caller:
+    def _connect(self, patience: float) -> Caller:
         if self._access.closed.is_set():
             raise failure("Interrupted")
         if not (self.member.running and (endpoint := self.member.host.endpoint)):
             raise ConnectionFailed("Node has no address", "Run `muster apply` again.", final=True)
         with self._access.handshakes:
-            caller = Caller(self._dial(endpoint), self.folder)
+            caller = Caller(self._dial(endpoint, patience), self.folder)
             try:
                 self.host_key = caller.link.host_key
                 greeting = self._collect(caller, "hello", self._access.inferred_secrets, None)
@@ -196,8 +197,8 @@ class Node:
         self._facts = Facts(*account, boot, configured, synced, bool(half_synced), tuple(words[4:]))
         return caller
 
-    def _dial(self, endpoint: Endpoint) -> Link:
-        limits = (self._access.patience, self._access.silence)
+    def _dial(self, endpoint: Endpoint, patience: float) -> Link:
+        limits = (patience, self._access.silence)
         if endpoint.way:
             return OwnConnection(endpoint.way, *limits)
         from muster.engine.remote.connection import Connection  # imports Fabric

@@ -3,18 +3,18 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from muster.engine.events import Report
 from muster.engine.plan.files import FOLDER, FileTree
+from muster.engine.remote.inspection import DIGEST_LENGTH, digest_in
 from muster.engine.remote.node import Node, private_folder
-from muster.engine.remote.sync import with_parents
+from muster.engine.remote.sync_difference import with_parents
 from muster.engine.state.model import ClusterState, Member
 from muster.schemas.diagnostics import Diagnostic, MusterError, listed, warning
 from muster.schemas.spec import ClusterSpec
 
 _MADE = "made"
-_DIGEST_LENGTH = 32
 
 
 def move_in(node: Node, spec: ClusterSpec) -> None:
@@ -43,21 +43,24 @@ class Tenancy:
         self._spec, self._report = spec, report
         self._homes: dict[bytes, threading.Lock] = {}
 
+    def turn(self, node: Node) -> contextlib.AbstractContextManager[object]:
+        """Two unpackings of one file at once can fail each other, so hosts that share a home take turns."""
+        if not node.member.machine.shape.borrowed:
+            return contextlib.nullcontext()
+        return self._homes.setdefault(node.call("home_id"), threading.Lock())
+
     @contextlib.contextmanager
-    def receiving(self, node: Node, tree: FileTree | None) -> Iterator[None]:
-        """Goes around whatever sends files. `tree` is None if no sync is owed."""
+    def receiving(self, node: Node, tree: FileTree, adopted: Collection[str]) -> Iterator[None]:
+        """Goes around a sync. Adopted files are the host's own, and stay when muster leaves."""
         if not node.member.machine.shape.borrowed:
             yield
             return
-        # Two unpackings of one file at once can fail each other, so hosts that share a home take turns.
-        with self._homes.setdefault(node.call("home_id"), threading.Lock()):
-            entries = self._entries(node, tree) if tree is not None else None
-            if entries and (contested := _claim(node, entries)):
-                detail = f"Rank {node.rank}: another cluster in this home synced other content to {listed(contested)}."
-                self._report(warning("Files of another cluster overwritten", detail, "Give each its own target."))
-            yield
-            if entries:
-                _call(node, "release_paths", entries)
+        entries = self._entries(node, tree)
+        if contested := _claim(node, {path: kind for path, kind in entries.items() if path not in adopted}):
+            detail = f"Rank {node.rank}: another cluster in this home synced other content to {listed(contested)}."
+            self._report(warning("Files of another cluster overwritten", detail, "Give each its own target."))
+        yield
+        _call(node, "release_paths", entries)
 
     def _entries(self, node: Node, tree: FileTree) -> dict[str, str]:
         absolute = node.facts.absolute
@@ -73,7 +76,7 @@ def _always_needed(node: Node, spec: ClusterSpec) -> list[str]:
 
 def _comparable(signature: str) -> str:
     """Git's objects are not hashed: their names stand for their content."""
-    return signature if len(signature.partition(":")[2]) == _DIGEST_LENGTH else "file:any"
+    return signature if len(digest_in(signature)) == DIGEST_LENGTH else "file:any"
 
 
 def _claim(node: Node, entries: dict[str, str]) -> list[str]:

@@ -34,7 +34,8 @@ def test_edits_are_found_and_mended_with_the_files_that_the_job_started_with(lab
     assert lab.run("state", "pull", "train").out == stored
 
     assert lab.planned() == {} and lab.planned("--refresh") == {"train.sync": "sync"}
-    lab.apply("--refresh")
+    assert "own version of ~/sky_workdir/a b.py" in lab.apply("--refresh", code=1).err  # it may be the job's doing
+    lab.apply("--refresh", "--allow-overwrite")
     assert findings(lab, code=0) == set()
     assert [path.read_text() for path in lab.home(1).glob(".muster/*/*/overwritten/**/a b.py")] == ["by hand\n"]
     assert (

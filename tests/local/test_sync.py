@@ -125,10 +125,13 @@ def test_edits_from_two_machines_leave_the_node_with_just_the_last_tree(lab):
 
 def test_a_file_that_a_failed_sync_removed_comes_back_with_the_old_tree(lab):
     lab.write("a", "1")
+    lab.write("b/c", "")
     lab.apply()
-    lab.shell("mkdir b")
+    lab.shell("touch b/result")
+    shutil.rmtree(lab.project / "b")
     (lab.project / "a").rename(lab.project / "b")
     assert "in the way" in lab.apply(code=1).err
+    assert not (workdir(lab) / "a").exists()
     (lab.project / "b").rename(lab.project / "a")
     lab.apply()
     assert (workdir(lab) / "a").read_text() == "1"
@@ -165,14 +168,6 @@ def test_a_link_on_the_node_does_not_lead_a_sync_out_of_its_mount(lab):
     (lab.project / "sub/b").unlink()
     assert "in the way" in lab.apply(code=1).err
     assert lab.shell("cat ~/outside/*").out == "11"
-
-
-def test_rerun_sync_undoes_an_edit_on_the_node(lab):
-    lab.write("a", "1")
-    lab.apply()
-    lab.shell("echo edited > a")
-    lab.apply("--rerun", "sync")
-    assert (workdir(lab) / "a").read_text() == "1"
 
 
 def test_a_saved_plan_is_refused_after_the_state_or_a_file_has_changed(lab):

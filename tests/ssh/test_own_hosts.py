@@ -86,7 +86,9 @@ def test_leaving_removes_what_muster_put_there_and_nothing_else(lab, own):
     )
     keys = {"workdir": "code", "file_mounts": {"/data/cfg/settings.ini": "settings.ini"}, "detach": True}
     lab.spec(resources=SSH, hosts=["a", own.address("b")], setup="setsid sleep 222 &>/dev/null &", run=job, **keys)
-    lab.apply()
+    refused = lab.apply(code=1).err
+    assert all(f"Rank {rank} has its own version of ~/sky_workdir/both.txt" in refused for rank in (0, 1))
+    lab.apply("--allow-overwrite")
     eventually(lambda: all("sleep 333" in own.commands(name) for name in "ab"))
     assert (own.home("a") / "sky_workdir/train.py").read_text() == "muster's"
     assert "never powers them off" in lab.run("stop", "train", "-y", code=1).err
@@ -151,7 +153,7 @@ def test_hosts_and_clusters_that_share_a_home_keep_apart(lab, own):
     before = own.disk("a")
     lab.write("code/shared.txt", "first")
     lab.spec(resources=SSH, hosts=["a", "twin"], workdir="code", run="echo I am $MUSTER_NODE_RANK")
-    assert lab.apply(wrapper=own.as_account_home()).by_rank() == {0: ["I am 0"], 1: ["I am 1"]}
+    assert lab.apply("--allow-overwrite", wrapper=own.as_account_home()).by_rank() == {0: ["I am 0"], 1: ["I am 1"]}
     assert (own.home("a") / ".ssh/authorized_keys").read_text().count("# begin") == 2
 
     lab.write("other/shared.txt", "second")

@@ -89,7 +89,7 @@ hello() {
     local boot configured synced
     boot=$(boot_id)
     if [[ -f $node/volatile.tar && $(cat "$node/volatile.boot" 2>/dev/null) != "$boot" ]]; then
-        tar -xpf "$node/volatile.tar" -C / && publish "$node/volatile.boot" "$boot" || exit 1
+        tar -xpf "$node/volatile.tar" --skip-old-files -C / && publish "$node/volatile.boot" "$boot" || exit 1
     fi
     wake_container "$boot"
     if [[ -s $node/buckets && $(cat "$node/buckets.boot" 2>/dev/null) != "$boot" ]]; then

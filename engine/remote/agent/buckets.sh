@@ -54,8 +54,26 @@ await_bucket() {
     done
 }
 
-# copy_bucket PLACE SOURCE TARGET: one object becomes the target; a prefix fills it.
+# changed_in_copy PLACE SOURCE TARGET NAME INPUTS: prints the files changed here that `copy_bucket` would replace.
+changed_in_copy() {
+    local since=$node/copied/$4 changed
+    [[ $(cat "$since" 2>/dev/null) != "$5" ]] || return 0
+    [[ -e $since ]] || since=${node%/*}
+    changed=$(find -H "$3" -type f -cnewer "$since" -printf '/%P\n' 2>/dev/null)
+    [[ $changed ]] || return 0
+    need_rclone COPY
+    await_bucket "$1" "$2"
+    if [[ -f $3 ]]; then
+        with_bucket "$1" cat "bucket:$2" | cmp -s - "$3" || echo "$3"
+    else
+        with_bucket "$1" check --one-way --differ - --files-from-raw - "bucket:$2" "$3" <<<"$changed" 2>/dev/null |
+            while IFS= read -r changed; do printf '%s\n' "$3/$changed"; done
+    fi
+}
+
+# copy_bucket PLACE SOURCE TARGET NAME INPUTS: one object becomes the target; a prefix fills it. Once for these inputs.
 copy_bucket() {
+    [[ $(cat "$node/copied/$4" 2>/dev/null) != "$5" ]] || return 0
     need_rclone COPY
     await_bucket "$1" "$2"
     make_root "${3%/*}/"
@@ -68,6 +86,7 @@ copy_bucket() {
         make_root "$3"
         with_bucket "$1" copy "bucket:$2" "$3" || exit 1
     fi
+    mkdir -p "$node/copied" && publish "$node/copied/$4" "$5"
 }
 
 is_mounted() {

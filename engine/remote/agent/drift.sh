@@ -35,15 +35,6 @@ changed_by_steps() {
     return 0
 }
 
-# set_aside PATH...: a job may have written these, so a repair keeps what it overwrites.
-set_aside() {
-    local path folder
-    folder=$node/overwritten/$(date +%Y%m%dT%H%M%S)
-    for path in "$@"; do
-        [[ ! -f $path ]] || { mkdir -p "$folder${path%/*}" && cp -P "$path" "$folder$path"; } || exit 1
-    done
-}
-
 # lost_mounts TARGET...
 lost_mounts() {
     local target

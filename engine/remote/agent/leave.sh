@@ -203,6 +203,8 @@ remove_traces() {
     # Again afterwards, since a file that a sync overwrote comes back with the lines in it.
     drop_ssh_lines && release_while_locked && drop_ssh_lines || exit 1
     local lineage=${node%/*}
+    # A copy that has another name is an original, which has just gone back.
+    find "$node/overwritten" -depth \( -type d -empty -o ! -type d -links +1 \) -delete 2>/dev/null
     [[ ! -d $node/overwritten ]] || mv "$node/overwritten" "$HOME/muster-overwritten-${lineage##*/}-${node##*/}" || exit 1
     as_user_or_root rm -rf "$node" || fail "Cannot remove $node."
     rmdir "${node%/*}" 2>/dev/null

@@ -3,6 +3,7 @@
 #   synced.id        the sync that wrote the last of it; or one that has begun since, and a "+"
 #   synced.pending   while a sync is unfinished, the paths that may be half sent or gone
 #   synced.draft.ID  that sync's line, after a newline if it holds only changes
+#   adopted          files in the record that muster never sent, since the node had them already
 # A call on a connection that stalled may arrive at any later time, so each names its sync.
 
 sync_record() {
@@ -58,10 +59,12 @@ sync_at_once() {
 }
 
 # sync_prepare ID LAST_ID [ARRAYS]: removes what is obsolete, and prints the paths that are in the way.
+# It prints "changed" instead if a guarded path is no longer as it was inspected.
 # The arrays, of absolute paths, may come on stdin.
 sync_prepare() {
-    local path guard last LC_ALL=C # in which long lists take half the time
+    local path guard last stamps copies LC_ALL=C # in which long lists take half the time
     local -a roots guards old_files old_links old_folders folders files links volatile record
+    local -a guarded copied moved adopted
     eval "${3:-$(cat)}" && [[ ${record[0]} ]] || exit 1 # the last array, which input that was cut short lacks
     load last "$node/synced.id"
     [[ $last != "$1" ]] || return 0
@@ -76,8 +79,14 @@ sync_prepare() {
     done
     choose_rights "${clear[@]}"
     reclaim "${guards[@]}" "${folders[@]}"
+    if [[ $stamps && ! -f $node/synced.draft.$1 && $(stamp_paths "${guarded[@]}" | sha256sum) != "$stamps "* ]]; then
+        printf 'changed\0'
+        return
+    fi
     for path in "$node"/synced.draft.*; do [[ ! -e $path ]] || rm -f "$path"; done
     : >>"$node/synced.pending" || exit 1
+    set_aside "$copies" "${copied[@]}"
+    move_aside "$copies" "${moved[@]}"
     # A link that a job put in a folder's place would lead removals out of the mount.
     local -a diverted=() doomed=()
     for path in "${guards[@]}"; do [[ -L $path ]] && diverted+=("$path"); done
@@ -105,6 +114,7 @@ sync_prepare() {
         cat "$node/blocked"
     else
         for path in "${roots[@]}"; do make_root "$path"; done
+        for path in "${adopted[@]}"; do printf '%s\0' "$path" || exit 1; done >"$node/adopted"
         printf '%s\0' "${files[@]}" "${links[@]}" >>"$node/synced.pending"
         for path in "${volatile[@]}"; do printf '%s\0' "$path"; done >"$node/volatile.list"
         publish "$node/synced.draft.$1" "${record[0]}"
@@ -132,6 +142,7 @@ sync_extract() {
     # sudo hides a process's variables, so it gets a parent that shows them.
     ((${#as[@]} == 0)) || as=(bash -c '"$@"; exit' - "${as[@]}")
     MUSTER_STEP=$node/extracting "${as[@]}" tar -xpmf - -C / "${sparing[@]}" && : >"$node/extracting" && return
+    : >"$node/extracted" # what changes later is not tar's doing
     # tar may say only that it wrote too little.
     df -Pk "$@" 2>/dev/null | awk 'NR > 1 && $2 > 0 && $4 < 1024 { print "No space left on device " $6 }' | uniq >&2
     return 1

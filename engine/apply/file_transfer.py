@@ -1,0 +1,140 @@
+"""Brings an apply's files to the nodes, and stops it first if that would overwrite what has changed there."""
+
+import contextlib
+import threading
+from collections.abc import Iterable
+
+from muster.engine.drift.observe import QUICK_PATIENCE
+from muster.engine.events import Report
+from muster.engine.plan.files import FileTree
+from muster.engine.plan.model import ClusterPlan
+from muster.engine.remote import checkout
+from muster.engine.remote.fleet import in_parallel, succeeded
+from muster.engine.remote.inspection import inspect
+from muster.engine.remote.node import Node, Unreachable
+from muster.engine.remote.overwrites import Overwrites, is_in_git
+from muster.engine.remote.sync import Sync, in_the_way
+from muster.engine.remote.sync_review import Review, review
+from muster.engine.remote.tenancy import Tenancy
+from muster.engine.state.fingerprints import fingerprint
+from muster.engine.state.model import HOST_SCRIPTS, members_of
+from muster.engine.state.transaction import Transaction
+from muster.schemas.diagnostics import failure
+
+_TRIES = 4
+
+
+class FileTransfer:
+    """`check` may be called before the machines change, and again after. Nodes are known by member id."""
+
+    def __init__(
+        self, plan: ClusterPlan, transaction: Transaction, tree: FileTree | None, allow_overwrite: bool, report: Report
+    ) -> None:
+        self._plan, self._transaction, self._tree, self._report = plan, transaction, tree or FileTree(), report
+        self.overwrites = Overwrites(plan.name, allow_overwrite)
+        self._tenancy = Tenancy(plan.spec, report)
+        self._syncing, self._checking_out = self._members_with("sync"), self._members_with("checkout")
+        # .git counts in no step, so a new commit plans no sync. It goes along whenever a script starts.
+        reads_files = not (plan.held or plan.uses_kept_files)
+        sends_git = reads_files and any(map(is_in_git, self._tree.entries))
+        self._scripted = self._members_with(*HOST_SCRIPTS, "run") if sends_git else set()
+        # A machine that this apply makes has nothing to lose yet.
+        used = {m.id for m in members_of(plan.machines) if m.machine.id or m.machine.shape.borrowed}
+        self._unchecked = (self._syncing | self._checking_out | self._scripted) & used
+        self._old_mounts = transaction.current.spec.inner_mounts if transaction.current else []
+        self._reviews: dict[str, Review] = {}
+        self._sync: Sync | None = None
+        self._lock = threading.Lock()
+        self._pinning = threading.Lock()
+
+    @property
+    def needs_check(self) -> bool:
+        return bool(self._unchecked)
+
+    def check(self, nodes: Iterable[Node], *, must_answer: bool) -> None:
+        """Raises if a node has changed a file that would be replaced. It changes none of their files."""
+
+        def check_one(node: Node) -> None:
+            with contextlib.nullcontext() if must_answer else contextlib.suppress(Unreachable):
+                node.connect(None if must_answer else QUICK_PATIENCE)
+                if self.syncs_to(node):
+                    self._review(node)
+                if node.member.id in self._checking_out and node.member.host.checkout:
+                    self._check_checkout(node)
+                self._unchecked.discard(node.member.id)
+
+        succeeded(in_parallel([n for n in nodes if n.member.running and n.member.id in self._unchecked], check_one))
+
+    def syncs_to(self, node: Node) -> bool:
+        name = node.member.id
+        return name in self._syncing or (name in self._scripted and not self._opened().is_current_on(node))
+
+    def send(self, node: Node) -> int:
+        """Returns how many of the files that count were sent."""
+        with self._tenancy.turn(node):
+            # A host that shares this one's home may have replaced the files meanwhile.
+            last_id, reviewed = node.facts.synced, self._review(node, again=node.member.machine.shape.borrowed)
+            with self._tenancy.receiving(node, self._tree, reviewed.adopted):
+                for _ in range(_TRIES):
+                    if (sent := self._opened().send(node, reviewed, last_id, self.overwrites.folder)) is not None:
+                        self.overwrites.record(node, reviewed.copied | reviewed.moved, reviewed.kept)
+                        return sent
+                    reviewed = self._review(node, again=True)
+                detail = f"Something on rank {node.rank} keeps writing to files that the sync would replace."
+                raise failure("The node's files keep changing", detail, "End it, or ignore those files.")
+
+    def check_out(self, node: Node) -> None:
+        """A branch moves, so the first node's commit is pinned for all the others, and for later ones."""
+        spec, transaction = self._plan.spec, self._transaction
+        key = fingerprint(spec.checkout)
+        with self._pinning:
+            if not (pinned := transaction.state.commits.get(key)):
+                transaction.update(commits={key: checkout.fetch(node, spec, None)})
+        commit = checkout.fetch(node, spec, pinned) if pinned else transaction.state.commits[key]
+        replaced, kept = checkout.changed_files(node, spec, commit, spec.inner_mounts)
+        self.overwrites.move_aside(node, replaced)
+        checkout.check_out(node, spec, commit, kept)
+        self.overwrites.record(node, kept=kept)
+
+    def finish(self) -> None:
+        self.close()
+        for note in self.overwrites.notes(self._transaction.state.lineage):
+            self._report(note)
+
+    def close(self) -> None:
+        if sync := self._sync:
+            self._sync = None
+            sync.close()
+
+    def _members_with(self, *kinds: str) -> set[str]:
+        ranks = {rank for change in self._plan.changes if change.type in kinds for rank in change.ranks}
+        return {member.id for member in members_of(self._plan.machines) if member.rank in ranks}
+
+    def _opened(self) -> Sync:
+        with self._lock:
+            self._sync = self._sync or Sync(self._tree, self._transaction.state.lineage, self._plan.resends_files)
+            return self._sync
+
+    def _review(self, node: Node, again: bool = False) -> Review:
+        """An earlier review stands until the node objects that its files have changed since."""
+        earlier = self._reviews.get(node.member.id)
+        if earlier and not again:
+            return earlier
+        difference = earlier.difference if earlier else self._opened().difference_for(node)
+        seen = inspect(node, difference.request)
+        from_git = checkout.unchanged_files(node, self._plan.spec) if node.member.host.checkout else set()
+        result = review(difference, seen, earlier.matching if earlier else (), from_git - difference.old.keys())
+        if result.blocked:
+            raise in_the_way(node, sorted(result.blocked))
+        self.overwrites.require_consent(node, result.conflicts)
+        self._reviews[node.member.id] = result
+        return result
+
+    def _check_checkout(self, node: Node) -> None:
+        spec, commits = self._plan.spec, self._transaction.state.commits
+        commit = checkout.fetch(
+            node, spec, None if self._plan.resends_files else commits.get(fingerprint(spec.checkout))
+        )
+        # The sync, which comes first, takes away the mounts that have gone.
+        replaced, _ = checkout.changed_files(node, spec, commit, [*spec.inner_mounts, *self._old_mounts])
+        self.overwrites.check(node, replaced)
