@@ -1,7 +1,6 @@
 """apply, destroy, stop and start."""
 
 import os
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 
 from muster.engine import api
 from muster.engine.apply import bills
-from muster.engine.cli import common
+from muster.engine.cli import common, prompts
 from muster.engine.cli.planning import plan_paths, plan_targets, redo
 from muster.engine.cli.purging import destroy_or_purge
 from muster.engine.plan import guards, review, saved
@@ -70,7 +69,7 @@ def apply(
         with _reporting_bills(plan):
             plan = guards.with_cap(plan, max_hourly_cost)
             _present(plan, lock_timeout)
-            _carry_out(plan, lock_timeout=lock_timeout, **manner)
+            _carry_out(plan, may_ask=not yes, lock_timeout=lock_timeout, **manner)
         return
     approved = saved.read_plan(reviewed) if reviewed else None
     repair = refresh or bool(approved and any(cluster.repairs for cluster in approved.clusters))
@@ -88,8 +87,8 @@ def apply(
             if yes and not approved:
                 raise_errors(api.missing_consent(plan, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt))
             elif not approved:
-                _ask(plan)
-            _carry_out(plan, lock_timeout=lock_timeout, **manner)
+                prompts.require_approval(plan)
+            _carry_out(plan, may_ask=not yes, lock_timeout=lock_timeout, **manner)
 
     _until_fresh(plan_and_apply)
 
@@ -135,7 +134,7 @@ def _by_name(mode: Mode, summary: str, *extras: Any) -> click.Command:
                 plan = guards.with_cap(plan, cap)
                 _present(plan)
                 if not yes:
-                    _ask(plan)
+                    prompts.require_approval(plan)
                 if purge:
                     destroy_or_purge(plan, manner)
                 else:
@@ -167,19 +166,16 @@ def _present(plan: Plan, lock_timeout: float = 0.0) -> None:
     common.echo_lines(plan_lines(reporting.plan_report(plan)), err=common.wants_json())
 
 
-def _ask(plan: Plan) -> None:
-    if not plan.changes:
-        return
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise failure("Approval needed", "There is no terminal to ask on.", "Pass -y, or apply a saved plan.")
-    if not click.confirm("Go ahead?", err=True):
-        raise failure("Not approved", "Nothing was changed.")
-
-
-def _carry_out(plan: Plan, **manner: Any) -> None:
+def _carry_out(plan: Plan, may_ask: bool = False, **manner: Any) -> None:
     names = [cluster.name for cluster in plan.clusters]
-    with common.progress_view(len(names)) as view:
-        api.apply(plan, allow_destroy=True, allow_interrupt=True, on_event=view, **manner)
+    try:
+        with common.progress_view(len(names)) as view:
+            api.apply(plan, allow_destroy=True, allow_interrupt=True, on_event=view, **manner)
+    except MusterError as problem:
+        if not (may_ask and prompts.agrees_to_overwrite(problem)):
+            raise
+        _carry_out(plan, **manner | {"allow_overwrite": True})
+        return
     store = Store(plan.state)
     clusters = [reporting.cluster_status(state, None) for name in names if (state := store.read(name))]
     if common.wants_json():
