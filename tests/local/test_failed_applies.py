@@ -72,3 +72,18 @@ def test_survivors_are_stopped_once_a_job_is_out_of_retries_and_an_unreachable_r
     err = lab.run("recover", "--budget", "1", code=1).err
     assert "Out of retries" in err and "It keeps the disks of 1 machine" in err
     assert (machines(lab), lab.node_processes()) == (["node-0-g1"], set())
+
+
+def test_workers_whose_turn_never_came_get_a_login_before_any_is_removed(lab):
+    machine = {"node_config": {"InstanceType": "m6i.large"}, "resources": {}}
+    keys = {
+        "cluster_name": "train",
+        "max_workers": 2,
+        "provider": {"type": "aws", "region": "us-east-1"},
+        "head_node_type": "head",
+        "available_node_types": {"head": machine, "cpu": machine | {"min_workers": 2}},
+        "setup_commands": ["false"],
+    }
+    lab.write("train.yaml", json.dumps(keys))
+    err = lab.apply("--cloud", "local", wrapper=refusing("cpu-1-*"), code=1).err
+    assert "train.cpu[1] never accepted a login" in err and machines(lab) == ["cpu-0-g1", "head-0-g1"]

@@ -85,3 +85,22 @@ def test_the_command_keeps_to_a_saved_plans_cap_beside_another_apply(lab):
         for words in (("saved.plan",), ("train.yaml", "-y", "--max-hourly-cost", "1")):
             assert "an apply of other" in lab.run("apply", *words, code=1).err
     assert store.states() == []
+
+
+def test_machines_in_doubt_count_while_their_apply_runs_and_then_only_if_the_cloud_has_them(tmp_path):
+    store, state = Store(str(tmp_path / "store")), state_after({}, {})
+    (machine,) = state.machines
+    in_doubt = replace(
+        state,
+        site=replace(state.site, pins={"folder": str(tmp_path / "nodes")}),
+        machines=(replace(machine, id=None, shape=replace(machine.shape, hourly_cost=1, stopped_hourly_cost=1)),),
+        unsettled={"train.node[0]": "node"},
+    )
+    with Transaction(store, "train", "apply") as uncapped:
+        uncapped.save(in_doubt)
+        with pytest.raises(MusterError, match=r"train \$1.00"):
+            reserve_as_an_apply(store, "next")
+    reserve_as_an_apply(store, "next")
+    (tmp_path / "nodes" / machine.key).mkdir(parents=True)
+    with pytest.raises(MusterError, match=r"train \$1.00"):
+        reserve_as_an_apply(store, "next")
