@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from muster.engine.plan.model import ClusterPlan
-from muster.engine.state import known_clusters, tracking
+from muster.engine.state import known_clusters, tracking, whereabouts
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, listed, note, warning
@@ -43,7 +43,7 @@ def diagnose(store: Store) -> Iterator[Diagnostic]:
 
 def _unkept(store: Store, states: Sequence[ClusterState]) -> Iterator[Diagnostic]:
     for state in states:
-        tracking.notice(store, state)
+        whereabouts.notice(store, state)
     if not store.bucket and (names := [state.name for state in states if not tracking.record_of(state)]):
         detail = f"muster cannot write in {known_clusters.home()}, so only {store.address} knows {listed(names)}."
         yield warning("No safe copy", detail, "Set XDG_STATE_HOME to a folder that you can write in.")

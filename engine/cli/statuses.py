@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.engine.drift.recording import refreshed
-from muster.engine.state import known_clusters, projects, set_aside, tracking, whereabouts
+from muster.engine.state import known_clusters, projects, set_aside, whereabouts
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -20,7 +20,7 @@ def in_store(store: Store, names: Sequence[str], *, refresh: bool) -> StatusRepo
     remarks: list[Diagnostic] = []
     states = [*map(store.require, names)] if names else store.states()
     for state in states:
-        tracking.notice(store, state)
+        whereabouts.notice(store, state)
     clusters = [_status(store, state, remarks, refresh=refresh) for state in states]
     if not clusters and (others := known_clusters.everything()):
         detail = f"This machine has applied {counted(len(others), 'cluster')} in other stores."
@@ -46,7 +46,7 @@ def _notice_stores_nearby(remarks: list[Diagnostic]) -> None:
         store = Store(str(folder))
         try:
             for state in store.states():
-                tracking.notice(store, state)
+                whereabouts.notice(store, state)
         except MusterError as problem:
             remarks += (replace(found, severity="warning") for found in problem.diagnostics)
 

@@ -10,6 +10,7 @@ from muster.engine.plan import guards, origins, stores
 from muster.engine.plan.choosing import choose_cloud, lacking_clouds
 from muster.engine.plan.files import FileTree
 from muster.engine.plan.model import ClusterPlan, Mode, Plan
+from muster.engine.plan.namesakes import Namesakes
 from muster.engine.plan.planner import STEPS, Request, make_plan
 from muster.engine.plan.scanning import scan
 from muster.engine.state.model import ClusterState
@@ -41,6 +42,7 @@ def plan_specs(
     is_named = bool(address)
     address = address or stores.default_address([*(file.path for file in specs), *folders])
     store, open_cloud = Store(address), functools.cache(registry.open_cloud)
+    namesakes = Namesakes(store, is_named=is_named)
     clusters, trees = [], {}
     diagnostics = list(_option_errors(specs, rerun))
     unmatched, whole = set(replacing), {folder.resolve() for folder in folders}
@@ -57,8 +59,8 @@ def plan_specs(
             found += _unfilled_envs(file)
             if state:
                 found += origins.origin_problems(file, origin, state, store)
-            elif not is_named:
-                found += stores.namesakes(file, store)
+            else:
+                found += namesakes.problems(file)
             chosen = choose_cloud(file, state, open_cloud)
             found += lacking_clouds(file)
             spec = file.spec.on_cloud(chosen.cloud.name, chosen.cloud.store)

@@ -135,9 +135,13 @@ def is_another_projects(state: ClusterState, root: Path, store: Store) -> bool:
         return False
     if _is_inside(store, root) or _is_inside(store, projects.root_of(root)):
         return False
+    return not is_from_repository(state, root)
+
+
+def is_from_repository(state: ClusterState, root: Path) -> bool:
     if state.project and checkout_of(root)[0] == state.project:
-        return False
-    return not (commit and _has_commit(root, commit))
+        return True
+    return bool(state.applied and state.applied.commit and _has_commit(root, state.applied.commit))
 
 
 def _has_commit(root: Path, commit: str) -> bool:

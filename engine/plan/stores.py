@@ -1,17 +1,15 @@
-"""The store that specs are planned against when none is named, and clusters of their names in other stores."""
+"""The store that specs are planned against when none is named."""
 
 import contextlib
 import os
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from muster.engine.plan.origins import project_root
-from muster.engine.state import known_clusters, projects
+from muster.engine.state import projects
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
-from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, listed, warning
-from muster.schemas.loader import SpecFile
+from muster.schemas.diagnostics import MusterError, failure, listed
 
 
 def default_address(paths: Sequence[Path]) -> str | None:
@@ -29,40 +27,16 @@ def default_address(paths: Sequence[Path]) -> str | None:
     return None if store == own else os.path.relpath(store)
 
 
-def namesakes(file: SpecFile, store: Store) -> Iterator[Diagnostic]:
-    """For a cluster that the default store does not have: finds one of its name that this project has elsewhere."""
-    name, folder = file.spec.name, file.path.resolve().parent
-    root = projects.root_of(folder)
-    above = (each / projects.STORE_NAME for each in (*folder.parents, Path.cwd()))
-    seen = {store.real_location}
-    for other in (*projects.stores_below(root), *filter(projects.is_store, above)):
-        if str(other) in seen:
-            continue
-        seen.add(str(other))
-        is_projects = projects.shared_root(other.parent) == root
-        for state in _states_in(other):
-            if state.name == name and (is_projects or _source_of(state, other, folder) == file.path.resolve()):
-                address = shlex.quote(os.path.relpath(other))
-                detail = f"This project already has a {name}, in {address}, and would pay for a second."
-                move = f"muster state push {name} --state {address} --to {shlex.quote(store.address)}"
-                yield error("Cluster is in another store", detail, f"Pass --state {address}, or move it: {move}")
-    for known in known_clusters.everything():
-        if (known.name, known.project) == (name, str(root)) and known.store not in seen:
-            where = "that was purged" if known.purged else f"in {known.store}"
-            detail = f"This project has a {name} {where}, and this would be a second."
-            yield warning("A cluster of this name exists", detail, "See `muster status --all`.")
-
-
 def _store_for(folder: Path, own: Path) -> Path:
     """A project with no clusters of its own keeps using the current folder's store, if its specs were applied there."""
     store = projects.default_store(folder)
     if store == own or projects.has_clusters(store):
         return store
-    was_applied_here = any(_source_of(state, own, folder).parent == folder for state in _states_in(own))
+    was_applied_here = any(source_of(state, own, folder).parent == folder for state in _states_in(own))
     return own if was_applied_here else store
 
 
-def _source_of(state: ClusterState, store: Path, folder: Path) -> Path:
+def source_of(state: ClusterState, store: Path, folder: Path) -> Path:
     """The file that a cluster came from: one beside its store, or else one in the project of `folder`."""
     beside = (projects.marked_root(store.parent) or store.parent) / state.origin.file
     return (beside if beside.exists() else project_root(folder / "spec") / state.origin.file).resolve()

@@ -19,6 +19,7 @@ class KnownCluster(msgspec.Struct, frozen=True, omit_defaults=True):
     store: str  # the address that last wrote it
     prefix: str  # of its keys in a store
     project: str = ""  # the folder that it was first applied in
+    earlier_stores: tuple[str, ...] = ()  # that it was moved or copied from
     purged: bool = False
 
     @property

@@ -6,7 +6,6 @@ import threading
 from pathlib import Path
 
 from muster.engine.state import known_clusters, projects, safe_copies
-from muster.engine.state.blobs import STORE_MARKER
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store, prefix_of
@@ -32,7 +31,8 @@ def write_record(store: Store, state: ClusterState) -> KnownCluster:
         if known and (location == str(known.safe_copy) or (store.bucket and location == known.store)):
             return known
         project = known.project if known else str(projects.root_of(Path.cwd()))
-        known = KnownCluster(state.name, state.lineage, location, prefix_of(state.name), project)
+        earlier = sorted({*known.earlier_stores, known.store} - {location}) if known else []
+        known = KnownCluster(state.name, state.lineage, location, prefix_of(state.name), project, tuple(earlier))
         if store.bucket:
             shutil.rmtree(known.safe_copy, ignore_errors=True)
         else:
@@ -46,20 +46,6 @@ def untrack(state: ClusterState) -> None:
         known_clusters.remove(known)
 
 
-def notice(store: Store, state: ClusterState) -> None:
-    """Takes note of a cluster that an earlier release applied, or whose project has moved."""
-    if store.bucket:
-        return
-    known = record_of(state)
-    if known is None:
-        track(store, state)
-        return
-    has_gone = "://" not in known.store and not Path(known.store, STORE_MARKER).exists()
-    is_elsewhere = store.real_location not in (known.store, str(known.safe_copy))
-    if has_gone and is_elsewhere and not _is_behind(state, known):
-        track(store, state)
-
-
 def catch_up(store: Store, stored: ClusterState, lock_timeout: float) -> bool:
     """Brings in what a copy of this store has done to the cluster since. False if there was nothing.
 
@@ -71,7 +57,7 @@ def catch_up(store: Store, stored: ClusterState, lock_timeout: float) -> bool:
     if known.store == store.real_location or "://" in known.store:
         return False
     Store(known.store).wait_until_free(stored.name, lock_timeout)
-    if not _is_behind(stored, known):
+    if not is_behind(stored, known):
         return False
     try:
         safe_copies.copy_cluster(known.safe_copy, Path(store.real_location), known.prefix)
@@ -81,7 +67,7 @@ def catch_up(store: Store, stored: ClusterState, lock_timeout: float) -> bool:
     return True
 
 
-def _is_behind(state: ClusterState, known: KnownCluster) -> bool:
+def is_behind(state: ClusterState, known: KnownCluster) -> bool:
     with contextlib.suppress(MusterError):
         newest = Store(str(known.safe_copy)).read(state.name)
         return newest is not None and newest.serial > state.serial

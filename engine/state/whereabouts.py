@@ -1,14 +1,19 @@
 """Where each cluster that this machine knows of is now."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from muster.engine.state import known_clusters, repair, safe_copies, tracking
+from muster.engine.state.blobs import STORE_MARKER
 from muster.engine.state.forwarding import Elsewhere
 from muster.engine.state.known_clusters import KnownCluster
+from muster.engine.state.lock import RECORDING
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
+from muster.engine.state.transaction import Transaction
+from muster.schemas.diagnostics import MusterError
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,22 @@ class Whereabouts:
     store: Store  # the one to act through
     state: ClusterState
     standing: Literal["stored", "store_gone", "purged"]
+
+
+def notice(store: Store, state: ClusterState) -> None:
+    """Takes note of a cluster that an earlier release applied, or whose project has moved."""
+    if store.bucket:
+        return
+    known = tracking.record_of(state)
+    if known and store.real_location in (known.store, str(known.safe_copy)):
+        return
+    if known and ("://" in known.store or Path(known.store, STORE_MARKER).exists()):
+        return
+    if known and tracking.is_behind(state, known):
+        with contextlib.suppress(MusterError):
+            Transaction(store, state.name, RECORDING).close()  # which catches up
+    else:
+        tracking.track(store, state)
 
 
 def locate(known: KnownCluster) -> Whereabouts | None:
@@ -30,7 +51,7 @@ def locate(known: KnownCluster) -> Whereabouts | None:
                 tracking.track(store, state)
         if state and state.lineage == known.lineage:
             return Whereabouts(store, state, "purged" if known.purged else "stored")
-        if _has_ended_in(store, known):
+        if ended_in(store, known):
             known_clusters.remove(known)
             return None
     copy = Store(str(known.safe_copy))
@@ -40,7 +61,7 @@ def locate(known: KnownCluster) -> Whereabouts | None:
     return None
 
 
-def _has_ended_in(store: Store, known: KnownCluster) -> bool:
+def ended_in(store: Store, known: KnownCluster) -> bool:
     """A destroyed cluster leaves its history, and a store that was deleted and made anew has none of it."""
     entries = repair.history(store, known.name) if store.history(known.name) else []
     return any(entry.state and entry.state.lineage == known.lineage for entry in entries)

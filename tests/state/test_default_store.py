@@ -148,6 +148,32 @@ def test_a_forgotten_state_flag_is_not_silent(project, here):
     assert "A cluster of this name exists" in [said.summary for said in plan_in(project, "train.yaml").diagnostics]
 
 
+def test_no_second_cluster_after_the_checkout_is_cloned_anew_or_its_store_is_emptied(project, here):
+    applied = Applied("someone", "2025-01-01T00:00:00Z", git(project, "rev-parse", "HEAD"))
+    put_cluster(project / ".muster", applied=applied)
+    git(here, "clone", project, "clone")
+    (said,) = plan_in(here / "clone", "train.yaml").diagnostics
+    assert said.summary == "A cluster of this name exists"
+
+    shutil.rmtree(project / ".muster/clusters")
+    with pytest.raises(MusterError, match="already has a train"):
+        plan_in(project, "train.yaml")
+    shutil.rmtree(project)
+    with pytest.raises(MusterError, match="already has a train") as refused:
+        plan_in(here / "clone", "train.yaml")
+    *_, source, _, target = refused.value.diagnostics[0].fix.split()
+    moving.move("train", Store(source), Store(str(here / "clone" / target)), lock_timeout=0)
+    assert finds_cluster(here / "clone", "train.yaml")
+    assert read_keys(Store(source), "train").client.public  # its safe copy again
+
+
+def test_a_clean_does_not_hide_that_the_cluster_has_moved(project, here):
+    moving.move("train", put_cluster(project / ".muster"), Store(str(here / "team")), lock_timeout=0)
+    git(project, "clean", "-xfd")
+    with pytest.raises(MusterError, match=f"already has a train, in {here}/team"):
+        plan_in(project, "train.yaml")
+
+
 def test_a_cleaned_store_is_read_from_its_copy_and_comes_back_at_the_next_write(project, monkeypatch):
     monkeypatch.setenv("MUSTER_PASSPHRASE", "made-up")
     Store(str(project / ".muster")).initialise()
