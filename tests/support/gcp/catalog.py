@@ -12,6 +12,7 @@ _GPU_METRICS = {
     "nvidia-a100-80gb": "NVIDIA_A100_80GB_GPUS",
     # Quotas for the newer ones are per family, and Compute's own API does not show them.
     **dict.fromkeys(("nvidia-h100-80gb", "nvidia-h100-mega-80gb", "nvidia-h200-141gb", "nvidia-b200")),
+    "nvidia-rtx-pro-6000": None,
 }
 _BUILT_IN_GPUS = {
     "a2-highgpu": "nvidia-tesla-a100",
@@ -23,7 +24,7 @@ _BUILT_IN_GPUS = {
     "a4-highgpu": "nvidia-b200",
 }
 _GB_PER_CPU = {"standard": 4, "highmem": 8, "highcpu": 1, "megamem": 15, "ultramem": 24}
-_FAMILIES = "e2|n1|n2|n2d|n4|c2|c2d|c3|c3d|c4|c4a|c4d|t2a|t2d|m1|m3|g2"
+_FAMILIES = "e2|n1|n2|n2d|n4|c2|c2d|c3|c3d|c4|c4a|c4d|t2a|t2d|m1|m3|g2|g4"
 _GLOBAL_METRICS = ["GPUS_ALL_REGIONS", "CPUS_ALL_REGIONS", "NETWORKS", "FIREWALLS"]
 _REGIONAL_METRICS = [
     *(f"{family}CPUS" for family in ("", "N2_", "N2D_", "E2_", "C2_", "C2D_", "C3_", "A2_", "T2A_", "PREEMPTIBLE_")),
@@ -42,6 +43,8 @@ def machine_type(world, zone, name):
         cpus, memory = int(match[3]), int(match[3]) * _GB_PER_CPU[match[2]]
         if match[1] == "g2":
             gpu, count = "nvidia-l4", {24: 2, 48: 4, 96: 8}.get(cpus, 1)
+        elif match[1] == "g4":
+            gpu, count = "nvidia-rtx-pro-6000", max(1, cpus // 48)
     elif (match := re.fullmatch(r"(.*)-(1|2|4|8|16)g", name)) and match[1] in _BUILT_IN_GPUS:
         gpu, count = _BUILT_IN_GPUS[match[1]], int(match[2])
         cpus, memory = 12 * count, 85 * count
