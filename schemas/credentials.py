@@ -16,11 +16,11 @@ _FORMS = (
     r"pypi-AgE[\w-]{30,}|dckr_pat_[\w-]{20,}|tskey-[\w-]{20,}|AGE-SECRET-KEY-1\w{50,}",
     r"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",  # a JSON Web Token
 )
-# A match holds no quote, `$` or `;`, so hiding one from a reviewer never hides a command.
+# A match holds no quote, `$` or `;`, so hiding one from a reviewer does not hide what a script does.
 _KNOWN = (
     rf"(?<![\w-])((?:{'|'.join(_FORMS)}))",
     r"(?<=:-)((?:" + "|".join(_FORMS) + "))",  # ${NAME:-default}
-    r"PRIVATE KEY-----(?:\s|\\n)*([A-Za-z0-9+/=]{16,}(?:(?:\s|\\n)+[A-Za-z0-9+/=]+)*)(?=(?:\s|\\n)*-----END)",
+    r"PRIVATE KEY-----(?:\s|\\n)*((?:[A-Za-z0-9+/]{32,}(?:\s|\\n)+)*[A-Za-z0-9+/=]+)(?=(?:\s|\\n)*-----END)",
     r"://[\w.%+@-]{0,100}:([\w.%+~=!*,:@-]{1,500})@(?=[\w\[$])",  # a URL's password
     r"https://([0-9a-f]{32,64})@",
     r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]{20,})",
@@ -102,7 +102,7 @@ def _is_distinctive(value: str) -> bool:
 def _holds_one(value: str) -> bool:
     """No shell reads an env's value, so a password in it may have any character."""
     passwords = [found for found in re.findall(_ANY_URL_PASSWORD, value) if not re.fullmatch(_NO_VALUE, found)]
-    return any(map(_guards_something, passwords)) or bool(credential_spans(value))
+    return any(map(_guards_something, passwords)) or "PRIVATE KEY-----" in value or bool(credential_spans(value))
 
 
 def _all_spans(text: str) -> Iterator[tuple[int, int]]:

@@ -1,14 +1,13 @@
 """Takes the credentials out of a spec, and leaves the names of secrets in their place."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from muster.schemas.credentials import credential_names, is_credential
-from muster.schemas.placeholders import placeholder_name, with_placeholders
+from muster.schemas.credentials import credential_names
+from muster.schemas.placeholders import named_with_placeholders, with_placeholders
 from muster.schemas.spec import ClusterSpec, Group, Probe, Script
 
 FROM_SPEC = "spec"
@@ -70,15 +69,11 @@ def _probe(probe: Probe, found: dict[str, str]) -> Probe:
     """A probe fills in the names of secrets when it is sent. An older release filled in these envs at once."""
     envs = sorted(found.items(), key=lambda item: len(item[1]), reverse=True)
 
-    def hidden(text: str) -> str:
+    def with_names(text: str) -> str:
         for name, value in envs:
             if len(value) >= 8:
                 text = text.replace(value, f"${{{name}}}").replace(json.dumps(value)[1:-1], f"${{{name}}}")
-        return with_placeholders(text, found)
+        return text
 
-    headers = {name: hidden(value) for name, value in probe.headers.items()}
-    for header, value in headers.items():
-        if re.fullmatch(r"[^$\s]+", value) and is_credential(header, value):
-            found[placeholder_name(value)] = value
-            headers[header] = f"${{{placeholder_name(value)}}}"
-    return replace(probe, headers=headers, body=probe.body and hidden(probe.body))
+    headers = {name: named_with_placeholders(name, with_names(value), found) for name, value in probe.headers.items()}
+    return replace(probe, headers=headers, body=probe.body and with_placeholders(with_names(probe.body), found))

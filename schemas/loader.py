@@ -21,6 +21,7 @@ from muster.schemas.diagnostics import (
 )
 from muster.schemas.document import Document
 from muster.schemas.inferred_secrets import without_credentials
+from muster.schemas.machine_settings import credentials_in_settings
 from muster.schemas.placeholders import with_placeholders
 from muster.schemas.secret_sources import notes_on_secrets, with_sources, without_values
 from muster.schemas.settings import Settings, find_settings
@@ -98,11 +99,12 @@ def secrets_in(path: Path) -> dict[str, str]:
 
 
 def credentials_in(path: Path) -> dict[str, str]:
-    """Returns the values that the file itself gives to inferred secrets."""
+    """Returns the values that the file itself gives to inferred secrets and placeholders."""
     if not path.is_file():
         return {}
     document = _read_document(path)[0]
-    found = without_credentials(_read(document, Overrides(), Settings())[0])[1]
+    spec = _read(document, Overrides(), find_settings(path.parent))[0]
+    found = without_credentials(spec)[1] | credentials_in_settings(spec)
     for text in document.spellings.values():  # a flag may have asked for nodes that the file alone does not
         with_placeholders(text, found)
     return found

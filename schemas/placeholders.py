@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from muster.schemas.credentials import credential_spans
+from muster.schemas.credentials import credential_spans, is_credential
 
 PREFIX = "MUSTER_SECRET_"
 _PLACEHOLDER = re.compile(rf"\$\{{({PREFIX}[0-9A-F]{{6}})\}}")
@@ -27,6 +27,14 @@ def with_placeholders(text: str, found: dict[str, str]) -> str:
         pieces += [text[done:start], f"${{{name}}}"]
         done = end
     return "".join([*pieces, text[done:]])
+
+
+def named_with_placeholders(name: str, text: str, found: dict[str, str]) -> str:
+    """For the value of a header or a setting, whose name may say that all of it is a credential."""
+    if not (re.fullmatch(r"[^$\s]+", text) and is_credential(name, text)):
+        return with_placeholders(text, found)
+    found[placeholder_name(text)] = text
+    return f"${{{placeholder_name(text)}}}"
 
 
 def with_values(text: str, secrets: Iterable[str | bytes]) -> str:

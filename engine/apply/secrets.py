@@ -79,7 +79,7 @@ def _is_musters_own(plan: ClusterPlan, name: str) -> bool:
 
 def _from_sources(spec: ClusterSpec, spec_path: Path) -> dict[str, str]:
     as_written = replace(spec, secrets=tuple(name for name in spec.secrets if name not in spec.inferred_secrets))
-    values = {}
+    values: dict[str, str] = {}
     for source in set(spec.inferred_secrets.values()):
         found: dict[str, str] = {}
         if source == FROM_SPEC:

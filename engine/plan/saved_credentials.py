@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from muster.engine.plan.hidden_settings import with_settings_hidden
 from muster.engine.plan.model import Change, ClusterPlan
 from muster.engine.state.credentials import Migration
 from muster.engine.state.model import HOST_SCRIPTS, members_of
@@ -47,7 +48,7 @@ def _keeps_unknown_steps(plan: ClusterPlan, migration: Migration) -> bool:
 
 def _change(change: Change) -> Change:
     if change.type not in _SHOW_SPEC_TEXT:
-        return change
+        return with_settings_hidden(change)
     return replace(change, before=_fields(change.before), after=_fields(change.after))
 
 
