@@ -80,8 +80,8 @@ class _ReportingNode(Node):
         super().__init__(member, access)
         self._on_login = on_login
 
-    def _dial(self, endpoint: Endpoint) -> Link:
-        link = super()._dial(endpoint)
+    def _dial(self, endpoint: Endpoint, patience: float) -> Link:
+        link = super()._dial(endpoint, patience)
         try:
             self._on_login(self.member)
         except BaseException:

@@ -17,11 +17,11 @@ if __name__ == "__main__":
     _, pattern, manner, *sys.argv = sys.argv
     real_dial = Node._dial
 
-    def dial(node, endpoint):
+    def dial(node, endpoint, patience):
         if fnmatch.fnmatch(node.member.machine.key, pattern):
             print("refused a login", file=sys.stderr, flush=True)
             raise ConnectionFailed("SSH connection refused", "", final=manner == "give-up")
-        return real_dial(node, endpoint)
+        return real_dial(node, endpoint, patience)
 
     Node._dial = dial
     main()

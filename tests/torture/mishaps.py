@@ -26,7 +26,7 @@ def interrupt():
 
 
 def cut_network():
-    def dial(node, endpoint):
+    def dial(node, endpoint, patience):
         raise ConnectionFailed("SSH timed out", "", final=True)
 
     Node._dial = dial
