@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from muster.engine.plan import gather, guards, origins
+from muster.engine.plan import gather, guards, origins, stores
 from muster.engine.plan.model import Mode, Plan
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -63,6 +63,7 @@ def plan(
         raise failure("Several stores", "These specs' muster.toml files name different stores.", "Plan them apart.")
     address = next(iter(addresses), None)
     if destroy:
+        address = address or stores.default_address([file.path for file in specs])
         store = Store(address)
         names = [
             name for f in specs for name in ([f.spec.name] if f.name_was_given else origins.stored_names(f.path, store))

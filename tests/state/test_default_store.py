@@ -89,6 +89,7 @@ def test_every_folder_of_a_project_has_the_same_store(here, marker):
     put_cluster(project / ".muster")
     assert names_in(project / "a/b") == ["train"]
     assert finds_cluster(project / "a", "../train.yaml") and finds_cluster(here, "project/train.yaml")
+    assert plan_in(here, "project/train.yaml", destroy=True).clusters[0].mode == "destroy"
 
 
 def test_worktrees_and_submodules_share_the_store_and_a_repository_inside_does_not(project, here):
