@@ -21,6 +21,7 @@ from muster.engine.events import Progress, Report
 from muster.engine.plan import leftovers, origins
 from muster.engine.plan.choosing import how_to_choose
 from muster.engine.plan.files import FileTree
+from muster.engine.plan.machines import with_planned_accelerators
 from muster.engine.plan.model import ON_HOSTS, ClusterPlan, WorldMoved
 from muster.engine.remote import archive, autostop
 from muster.engine.remote.environment import Environment
@@ -125,6 +126,7 @@ class ClusterApply:
                 purge.forget_cluster(transaction)
                 return
             state = self._signed(replace(transaction.state, spec=plan.spec, origin=plan.origin))
+            state = with_planned_accelerators(state, plan.machines)
             if plan.change("settings"):  # which may be the way to the nodes
                 state = observe.with_live_machines(state, self._backend.observe(state.identity))
             transaction.save(state)

@@ -10,6 +10,7 @@ from functools import cached_property
 from muster.engine.remote import autostop, container
 from muster.engine.remote.calls import agent_text
 from muster.engine.remote.fleet import Fleet
+from muster.engine.remote.gpu_count import gpu_count_exports
 from muster.engine.remote.node import Call, Node
 from muster.engine.state.lock import user_name
 from muster.stacks.cloud import Cloud
@@ -34,6 +35,7 @@ class Environment:
         # The folder comes first, since the spec's envs may replace PATH.
         shell = f"cd {folder} 2>/dev/null || {{ mkdir -p {folder} && cd {folder}; }} || exit 1\n"
         shell += exports(self._variables(node) | spec.envs)
+        shell += gpu_count_exports(node.member.machine.shape, spec.envs)
         timer = autostop.timer_config(self._state, node, self._cloud)
         wanted = hashlib.sha256(os.fsencode("\0".join([shell, timer, facts.boot, self._shared_digest]))).hexdigest()
         admitted = [keys.client.public, container.peer_key_options(node, spec) + keys.peer.public, *spec.ssh_keys]
