@@ -13,7 +13,7 @@ from muster.engine.apply.host_scripts import HostScripts
 from muster.engine.events import Progress, Report
 from muster.engine.plan.files import FileTree
 from muster.engine.plan.model import ClusterPlan
-from muster.engine.plan.scripts import container_fingerprint, container_targets, script_of
+from muster.engine.plan.scripts import NOT_MADE, container_fingerprint, container_targets, has_had_container, script_of
 from muster.engine.plan.steps import access_fingerprint, buckets_fingerprint, checkout_fingerprint
 from muster.engine.remote import autostop, buckets, container, head_files, readiness, tools
 from muster.engine.remote.environment import Environment
@@ -82,7 +82,7 @@ class HostPhase:
                 elif not script_of(plan.spec, group, kind):
                     host = replace(host, **{kind: None})
             if self._owes("container", member.rank):  # the old one may go, and the spec then go back
-                host = replace(host, container="unfinished")
+                host = replace(host, container="unfinished" if has_had_container(host) else NOT_MADE)
             # Until its sync has ended a host holds no known set of files, even if the local ones go back.
             self._hosts[member.id] = replace(host, files=None) if self._owes("sync", member.rank) else host
         commits = {} if plan.resends_files else state.commits
@@ -125,6 +125,8 @@ class HostPhase:
                 self.transfer.check_out(node)
                 self._note(node, checkout=checkout_fingerprint(plan.spec))
         self._mount(node)
+        if self._owes("sync", node.rank) or self._owes("mount", node.rank):
+            container.report_kept_edits(node, self.report)
         if self._run_script(node, "initialize"):
             node.close()  # so that a group which the user has just joined takes effect
         if self._owes("container", node.rank):

@@ -232,10 +232,11 @@ def _interrupting(change: Change) -> Change:
 def _objections(
     request: Request, state: ClusterState | None, cloud: Cloud, proposal: Proposal, changes: list[Change]
 ) -> Iterator[Diagnostic]:
-    lost = [change.address for change in changes if "loses_disk" in change.risks]
+    losses = [change for change in changes if "loses_disk" in change.risks]
+    lost = [change.address for change in losses if change.type != "container"]
     borrowed = {m.address(state.name) for m in state.machines if m.shape.borrowed} if state else set()
     left = [c.address for c in changes if c.action in ("delete", "replace") and c.address in borrowed]
-    emptied = [change.address for change in changes if change.type == "container" and change.before]
+    emptied = [change.address for change in losses if change.type == "container"]
     harms = {"lose the disk of": lost, "leave": [] if lost else left, "lose what was written in": emptied}
     if request.spec.protect or (state and state.spec.protect):
         fix = "Apply `protect: false` by itself first."

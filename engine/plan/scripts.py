@@ -7,21 +7,26 @@ from typing import Any
 
 from msgspec import Struct
 
-from muster.engine.plan.model import Action, Change
+from muster.engine.plan.model import Action, Change, Risk
 from muster.engine.state.fingerprints import fingerprint
-from muster.engine.state.model import HOST_SCRIPTS, ClusterState, HostScript, Manifest, Member, StepInputs
+from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Host, HostScript, Manifest, Member, StepInputs
 from muster.engine.state.step_fingerprints import container_fingerprint as container_fingerprint
 from muster.engine.state.step_fingerprints import container_targets as container_targets
 from muster.schemas.diagnostics import listed
 from muster.schemas.patterns import Patterns
 from muster.schemas.spec import ClusterSpec, Script
 
+NOT_MADE = "not made"  # a host's container, from the first try to make one until that succeeds
 _RERUN_BY = {"initialize": set(), "setup": {"setup"}, "start": {"setup", "run"}}
 
 
 def changed_paths(before: Manifest, after: Manifest) -> list[str]:
     changed = [path for path, signature in after.items() if before.get(path) != signature]
     return sorted([*changed, *before.keys() - after.keys()])
+
+
+def has_had_container(host: Host) -> bool:
+    return host.container not in (None, NOT_MADE)
 
 
 def script_of(spec: ClusterSpec, group: str, kind: HostScript) -> Script | None:
@@ -107,12 +112,14 @@ class ScriptPlanner(Struct, dict=True):
                 before = _container_fields(self.state.spec, group) if self.state and was_there else None
                 after = _container_fields(self.spec, group)
                 action: Action = "delete" if not after else "replace" if was_there else "create"
-                reason = (
-                    "the machine stays; what was written outside the mounts is lost"
-                    if was_there
-                    else "scripts run inside it"
-                )
-                yield Change(address, "container", action, reason, before, after, tuple(m.rank for m in owing))
+                reason = "scripts run inside it"
+                risks: tuple[Risk, ...] = ()
+                if any(has_had_container(member.host) for member in owing):
+                    reason, risks = "the machine stays; what was written outside the mounts is lost", ("loses_disk",)
+                elif not after:
+                    reason = "the spec has none"
+                ranks = tuple(member.rank for member in owing)
+                yield Change(address, "container", action, reason, before, after, ranks, risks=risks)
 
     def _script_changes(self, kind: HostScript) -> Iterator[Change]:
         stored = self.state.setups if self.state else {}

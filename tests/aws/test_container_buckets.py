@@ -28,7 +28,7 @@ def test_a_mounted_bucket_shows_inside_also_when_mounted_again_and_after_a_boot(
         mount("second", "echo $(cat /data/name ~/one) /kept*")
         assert lab.apply().by_rank() == {0: ["secondsecond /kept"]}
         mount("second", "echo $(cat /data/name /version); : > /kept", tag="two")
-        assert lab.apply().by_rank() == {0: ["secondtwo"]}
+        assert lab.apply("--allow-destroy").by_rank() == {0: ["secondtwo"]}
         lab.run("stop", "train", "-y")
         lab.run("start", "train", "-y")
         assert lab.shell("cat /data/name /kept").out == "second"

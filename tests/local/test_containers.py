@@ -1,6 +1,7 @@
 """Containers on local nodes, with the real podman and a registry on loopback."""
 
 import contextlib
+import re
 import subprocess
 
 import pytest
@@ -82,10 +83,14 @@ def test_a_task_runs_inside_and_is_stopped_rebooted_and_given_a_new_image(lab, r
     lab.apply("--detach")
     old = lab.sleepers(8, "991")
     assert not [p for p in lab.node_processes() if "open-sesame" in command_line(p)]
+    lab.shell("echo -n edited inside > /secrets/key", "--ranks", "1")
     lab.write("key", "second")
     alive = "grep -lsazx 99[1] /proc/[0-9]*/cmdline; rm /beat; until [[ -e /beat ]]; do sleep 0.1; done"
     lab.edit(run=f"{alive}; echo $(ls /termed) $(cat /secrets/key)")
-    assert lab.apply("--allow-interrupt").by_rank()[1][-1:] == ["/termed second"]
+    applied = lab.apply("--allow-interrupt")
+    assert applied.by_rank()[1][-1:] == ["/termed second"]
+    (copy,) = re.findall(r"/secrets/key had been changed inside .* at (\S+)\.", applied.err)
+    assert on_host(lab, 1, f"cat {copy}") == "edited inside"
     assert not any(map(is_alive, old))
 
     lab.run("stop", "train", "-y")
@@ -95,11 +100,12 @@ def test_a_task_runs_inside_and_is_stopped_rebooted_and_given_a_new_image(lab, r
 
     machines = [node["machine_id"] for node in lab.status()["nodes"]]
     lab.edit(resources=image("missing"))
-    assert "manifest unknown" in lab.apply(code=1).err
+    assert "This would lose a disk" in lab.apply(code=1).err
+    assert "manifest unknown" in lab.apply("--allow-destroy", code=1).err
     assert lab.shell("cat /version", "--ranks", "0").out == "one"
     lab.edit(resources=image("two"))
     assert set(lab.planned()) == {"train.container", "train.setup", "train.run"}
-    assert "yes twosecond" in lab.apply().by_rank()[1]
+    assert "yes twosecond" in lab.apply("--allow-destroy").by_rank()[1]
     assert [node["machine_id"] for node in lab.status()["nodes"]] == machines
     assert len(on_host(lab, 0, "podman ps -aq").split()) == 1
 
@@ -109,7 +115,7 @@ def test_a_task_runs_inside_and_is_stopped_rebooted_and_given_a_new_image(lab, r
     assert lab.shell("echo $FROM_SETUP", "--ranks", "1").out == "yes\n"
 
     lab.edit(resources={"cloud": "local"}, config={}, setup="true", run="ls /version || pwd")
-    assert lab.apply().by_rank()[0][-1] == "/home/muster/sky_workdir"
+    assert lab.apply("--allow-destroy").by_rank()[0][-1] == "/home/muster/sky_workdir"
     assert on_host(lab, 0, "podman ps -aq") == "" and not lab.node_processes("0.2")
 
 
@@ -167,11 +173,11 @@ def test_a_ray_cluster_with_file_mounts_scales_and_takes_a_changed_file(lab, reg
         ({"image": registry.publish("bare", has_bash=False), "container_name": "ray"}, "has no bash"),
     ):
         lab.write("train.yaml", yaml.safe_dump(cluster | {"docker": docker}))
-        assert said in lab.apply(*five, code=1).err
+        assert said in lab.apply(*five, "--allow-destroy", code=1).err
     assert on_host(lab, 0, "podman ps -a --format '{{.Names}}'") == "taken\n"
     assert "container was not made" in lab.shell("true", "--ranks", "0", code=1).all
     lab.write("train.yaml", yaml.safe_dump(cluster))
-    lab.apply(*five)
+    lab.apply(*five, "--allow-destroy")
     assert everywhere("cat /started") == ["v2v2"] * 5
 
 

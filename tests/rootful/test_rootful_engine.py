@@ -123,6 +123,6 @@ def test_sync_and_cancel_work_after_root_has_been_at_work(lab, host):
         resources={"cloud": "ssh", "image_id": f"docker:{image}"},
         run="echo $UID $PWD $(cat ~/.cache/single) >~/.cache/new; cat ~/.cache/new",
     )
-    assert lab.apply().by_rank() == {0: ["4322 /home/ray/sky_workdir v2"]}
+    assert lab.apply("--allow-destroy").by_rank() == {0: ["4322 /home/ray/sky_workdir v2"]}
     lab.run("destroy", "train", "-y")
     assert not (home / ".muster").exists()

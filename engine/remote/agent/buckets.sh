@@ -111,7 +111,8 @@ mount_bucket() {
     unmount_bucket "$3" # a dead rclone leaves its mount behind
     make_root "$3"
     mkdir -p "$node/cache/$4" || exit 1
-    [[ ! -f $node/container/engine ]] || ! may_share_mounts || set -- "$@" --allow-other
+    # shellcheck disable=SC2046
+    [[ ! -f $node/container/engine ]] || ! may_share_mounts || set -- "$@" $(shared_mount_options)
     (
         set -m
         with_bucket "$1" mount "bucket:$2" "$3" --cache-dir "$node/cache/$4" --dir-cache-time 10s "${@:5}" \
