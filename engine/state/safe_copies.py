@@ -18,6 +18,8 @@ _PULUMI_RECORDS = ("pulumi/.pulumi/locks/", "pulumi/.pulumi/history/", "pulumi/.
 
 def is_needed(item: str) -> bool:
     """Whether a cluster's next command may need this item of its belongings."""
+    if item.startswith("unreached/"):  # a mark that outlived its original would pass a machine in use off as empty
+        return False
     return not (item.startswith(_PULUMI_RECORDS) or item.endswith((".attrs", ".tmp")))
 
 

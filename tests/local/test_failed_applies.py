@@ -18,6 +18,8 @@ def test_only_a_machine_that_never_accepted_a_login_is_removed(lab):
     lab.sleepers(1)
     applying.kill()  # so that state never hears of the login on rank 0
     lab.finish(applying, code=None)
+    assert len(list((lab.project / ".muster").rglob("unreached/*"))) == 2
+    assert list((lab.root / "state").rglob("unreached/*")) == []  # no copy of the store may bring a mark back
     lab.shell("echo by hand > ~/file", "--ranks", "1")
 
     report = lab.json("apply", "train.yaml", "-y", wrapper=refusing("*"), code=1)
