@@ -37,18 +37,21 @@ def _address(channel: str) -> str:
     return channel if "://" in channel else rattler.Channel(channel).base_url.rstrip("/")
 
 
-def provide(node: Node, scripts: str, say: Callable[[str], None]) -> None:
-    """Installs, once, those that the scripts name and the node lacks. A failure is only a warning."""
+def provide(node: Node, scripts: str, say: Callable[[str], None], environment: str = "") -> None:
+    """Installs, once, those that the scripts name and the node lacks. A failure is only a warning.
+
+    `environment` exports the secrets, since a proxy or a channel with a password is one.
+    """
     if not (lacking := named_tools(scripts)):
         return
     try:
-        answer = node.call("execute_function", "lacking_tools", *lacking).decode(errors="replace")
+        answer = node.call("execute_function", environment, "lacking_tools", *lacking).decode(errors="replace")
         names, platform, channel = answer.split("\0")[-3:]
         if not (lacking := names.split()):
             return
         say(f"providing {listed(lacking)}")
         installer = f"{_address(channel)}/{platform}/micromamba-{INSTALLER_VERSION}-0.tar.bz2" if channel else ""
-        node.call("install_tools", installer, _INSTALLER_DIGESTS.get(platform, ""), *lacking)
+        node.call("install_tools", environment, installer, _INSTALLER_DIGESTS.get(platform, ""), *lacking)
     except Unreachable:
         raise
     except MusterError as problem:

@@ -52,6 +52,7 @@ def plant(lab):
     envs = {"HF_TOKEN": None, "WANDB_API_KEY": marker("literal"), "DB_PASSWORD": "train"}
     envs["DATABASE_URL"] = f"postgres://app:{marker('url')}@db.example.invalid/runs"
     keys = {"workdir": ".", "file_mounts": {"~/ml": "ml", "~/data": "data"}, "envs": envs, "secrets": ["QUOTED"]}
+    keys["ready"] = [{"command": f"[[ ghp_{marker('typed')} == ghp_* ]]", "timeout": 60}]
     lab.spec(**keys, detach=True, setup="echo $HF_TOKEN", run=RUN.replace("TYPED", f"ghp_{marker('typed')}"))
 
 

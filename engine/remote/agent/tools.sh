@@ -1,24 +1,25 @@
 # conda, uv, pip and python, for scripts that assume them. All of it lies in $node/tools, and each part ends by
 # leaving a hook there, which every login reads before the user's own files, so that those still win.
 
-# execute_function FUNCTION ARG...: runs one of the agent's functions where scripts run, and with their login.
+# execute_function ENVIRONMENT FUNCTION ARG...: runs one of the agent's functions where scripts run, and with their login.
 execute_function() {
-    execute "unalias -a"$'\n'"$(declare -f && printf 'node=%q\n' "$(scripts_node)" && printf '%q ' "$@")" ''
+    execute "unalias -a"$'\n'"$(declare -f && printf 'node=%q\n' "$(scripts_node)" && printf '%q ' "${@:2}")" "$1"
 }
 
 execute_function_abandoned() {
     execute_abandoned
 }
 
-# install_tools INSTALLER_URL SHA256 NAME...: the host downloads, since many containers have nothing to do it with.
+# install_tools ENVIRONMENT INSTALLER_URL SHA256 NAME...: the host downloads, since many containers cannot.
 install_tools() {
-    local unfetched=0
+    local unfetched=0 environment=$1
+    shift
     if [[ $1 ]]; then
         (fetch_installer "$1" "$2") || unfetched=1
         share_with_scripts "$node"/installer/{bin/micromamba,authorities.pem}
     fi
     shift 2
-    execute_function add_tools "$@" && return "$unfetched"
+    execute_function "$environment" add_tools "$@" && return "$unfetched"
 }
 
 install_tools_abandoned() {
@@ -29,11 +30,11 @@ fetch_installer() {
     local folder=$node/installer
     [[ ! -x $folder/bin/micromamba ]] || return 0
     # A rehearsal stays on this machine, unless its spec names a channel.
-    [[ ! $MUSTER_LOCAL_NODE ]] || grep -q '^export MUSTER_CONDA_CHANNEL=' "$node/env" ||
+    [[ ! $MUSTER_LOCAL_NODE ]] || grep -q '^export MUSTER_CONDA_CHANNEL=' "$node/env" - <<<"$environment" ||
         fail "Local nodes download nothing unless MUSTER_CONDA_CHANNEL, in envs, names a conda channel."
     [[ $2 ]] || fail "muster installs tools only on Linux, for x86-64 and Arm."
     rm -rf "$folder.new" && mkdir "$folder.new" && cd "$folder.new" || exit 1
-    eval "$(grep -iE '^export (https?|no)_proxy=' "$node/env")"
+    eval "$(grep -ihE '^export (https?|no)_proxy=' "$node/env" - <<<"$environment")"
     if command -v curl >/dev/null; then
         curl -fsSL --connect-timeout 20 --max-time 600 --retry 2 -o package --url "$1"
     else
