@@ -33,7 +33,11 @@ def _hand_over(command: list[str]) -> int:
     client = subprocess.Popen(command)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda received, _: client.send_signal(received))
+    # If muster is killed, this shell's input closes with no line, and it ends the client and its tunnels.
+    watch, quiet = ["/bin/sh", "-c", 'read -r line || kill "$0"', str(client.pid)], subprocess.DEVNULL
+    watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
     status = client.wait()
+    watcher.communicate(b"\n")
     return status if status >= 0 else 128 - status
 
 

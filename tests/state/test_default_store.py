@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import signal
 import stat
 import subprocess
 from pathlib import Path
@@ -18,6 +19,7 @@ from muster.engine.state.keys import create_keys, read_keys
 from muster.engine.state.model import Applied, Origin
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
+from tests.support.lab import eventually, read_until
 from tests.support.model import state_after
 
 SPEC = "resources: {cloud: local}\n"
@@ -260,6 +262,12 @@ def test_a_cluster_outlives_a_cleaned_and_then_a_deleted_checkout(lab):
     assert lab.run("ssh", "train", "--", "exit 7", cwd=subfolder, code=7).out == ""
     lab.run("cp", "src/model.py", "train:model.py")
     assert not list(Path(lab.env["TMPDIR"]).glob("muster-ssh-*")) and not (lab.root / "state/muster/ssh").exists()
+    login = lab.start("ssh", "train", "--", "echo in; cat", stdin=subprocess.PIPE)
+    read_until(login, "in")
+    login.kill()
+    eventually(lambda: not lab.client_processes())
+    lab.finish(login, code=-signal.SIGKILL)
+    assert not list(Path(lab.env["TMPDIR"]).glob("muster-ssh-*"))
 
     shutil.rmtree(lab.project)
     home = lab.root / "home"
