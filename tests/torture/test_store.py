@@ -8,6 +8,7 @@ import io
 import itertools
 import os
 import random
+import shutil
 import socket
 from pathlib import Path
 
@@ -242,6 +243,7 @@ def test_a_listing_is_read_to_its_last_page(store, place, monkeypatch):
 @on("folder")
 def test_with_the_home_full_too_the_document_is_kept_elsewhere(store, place, lab, monkeypatch):
     faults = FaultyDisk(place, monkeypatch)
+    shutil.rmtree(lab.root / "state")
     (lab.root / "state").write_text("no folder can be made here")
     with Transaction(store, "train", "apply") as transaction:
         faults.arm("full", 3, 1)
