@@ -136,7 +136,11 @@ class HostPhase:
         if self._head_files and owed:
             head_files.unpack(node, self._head_files)
         scripts = "\n".join(inputs.script for inputs in (*owed, plan.run if plan.change("run") else None) if inputs)
-        tools.provide(node, scripts, lambda said: self.report(Progress(plan.name, node.rank, "setup", "started", said)))
+
+        def say(said: str) -> None:
+            self.report(Progress(plan.name, node.rank, "setup", "started", said))
+
+        tools.provide(node, scripts, say, self.setup_environment)
         self._run_script(node, "setup")
         self._run_script(node, "start")
 

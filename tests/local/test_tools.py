@@ -66,9 +66,11 @@ def test_what_scripts_name_is_installed_once_and_a_failure_is_only_a_warning(lab
     assert "Local nodes download nothing" in result.err and result.by_rank() == {0: ["or try uv sync"]}
 
     mirror.is_tampered = True
-    lab.edit(envs=mirror.envs)
+    with_password = mirror.envs["MUSTER_CONDA_CHANNEL"].replace("://", "://me:made-up@")  # and so a secret
+    lab.edit(envs={"MUSTER_CONDA_CHANNEL": with_password})
     assert "not the one that muster knows" in lab.apply().err
     mirror.is_tampered = False
+    lab.edit(envs=mirror.envs)
 
     own_files = {name: (lab.home(0) / name).read_text() for name in (".bashrc", ".profile")}
     lab.edit(setup="pip install -q mdurl && uv pip install -q semver", run=f"{where('mdurl')}; {where('semver')}")
