@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Host, Machine, StepInputs, members_of
 from muster.engine.state.step_fingerprints import access_fingerprint, container_fingerprint
+from muster.schemas.credentials import is_common_word
 from muster.schemas.inferred_secrets import split_envs, without_credentials
 from muster.schemas.placeholders import with_placeholders
 from muster.schemas.spec import ClusterSpec
@@ -72,3 +73,10 @@ def migrate_state(state: ClusterState) -> tuple[ClusterState, dict[str, str]]:
     # A plan is made from the state without its drift.
     bases = {clean.basis(): state.basis(), clean.without_drift().basis(): state.without_drift().basis()}
     return replace(clean, former_basis=bases), migration.values
+
+
+def masked_tails(tails: list[str], values: Iterable[str]) -> list[str]:
+    """Masks the values in the stored ends of logs."""
+    for secret in sorted((value for value in values if not is_common_word(value)), key=len, reverse=True):
+        tails = [tail.replace(secret, "***") for tail in tails]
+    return tails

@@ -10,6 +10,11 @@ def decode_state(content: bytes, file: str, fix: str) -> ClusterState:
     return migrate_state(decode_as_stored(content, file, fix))[0]
 
 
+def credentials_held_by(content: bytes | None, file: str) -> list[str]:
+    """Returns the values that a document which has not been written since its migration still holds."""
+    return list(migrate_state(decode_as_stored(content, file, ""))[1].values()) if content else []
+
+
 def decode_as_stored(content: bytes, file: str, fix: str) -> ClusterState:
     """The result may hold credentials."""
     return documents.decode(

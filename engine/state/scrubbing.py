@@ -7,11 +7,10 @@ import msgspec
 from msgspec.structs import replace
 
 from muster.engine.state import documents
-from muster.engine.state.credentials import migrate_state
+from muster.engine.state.credentials import masked_tails, migrate_state
 from muster.engine.state.decoding import decode_as_stored
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store, history_item, key_of
-from muster.schemas.credentials import is_common_word
 from muster.schemas.diagnostics import MusterError
 
 Put = Callable[[str, bytes], None]
@@ -55,11 +54,8 @@ def _migrated(content: bytes | None) -> tuple[ClusterState, dict[str, str]] | No
 
 
 def _scrub_logs(store: Store, name: str, values: Collection[str], put: Put) -> None:
-    secrets = sorted((value for value in values if not is_common_word(value)), key=len, reverse=True)
     for item in store.blobs.children(key_of(name, "logs")):
         with contextlib.suppress(msgspec.DecodeError):
-            tails = masked = msgspec.json.decode(store.blobs.read(key_of(name, f"logs/{item}")) or b"", type=list[str])
-            for secret in secrets:
-                masked = [tail.replace(secret, "***") for tail in masked]
-            if masked != tails:
+            tails = msgspec.json.decode(store.blobs.read(key_of(name, f"logs/{item}")) or b"", type=list[str])
+            if (masked := masked_tails(tails, values)) != tails:
                 put(f"logs/{item}", msgspec.json.encode(masked))
