@@ -9,7 +9,8 @@ import msgspec
 
 from muster.engine.state import documents, known_clusters, projects
 from muster.engine.state.blobs import Blobs
-from muster.engine.state.decoding import decode_state
+from muster.engine.state.credentials import masked_tails
+from muster.engine.state.decoding import credentials_held_by, decode_state
 from muster.engine.state.forwarding import Elsewhere, forwarding_in
 from muster.engine.state.lock import Lock
 from muster.engine.state.model import ClusterState
@@ -131,7 +132,11 @@ class Store:
         if not (key and (stored := self.blobs.read(key))):
             return []
         with documents.explained(file=self.blobs.describe(key), what="stored logs", fix="Delete the file."):
-            return msgspec.json.decode(stored, type=list[str])
+            tails = msgspec.json.decode(stored, type=list[str])
+        if not state.former_basis:
+            return tails
+        document = key_of(state.name, "state.json")
+        return masked_tails(tails, credentials_held_by(self.blobs.read(document), self.blobs.describe(document)))
 
     def _folders(self) -> list[str]:
         return [folder for folder in self.blobs.children("clusters") if not folder.startswith(".")]

@@ -26,6 +26,7 @@ def stored_text(here):
 
 def test_a_write_scrubs_the_history_and_the_logs_and_leaves_a_saved_plan_fresh(store, here):
     basis = store.require("train").basis()
+    assert store.log_tails(store.require("train")) == ["token ***"]
     with Transaction(store, "train", "apply") as transaction:
         transaction.save(transaction.state)
         transaction.save(transaction.state)
