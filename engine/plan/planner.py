@@ -11,9 +11,10 @@ from muster.engine.plan.hidden_settings import with_settings_hidden
 from muster.engine.plan.leftovers import leftovers
 from muster.engine.plan.model import Change, ClusterPlan, Mode
 from muster.engine.plan.scripts import changed_paths
-from muster.engine.plan.steps import StepPlanner, access_fingerprint
+from muster.engine.plan.steps import StepPlanner
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import ClusterState, Machine, Manifest, Origin, hourly_cost, members_of
+from muster.engine.state.step_fingerprints import access_fingerprint
 from muster.schemas.diagnostics import Diagnostic, counted, error, listed, note, raise_errors, warning
 from muster.schemas.spec import ClusterSpec
 from muster.stacks.cloud import Cloud, Placement, Proposal, Shape

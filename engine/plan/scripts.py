@@ -10,8 +10,7 @@ from msgspec import Struct
 from muster.engine.plan.model import Action, Change, Risk
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Host, HostScript, Manifest, Member, StepInputs
-from muster.engine.state.step_fingerprints import container_fingerprint as container_fingerprint
-from muster.engine.state.step_fingerprints import container_targets as container_targets
+from muster.engine.state.step_fingerprints import container_fingerprint, container_targets
 from muster.schemas.diagnostics import listed
 from muster.schemas.patterns import Patterns
 from muster.schemas.spec import ClusterSpec, Script

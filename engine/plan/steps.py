@@ -11,8 +11,7 @@ from muster.engine.plan.model import Change
 from muster.engine.plan.scripts import ScriptPlanner, changed_paths, shown
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Manifest, Member, StepInputs
-from muster.engine.state.step_fingerprints import access_fingerprint as access_fingerprint
-from muster.engine.state.step_fingerprints import autostop_summary, container_fingerprint
+from muster.engine.state.step_fingerprints import access_fingerprint, autostop_summary, container_fingerprint
 from muster.schemas.diagnostics import counted, listed
 from muster.schemas.spec import ClusterSpec
 

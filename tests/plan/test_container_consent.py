@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from muster.engine.api import missing_consent
 from muster.engine.plan.model import Plan
-from muster.engine.plan.scripts import NOT_MADE, container_fingerprint
+from muster.engine.plan.scripts import NOT_MADE
+from muster.engine.state.step_fingerprints import container_fingerprint
 from tests.support.model import plan_for, state_after
 
 OLD = {"resources": {"image_id": "docker:old"}, "run": "train"}

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 import muster
 from muster.engine.plan.planner import Request, make_plan
-from muster.engine.plan.steps import access_fingerprint, buckets_fingerprint
+from muster.engine.plan.steps import buckets_fingerprint
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import ClusterState, Host, Job, Origin, SetupRecord
+from muster.engine.state.step_fingerprints import access_fingerprint
 from muster.stacks.local.cloud import LocalCloud
 
 ORIGIN = Origin("train.yaml", ".", "train")
