@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from muster.engine.drift.observe import QUICK_PATIENCE
 from muster.engine.events import Report
 from muster.engine.plan.files import FileTree
+from muster.engine.plan.git_heads import head_paths
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.remote import checkout
 from muster.engine.remote.fleet import in_parallel, succeeded
@@ -66,8 +67,7 @@ class FileTransfer:
         succeeded(in_parallel([n for n in nodes if n.member.running and n.member.id in self._unchecked], check_one))
 
     def syncs_to(self, node: Node) -> bool:
-        name = node.member.id
-        return name in self._syncing or (name in self._scripted and not self._opened().is_current_on(node))
+        return node.member.id in self._syncing or node.member.id in self._scripted
 
     def send(self, node: Node) -> int:
         """Returns how many of the files that count were sent."""
@@ -112,8 +112,14 @@ class FileTransfer:
 
     def _opened(self) -> Sync:
         with self._lock:
-            self._sync = self._sync or Sync(self._tree, self._transaction.state.lineage, self._plan.resends_files)
+            self._sync = self._sync or Sync(self._tree, self._transaction.state.lineage, self._resent())
             return self._sync
+
+    def _resent(self) -> list[str]:
+        if self._plan.resends_files:
+            return list(self._tree.for_nodes)
+        # A job or a person may have committed on the node, or switched its branch.
+        return head_paths(self._tree) if self._scripted else []
 
     def _review(self, node: Node, again: bool = False) -> Review:
         """An earlier review stands until the node objects that its files have changed since."""

@@ -10,7 +10,7 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _SECTION = re.compile(rb'\s*\[\s*([\w.-]+)(?:\s+"(?:[^"\\]|\\.)*")?\s*\]')
 _SETTING = re.compile(rb'\s*([A-Za-z][\w-]*)\s*(?:=((?:[^"\\#;]|\\.|"(?:[^"\\]|\\.)*")*))?')
 # These are compiled on first use, which many plans never come to.
-_USER_INFO = rb"(?i)(ssh)?://([^\s/\"']*|[^\s/:@\"']+:(?!\d+/)[^\s@\"']*)@"
+_USER_INFO = rb"(?i)(ssh)?://([^\s/\"']*|[^\s/:@\"']+:(?!\d+/)[^\s@\"]*)@"
 _QUERY = rb"(?i)(://[^\s?]+)\?[^\s\"']*(?:token|key|sig|auth|pass|secret)[\w-]*=[^\s\"']*"
 
 _LOGIN_SECTIONS = (b"credential", b"include", b"includeif")

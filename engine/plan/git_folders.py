@@ -10,6 +10,7 @@ from pathlib import Path
 from muster.engine.plan import git_config
 from muster.engine.plan.credential_names import is_credential_name
 from muster.engine.plan.files import FOLDER, Entry, entry_holding, signature_of, stamp_of, starts_a_saved_plan
+from muster.engine.plan.git_heads import unpacked_branch
 from muster.engine.state.blobs import STORE_MARKER
 
 LeftOut = Callable[[str, Collection[str], Collection[str]], set[str]]
@@ -51,7 +52,7 @@ def git_entries(work_tree: Path, source: Path, left_out: LeftOut) -> dict[str, E
         reader.entries[".git"] = entry_holding(pointer, str(dot_git), dot_git.lstat())
     else:
         reader.add_from_elsewhere(folder)
-    return reader.entries
+    return reader.entries | unpacked_branch(reader.entries) if work_tree == source else reader.entries
 
 
 class _Reader:

@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -51,8 +52,8 @@ class _Delivery:
 class Sync:
     """Nodes that hold the same record share one difference, and one archive unless their reviews differ."""
 
-    def __init__(self, tree: FileTree, lineage: str, everything: bool) -> None:
-        self._tree, self._lineage, self._everything = tree, lineage, everything
+    def __init__(self, tree: FileTree, lineage: str, resent: Collection[str]) -> None:
+        self._tree, self._lineage, self._resent = tree, lineage, resent
         self._token = os.urandom(8).hex()
         self._scratch = tempfile.TemporaryDirectory(prefix="muster-", ignore_cleanup_errors=True)
         self._differences: dict[object, Difference] = {}
@@ -65,9 +66,6 @@ class Sync:
         if self._deliveries:
             sync_records.remember(self._lineage, self._encoded)
         self._scratch.cleanup()
-
-    def is_current_on(self, node: Node) -> bool:
-        return not node.facts.half_synced and _SyncId.parse(node.facts.synced).digest == self._digest
 
     def difference_for(self, node: Node) -> Difference:
         facts = node.facts
@@ -82,7 +80,7 @@ class Sync:
             if key not in self._differences:
                 old = self._record_of(node, last) if record is None else record
                 noted = int(last.changes) if record is None and old else None
-                self._differences.setdefault(key, Difference(self._tree, node, old, noted, self._everything))
+                self._differences.setdefault(key, Difference(self._tree, node, old, noted, self._resent))
             return self._differences[key]
         finally:
             if has_turn:

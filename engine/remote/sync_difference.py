@@ -1,7 +1,7 @@
 """How a node's record differs from the local files."""
 
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from muster.engine.plan.files import FOLDER, FileTree
@@ -12,16 +12,19 @@ from muster.engine.remote.sync_records import HALF_SENT, Record
 
 
 class Difference:
-    """Paths are absolute. `noted` counts the changes in the node's record, and is None if that is written anew."""
+    """Paths are absolute. `noted` counts the changes in the node's record, and is None if that is written anew.
 
-    def __init__(self, tree: FileTree, node: Node, old: Record, noted: int | None, everything: bool) -> None:
+    The tree's paths that are in `resent` go whatever the record says.
+    """
+
+    def __init__(self, tree: FileTree, node: Node, old: Record, noted: int | None, resent: Collection[str]) -> None:
         absolute = node.facts.absolute
         entries = {absolute(path): entry for path, entry in tree.for_nodes.items()}
         new = {path: entry.signature for path, entry in entries.items()}
         self.old, self.new, self.roots = old, new, [absolute(root) for root in tree.roots]
         self.repaired = set(map(absolute, node.member.host.edited))
         self.changes = sync_records.changes_between(old, new)
-        forced = entries.keys() if everything else self.repaired
+        forced = self.repaired.union(map(absolute, resent))
         self.sent = {path: entry for path, entry in entries.items() if path in forced or path in self.changes}
         self.obsolete = sorted(p for p in self.changes if p in old and kind_of(old[p]) != kind_of(new.get(p)))
         self.folders = [path for path in with_parents(self.sent) if new.get(path) == FOLDER]

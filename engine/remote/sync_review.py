@@ -12,6 +12,7 @@ from muster.engine.remote.sync_records import HALF_SENT
 
 _KINDS = {"f": "file", "l": "link", "d": FOLDER}
 _WRITTEN_BY_MUSTER = ("/.ssh/config", "/.ssh/authorized_keys")
+_CACHES = ("/__pycache__/", "/.pytest_cache/", "/.mypy_cache/", "/.ruff_cache/")
 
 
 @dataclass
@@ -91,6 +92,8 @@ def _decide(result: Review, path: str, file: NodeFile) -> None:
             result.moved.add(path)
     elif not wanted:
         result.kept.add(path)
+    elif kind_of(wanted) == "file" and any(cache in path for cache in _CACHES):  # which every run makes anew
+        result.ignored.add(path)
     elif _has_new_content(result, path, file):
         if file.is_program == wanted.startswith("program"):
             result.matching.add(path)

@@ -130,6 +130,14 @@ def test_what_setup_rewrote_is_replaced_with_a_copy_but_not_what_it_only_touched
     assert "own version of ~/sky_workdir/weights." in lab.apply(code=1).err
 
 
+def test_bytecode_that_a_run_compiled_anew_is_no_conflict(lab):
+    lab.edit(run="cat lib/__pycache__/a.pyc; echo compiled there > lib/__pycache__/a.pyc")
+    for text in ("first", "second"):
+        lab.write("lib/__pycache__/a.pyc", f"{text}\n")
+        assert lab.apply().by_rank() == {0: [text], 1: [text]}
+    assert copies(lab, "a.pyc") == []
+
+
 def test_a_repair_undoes_a_persons_edit_and_an_images_file_is_no_conflict(lab):
     lab.write("a", "sent")
     lab.write("profile", "true\n")
@@ -161,6 +169,13 @@ def test_git_shows_the_applied_commit_whenever_a_script_starts(lab):
     assert lab.planned() == {}
     assert lab.apply("--rerun", "run").by_rank() == {0: ["v3"], 1: ["v3"]}
     assert lab.planned() == {}
+
+    # Nothing has changed here, where the branch is packed, but one node has committed and the other switched.
+    lab.shell(
+        "if [ $MUSTER_NODE_RANK = 0 ]; then git -c user.name=job -c user.email=job@example.invalid commit -q "
+        "--allow-empty -m again; else git checkout -q -b mine v2; fi"
+    )
+    assert lab.apply("--rerun", "run").by_rank() == {0: ["v3"], 1: ["v3"]}
 
 
 def test_a_checkout_from_git_keeps_what_the_job_wrote_in_tracked_files(lab):

@@ -48,6 +48,7 @@ def test_git_arrives_with_no_credentials(here):
         "remote.origin.url": url,
         "remote.origin.pushurl": f"https://{MARKER}@example.invalid/a.git",
         "remote.query.url": f"https://example.invalid/a.git?private_token={MARKER}",
+        "remote.quote.url": f"https://me:it's-{MARKER}@example.invalid/a.git",
         "remote.ssh.url": "ssh://git@example.invalid/tokenizers.git",
         "http.https://example.invalid/.extraheader": f"AUTHORIZATION: basic {MARKER}",
         "http.proxy": f"me:{MARKER}@proxy.invalid:80",
@@ -113,3 +114,12 @@ def test_a_worktree_inside_the_workdir_finds_its_folder(here):
     repository("p/main")
     git("p/main", "worktree", "add", "inner")
     assert git(delivered(here, "p/main") / "inner", "describe") == "v1\n"
+
+
+def test_a_packed_branch_gets_a_file_that_replaces_the_nodes_own(here):
+    repository("p/main")
+    git("p/main", "checkout", "-b", "fix/loss")
+    git("p/main", "pack-refs", "--all")
+    commit = git("p/main", "rev-parse", "HEAD")
+    node = delivered(here, "p/main")
+    assert (node / ".git/refs/heads/fix/loss").read_text() == commit == git(node, "rev-parse", "HEAD")
