@@ -21,7 +21,7 @@ _KNOWN = (
     rf"(?<![\w-])((?:{'|'.join(_FORMS)}))",
     r"(?<=:-)((?:" + "|".join(_FORMS) + "))",  # ${NAME:-default}
     r"PRIVATE KEY-----(?:\s|\\n)*((?:[A-Za-z0-9+/]{32,}(?:\s|\\n)+)*[A-Za-z0-9+/=]+)(?=(?:\s|\\n)*-----END)",
-    r"://[\w.%+@-]{0,100}:([\w.%+~=!*,:@-]{1,500})@(?=[\w\[$])",  # a URL's password
+    r"://[\w.%+@-]{0,100}:([\w.%+~=!*,:@-]{1,500})@(?!sha256:)(?=[\w\[$])",  # a URL's password
     r"https://([0-9a-f]{32,64})@",
     r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]{20,})",
     r"\b(?:Bearer|Authorization: *(?:Basic|[Tt]oken)) +((?=[A-Za-z_-]{0,99}\d)[\w.+/=~-]{12,})",
@@ -29,10 +29,11 @@ _KNOWN = (
     r"[?&](?:sig|X-Amz-Signature|X-Goog-Signature)=([\w%+/=-]{16,})",
 )
 _NAMED = r"""(?<![\w-])([\w-]{3,60}=|--[\w-]{3,60} +)["']?(?=([\w.+/=~@%!-]{8,500})(?![^\s"';&|),\\]))"""
-_ANY_URL_PASSWORD = r"://[^\s:/]{0,100}:([^\s/]{1,500})@"
-_CLUES = ("://", "=", "--", "_", "-", "AKIA", "ASIA", "AIza", "ya29", "dapi", "eyJ", "Bearer", "Authoriz", "wandb")
+_ANY_URL_PASSWORD = r"://[^\s:/]{0,100}:([^\s/]{1,500})@(?!sha256:)"
+_IN_JSON = r'"([\w-]{3,60})": *"([\w.+/=~-]{12,500})"'
+_CLUES = ("://", "=", '":', "_", "-", "AKIA", "ASIA", "AIza", "ya29", "dapi", "eyJ", "Bearer", "Authoriz", "wandb")
 
-_PASSWORD = r"[A-Z]*PASS(?:WORD|WD|PHRASE)|(?<=_)(?:PASS|PWD)"
+_PASSWORD = r"[A-Z]*PASS(?:WORD|WD|PHRASE)|(?<=_)(?:PASS(?!_(?:AT|K|RATE)(?:_|$))|PWD)"
 _KEY = (
     r"(?:API|ACCESS|SECRET|PRIVATE|LICEN[CS]E|ENCRYPTION|SIGNING|MASTER|ACCOUNT|AUTH|APP|ADMIN|SUBSCRIPTION|DEPLOY|SSH"
     r"|WANDB|OPENAI|ANTHROPIC|HF|KAGGLE|COMET)_?KEYS?"
@@ -46,14 +47,17 @@ _DESCRIBES_ONE = (
 )
 _OF_A_MODEL = (
     r"(?:^|_)(?:BOS|EOS|EOT|EOD|PAD|UNK|SEP|CLS|MASK|STOP|START|END|SPECIAL|IMAGE|PLACEHOLDER|INITIALIZER|INSTANCE"
-    r"|CLASS|TRIGGER|MAX|MIN|NUM|PER|FIRST|LAST|NEXT)_TOKENS?(?:_|$)|(?:^|_)(?:PUBLIC|PUB|CACHE|OBJECT|S3)_KEY$"
-    r"|(?:^|_)(?:FORWARD|BACKWARD|FIRST|SECOND|SINGLE|MULTI|ONE|TWO)_PASS$"
+    r"|CLASS|TRIGGER|UNIQUE|CONCEPT|MODIFIER|RARE|THINK|ANSWER|MAX|MIN|NUM|PER|FIRST|LAST|NEXT)_TOKENS?(?:_|$)"
+    r"|(?:^|_)(?:PUBLIC|PUB|CACHE|OBJECT|S3)_KEY$"
+    r"|(?:^|_)(?:FORWARD|BACKWARD|FIRST|SECOND|SINGLE|MULTI|ONE|TWO|N|NUM|MAX|EVAL|WARMUP)_PASS$"
 )
 _NO_VALUE = (
     r"(?i:|true|false|yes|no|on|off|none|null|empty|dummy|unused|auto|enabled?|disabled?|[01~]|<.*>|\*+)"
+    r"|\[[A-Za-z_/]+\]|basic|bearer|oidc|oauth2?"
     r"|(?i:(?:fill|replace|change)[_ -]?(?:me|this)(?:[_ -]in)?|your[_ -][a-z_ -]+|todo|x+)"
     r"|\$\{\w+\}|\$[A-Z_][A-Z0-9_]*"
 )
+_COUNT = r"[0-9.]{1,9}|[0-9.]{1,5}(?:[kKMBGT]|e[0-9]{1,2})|[0-9]{1,6}0{6,}"
 _PATH = r"(?:~|\.\.?|\$HOME|\$\{HOME\}|(?:s3|gs|file):/)/\S*|(?:/[\w.@-]+){2,}/?|[\w./-]+\.(?:json|pem|key|txt|p12)"
 _RELATIVE_PATH = r"[a-z_.-]+(?:/[\w.-]+)+|id_(?:rsa|ecdsa|ed25519)"
 _USUAL_PASSWORDS = {
@@ -113,6 +117,9 @@ def _all_spans(text: str) -> Iterator[tuple[int, int]]:
         is_code = re.fullmatch(r"-.*|[a-z_]+(\.[a-z_]+)+|[A-Z_]+|[a-z_]*(token|key|secret|password)", value)
         if not is_code and _guards_something(value) and is_credential(name, value):
             yield found.span(2)
+    for found in re.finditer(_IN_JSON, text):
+        if _looks_random(found[2]) and is_credential(found[1], found[2]):
+            yield found.span(2)
 
 
 def _guards_something(value: str) -> bool:
@@ -127,7 +134,7 @@ def is_credential(name: str, value: str) -> bool:
         is_number = re.fullmatch(r"[0-9.]{1,9}", value)
         is_likely = not is_number or bool(re.search(rf"(?:{_PASSWORD})$", words))
     elif re.search(_AS_LAST_WORD, words):
-        is_likely = not re.fullmatch(r"[0-9.]{1,9}", value)
+        is_likely = not re.fullmatch(_COUNT, value)
     else:
         is_likely = bool(re.search(_IF_RANDOM, words)) and _looks_random(value)
     if not is_likely or re.search(_DESCRIBES_ONE, words) or re.search(_OF_A_MODEL, words):
@@ -139,7 +146,7 @@ def is_credential(name: str, value: str) -> bool:
 
 def _looks_random(value: str) -> bool:
     """Whether it has a long run of letters and digits, as a generated key has and a name has not."""
-    runs = re.findall(r"[A-Za-z0-9]{12,}", value)
+    runs = re.findall(r"[A-Za-z0-9]{16,}|\b[0-9a-f]{12,}\b", value)
     return " " not in value and any(not run.isalpha() and not run.isdigit() for run in runs)
 
 

@@ -42,6 +42,8 @@ def values_for(plan):
         *(f"MODEL={HF}", f"X=ghp_{MARKER}", "X=AKIAMARKERMARKER0123", f"DEPLOY={PEM}", f"HEADER=Bearer {MARKER}"),
         *("DATABASE_URL=postgres://app:s3cr%40t@db/x", "CACHE=redis://:made-up@db", f"ARGS=--lr 1 --api-key {MARKER}"),
         *("INDEX=https://me:a$b#c(d@host/simple", f"STORE=AccountName=a;AccountKey={MARKER}==;Suffix=b"),
+        *(f'CONFIG={{"api_key": "{MARKER}"}}', f'DOCKER_AUTH_CONFIG={{"auths":{{"r":{{"auth":"{MARKER}=="}}}}}}'),
+        *("ACME_KEY=01234567-89ab-cdef-0123-456789abcdef", "DB_PASS_PROD=tiger", "JUPYTER_TOKEN=abc123"),
     ],
 )
 def test_a_credential_is_known_by_its_name_or_its_form(line):
@@ -60,6 +62,9 @@ def test_a_credential_is_known_by_its_name_or_its_form(line):
         *("COMMIT=" + "0123456789abcdef" * 2, "URL=http://host:8080/a@b", "REPO=git@host:a/b", "TASK=sk-learn-run"),
         *("ARGS=--max-tokens 100000000 --pad_token=endoftext", "HF_TOKEN=${HF_TOKEN}", "NUM_PASSES=two"),
         *("API_KEY=your-key-here", "HF_TOKEN=REPLACE_ME"),
+        *("UNIQUE_TOKEN=sks", "LABEL_TOKEN=[ANS]", "TRAIN_TOKEN=10B", "TOTAL_TOKEN=10000000000", "USE_AUTH=basic"),
+        *("DATA_KEY=imagenet2012val", "CKPT_KEY=runs/20240101T120000/last.pt", "N_PASS=3", "EVAL_PASS_AT_K=1,5,10"),
+        *("IMAGE=docker://ubuntu:22.04@sha256:0123", 'CONFIG={"stop_token": "endofturn2024x", "text_key": "caption"}'),
     ],
 )
 def test_a_lookalike_stays_plain(line):
