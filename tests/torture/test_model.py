@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from muster.engine.plan import saved
 from muster.engine.plan.model import Plan
 from muster.engine.plan.planner import Request, make_plan
-from muster.engine.plan.scripts import container_fingerprint, script_of
-from muster.engine.plan.steps import access_fingerprint, buckets_fingerprint
+from muster.engine.plan.scripts import script_of
+from muster.engine.plan.steps import buckets_fingerprint
 from muster.engine.state import documents
 from muster.engine.state.decoding import decode_state
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, Host, Job, SetupRecord
+from muster.engine.state.step_fingerprints import access_fingerprint, container_fingerprint
 from muster.stacks import registry
 from tests.support.model import LOCAL, ORIGIN, manifest, spec_from
 from tests.torture.depth import sized
