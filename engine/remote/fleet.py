@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from muster.engine.remote.link import SILENCE_TIMEOUT, Link
+from muster.engine.remote.link import SILENCE_TIMEOUT
 from muster.engine.remote.node import Access, Node
 from muster.engine.state.keys import ClusterKeys
 from muster.engine.state.model import ClusterState, Member
 from muster.schemas.diagnostics import MusterError, failure
-from muster.stacks.backend import Backend, Endpoint
+from muster.stacks.backend import Backend
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -73,23 +73,6 @@ def succeeded(results: list[T | MusterError]) -> list[T]:
     return [result for result in results if not isinstance(result, MusterError)]
 
 
-class _ReportingNode(Node):
-    """A node that tells of each login."""
-
-    def __init__(self, member: Member, access: Access, on_login: Callable[[Member], None]) -> None:
-        super().__init__(member, access)
-        self._on_login = on_login
-
-    def _dial(self, endpoint: Endpoint, patience: float) -> Link:
-        link = super()._dial(endpoint, patience)
-        try:
-            self._on_login(self.member)
-        except BaseException:
-            link.close()
-            raise
-        return link
-
-
 class Fleet:
     """Connections open on first use. `on_login` is called after each login, before anything is sent."""
 
@@ -113,9 +96,17 @@ class Fleet:
         limits, gate = (patience, silence, uploads), threading.Semaphore(PARALLEL)
         inferred = tuple(state.spec.inferred_secrets)
         access = Access(
-            state.lineage, keys.client.private(), *limits, self._is_running, self._console, gate, self._closed, inferred
+            state.lineage,
+            keys.client.private(),
+            *limits,
+            self._is_running,
+            self._console,
+            gate,
+            self._closed,
+            inferred,
+            on_login,
         )
-        self.nodes: list[Node] = [_ReportingNode(member, access, on_login) for member in state.members]
+        self.nodes = [Node(member, access) for member in state.members]
 
     def close(self) -> None:
         self._closed.set()

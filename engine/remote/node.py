@@ -70,6 +70,7 @@ class Access:
     handshakes: threading.Semaphore
     closed: threading.Event
     inferred_secrets: tuple[str, ...] = ()
+    on_login: Callable[[Member], None] = lambda member: None  # called before anything is sent
 
 
 class Node:
@@ -186,6 +187,7 @@ class Node:
         with self._access.handshakes:
             caller = Caller(self._dial(endpoint, patience), self.folder)
             try:
+                self._access.on_login(self.member)
                 self.host_key = caller.link.host_key
                 greeting = self._collect(caller, "hello", self._access.inferred_secrets, None)
                 home, uid, gid, *words = greeting.split(b"\0")
