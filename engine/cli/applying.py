@@ -76,7 +76,7 @@ def apply(
 
     def plan_and_apply() -> None:
         plan = plan_paths(
-            paths, refresh=True, repair=repair, max_hourly_cost=max_hourly_cost, lock_timeout=lock_timeout, **keys
+            paths, for_apply=True, repair=repair, max_hourly_cost=max_hourly_cost, lock_timeout=lock_timeout, **keys
         )
         with _reporting_bills(plan):
             if approved:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from muster.engine import api
+from muster.engine.apply import bills
 from muster.engine.cli import common
 from muster.engine.plan import choosing, origins, saved
 from muster.engine.plan.model import Mode, Plan
@@ -80,7 +81,7 @@ def plan_paths(
     rerun: tuple[str, ...],
     max_hourly_cost: float | None,
     repair: bool,
-    refresh: bool = False,
+    for_apply: bool = False,
     lock_timeout: float = 0.0,
     **overrides: Any,
 ) -> Plan:
@@ -94,13 +95,14 @@ def plan_paths(
 
     emptied = [folder for folder in folders if was_emptied(folder)]
     specs = api.load(*(path for path in paths if Path(path) not in emptied), **overrides)
-    for file in specs if lock_timeout else ():
-        store.wait_until_free(file.spec.name, lock_timeout)
-    manner = {"refresh": refresh, "repair": repair}
+    manner = {"refresh": for_apply, "repair": repair}
     state = common.chosen.get("state")
-    return api.plan(
-        specs, state=state, replace=replace, rerun=rerun, folders=folders, max_hourly_cost=max_hourly_cost, **manner
-    )
+    with bills.reported_on_failure(store, [file.spec.name for file in specs] if for_apply else ()):
+        for file in specs if lock_timeout else ():
+            store.wait_until_free(file.spec.name, lock_timeout)
+        return api.plan(
+            specs, state=state, replace=replace, rerun=rerun, folders=folders, max_hourly_cost=max_hourly_cost, **manner
+        )
 
 
 def plan_targets(

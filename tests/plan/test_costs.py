@@ -1,16 +1,20 @@
 """Prices in state, where the catalog of the machine that plans has none, and the bill that an error ends with."""
 
+import sys
+
 import pytest
 from msgspec.structs import replace
 
 import muster
 from muster import MusterError
 from muster.engine.apply import bills
+from muster.engine.cli import commands
 from muster.engine.plan import guards
 from muster.engine.plan.model import Plan
 from muster.engine.plan.recovery import plan_recovery, plan_stopping_survivors
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
+from muster.schemas.diagnostics import failure
 from muster.stacks import registry
 from tests.support.model import plan_for, state_after
 
@@ -109,3 +113,18 @@ def test_the_apis_errors_and_even_a_bug_end_with_the_bill(here, monkeypatch):
 def test_a_plan_shows_the_stored_price_and_new_machines_keep_it():
     grown = plan_for(SPOT | {"num_nodes": 2}, {}, applied_with_the_full_catalog(SPOT), AWS)
     assert (grown.cost_after, [machine.shape.hourly_cost for machine in grown.machines]) == (0.6, [0.3, 0.3])
+
+
+def test_an_apply_that_fails_before_it_has_a_plan_ends_with_the_bill_too(here, monkeypatch, capsys):
+    save(state_after({"resources": T4}, {}, cloud=AWS))
+    (here / "train.yaml").write_text("resources: {cloud: aws, accelerators: T4}\n")
+
+    def signed_out(cloud):
+        raise failure("No AWS credentials")
+
+    monkeypatch.setattr(registry, "open_backend", signed_out)
+    for command, ends_with_bill in ((["apply", "-y"], True), (["plan", "--refresh"], False)):
+        monkeypatch.setattr(sys, "argv", ["muster", *command, "train.yaml"])
+        monkeypatch.setenv("MUSTER_STATE", "store")
+        assert commands.run() == 1
+        assert ("It has 1 machine running, at $0.61 an hour." in capsys.readouterr().err) == ends_with_bill
