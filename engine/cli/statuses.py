@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.engine.drift.recording import refreshed
-from muster.engine.state import known_clusters, projects, set_aside, whereabouts
+from muster.engine.state import known_clusters, projects, set_aside, tracking, whereabouts
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -19,6 +19,7 @@ from muster.stacks import registry
 def in_store(store: Store, names: Sequence[str], *, refresh: bool) -> StatusReport:
     remarks: list[Diagnostic] = []
     states = [*map(store.require, names)] if names else store.states()
+    tracking.untrack_ended(store)
     for state in states:
         whereabouts.notice(store, state)
     clusters = [_status(store, state, remarks, refresh=refresh) for state in states]

@@ -10,7 +10,7 @@ from muster.engine.plan import guards, origins, stores
 from muster.engine.plan.choosing import choose_cloud, lacking_clouds
 from muster.engine.plan.files import FileTree
 from muster.engine.plan.model import ClusterPlan, Mode, Plan
-from muster.engine.plan.namesakes import Namesakes
+from muster.engine.plan.namesakes import Namesakes, refuse_repeated_destroy
 from muster.engine.plan.planner import STEPS, Request, make_plan
 from muster.engine.plan.scanning import scan
 from muster.engine.state.model import ClusterState
@@ -109,6 +109,8 @@ def plan_stored(names: Sequence[str], mode: Mode, address: str | None, refresh: 
             diagnostics.append(note("Already destroyed", f"{name} has only its history left."))
             continue
         state = store.require(name)
+        if mode == "destroy" and not address:
+            refuse_repeated_destroy(store, state)
         state = refresh(store, state)[0] if refresh else state.without_drift()
         spec = (
             state.spec if mode == "destroy" else replace(state.spec, power="stopped" if mode == "stop" else "running")

@@ -1,4 +1,4 @@
-"""Keeps a project from making a second cluster of a name that it already has in another store."""
+"""Keeps a project from making a second cluster of a name that it has in another store, or from mixing the two up."""
 
 import contextlib
 import functools
@@ -9,11 +9,11 @@ from pathlib import Path
 
 from muster.engine.plan import origins
 from muster.engine.plan.stores import source_of
-from muster.engine.state import known_clusters, projects, whereabouts
+from muster.engine.state import known_clusters, projects, repair, tracking
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
-from muster.schemas.diagnostics import Diagnostic, MusterError, error, warning
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, warning
 from muster.schemas.loader import SpecFile
 
 
@@ -49,10 +49,13 @@ class Namesakes:
     def _of_known(self, known: KnownCluster, file: SpecFile) -> Iterator[Diagnostic]:
         here, root = self._store.real_location, origins.project_root(file.path)
         if known.store == here:
-            if not known.purged and _read(known.safe_copy, known.name) and not whereabouts.ended_in(self._store, known):
+            if not known.purged and _read(known.safe_copy, known.name) and not tracking.ended_in(self._store, known):
                 yield self._refusal(known.name, str(known.safe_copy))
             return
         copy = _read(known.safe_copy, known.name)
+        if copy and not known.purged and _is_default_store_of(known, copy, file):
+            yield self._refusal(known.name, known.store)
+            return
         is_own = known.project == str(projects.root_of(root)) or (copy and origins.is_from_repository(copy, root))
         if is_own and copy and not os.path.exists(known.store):  # noqa: PTH110 (Path's raises where it may not look)
             yield self._refusal(known.name, str(known.safe_copy))
@@ -68,6 +71,31 @@ class Namesakes:
         detail = f"This project already has a {name}, in {there}, and would pay for a second."
         fix = f"Pass --state {there}, or move it: muster state push {name} --state {there} --to {here}"
         return error("Cluster is in another store", detail, fix)
+
+
+def _is_default_store_of(known: KnownCluster, state: ClusterState, file: SpecFile) -> bool:
+    """Whether this very file was applied into it. With no root, the store is in the folder where that was done."""
+    store = Path(known.store)
+    is_source = (store.parent / state.origin.file).resolve() == file.path.resolve()
+    return is_source and store.name == projects.STORE_NAME and _read(store, known.name) is not None
+
+
+def refuse_repeated_destroy(store: Store, state: ClusterState) -> None:
+    """A default store that a destroy has emptied gives way to another, where the name is another cluster's."""
+    if not (root := projects.shared_root(Path.cwd())):
+        return
+    for folder in projects.stores_above(Path.cwd(), root):
+        if (nearer := Store(str(folder))).real_location == store.real_location:
+            return
+        last = repair.history(nearer, state.name)[-1].state if nearer.was_destroyed(state.name) else None
+        applied_at = state.applied.at if state.applied else ""
+        if last and last.lineage != state.lineage and applied_at <= last.updated_at:
+            detail = f"The {state.name} of {os.path.relpath(folder)} is already destroyed. {store.address} has another."
+            raise failure(
+                "Another cluster of this name",
+                detail,
+                f"If you mean that one, pass --state {shlex.quote(store.address)}.",
+            )
 
 
 def _second(name: str, where: str) -> Diagnostic:

@@ -44,7 +44,7 @@ def shared_root(folder: Path) -> Path | None:
         git = root / (root / ".git").read_text().removeprefix("gitdir:").strip()
         if (git / "commondir").exists():
             common = (git / (git / "commondir").read_text().strip()).resolve()
-            return common.parent if common.name == ".git" else root
+            return common.parent if common.name == ".git" else common  # a bare repository has no main checkout
         if "modules" in git.parts:
             return shared_root(root.parent) or root
     return root
@@ -59,16 +59,24 @@ def default_store(folder: Path) -> Path:
     root = shared_root(folder)
     if root is None:
         return unmarked_root(folder) / STORE_NAME
-    top = root if folder.is_relative_to(root) else marked_root(folder) or root
-    here = Path.cwd()
-    above = [each for each in (here, *here.parents, folder, *folder.parents) if each.is_relative_to(top)]
-    nearest = [store for each in (*above, root) if is_store(store := each / STORE_NAME)]
-    if found := next(filter(has_clusters, nearest), None):
+    if found := next(filter(has_clusters, stores_above(folder, root)), None):
         return found
-    others = {store for each in {root, top} for store in stores_below(each) if has_clusters(store)}
+    others = {store for each in {root, _top(folder, root)} for store in stores_below(each) if has_clusters(store)}
     if len(others) == 1:
         return others.pop()
     return root / STORE_NAME
+
+
+def stores_above(folder: Path, root: Path) -> list[Path]:
+    """The project's stores on the way up from the current folder, and then from this one. Nearest first."""
+    here, top = Path.cwd(), _top(folder, root)
+    above = [each for each in (here, *here.parents, folder, *folder.parents) if each.is_relative_to(top)]
+    return [store for each in (*above, root) if is_store(store := each / STORE_NAME)]
+
+
+def _top(folder: Path, root: Path) -> Path:
+    """A worktree may lie outside the root."""
+    return root if folder.is_relative_to(root) else marked_root(folder) or root
 
 
 def stores_below(root: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from muster.engine.state import known_clusters, projects, safe_copies
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
-from muster.engine.state.store import Store, prefix_of
+from muster.engine.state.store import Store, history_item, key_of, prefix_of
 from muster.schemas.diagnostics import MusterError, failure
 
 _copying = threading.Lock()  # any thread may close a transaction
@@ -30,6 +30,8 @@ def write_record(store: Store, state: ClusterState) -> KnownCluster:
         known = record_of(state)
         if known and (location == str(known.safe_copy) or (store.bucket and location == known.store)):
             return known
+        if not known:
+            untrack_ended(store)
         project = known.project if known else str(projects.root_of(Path.cwd()))
         earlier = sorted({*known.earlier_stores, known.store} - {location}) if known else []
         known = KnownCluster(state.name, state.lineage, location, prefix_of(state.name), project, tuple(earlier))
@@ -46,6 +48,26 @@ def untrack(state: ClusterState) -> None:
         known_clusters.remove(known)
 
 
+def untrack_ended(store: Store) -> None:
+    """Drops the safe copies of clusters destroyed from another home, which would come back if the folder went."""
+    for known in () if store.bucket else known_clusters.everything():
+        if known.store == store.real_location:
+            with contextlib.suppress(MusterError):
+                state = store.read(known.name)
+                if not (state and state.lineage == known.lineage) and ended_in(store, known):
+                    known_clusters.remove(known)
+
+
+def ended_in(store: Store, known: KnownCluster) -> bool:
+    """A destroyed cluster leaves its history, and a store that was deleted and made anew has none of it."""
+    for number in reversed(store.history(known.name)):
+        content = store.blobs.read(key_of(known.name, history_item(number)))
+        with contextlib.suppress(MusterError):
+            if (state := store.decode(known.name, content)) and state.lineage == known.lineage:
+                return True
+    return False
+
+
 def catch_up(store: Store, stored: ClusterState, lock_timeout: float) -> bool:
     """Brings in what a copy of this store has done to the cluster since. False if there was nothing.
 
@@ -54,15 +76,22 @@ def catch_up(store: Store, stored: ClusterState, lock_timeout: float) -> bool:
     known = None if store.bucket else record_of(stored)
     if not known or store.real_location == str(known.safe_copy):
         return False
-    if known.store == store.real_location or "://" in known.store:
+    if "://" in known.store:
         return False
-    Store(known.store).wait_until_free(stored.name, lock_timeout)
+    other = Store(known.store)
+    if known.store == store.real_location:
+        other = Store(str(known.safe_copy))
+        if not other.history(stored.name):  # it has one only if it stood in for this store
+            return False
+    other.wait_until_free(stored.name, lock_timeout)
     if not is_behind(stored, known):
         return False
     try:
         safe_copies.copy_cluster(known.safe_copy, Path(store.real_location), known.prefix)
     except OSError as problem:
-        detail = f"{known.store} has a newer state of {stored.name}, which cannot be copied here: {problem.strerror}."
+        detail = (
+            f"{other.location} has a newer state of {stored.name}, which cannot be copied here: {problem.strerror}."
+        )
         raise failure("Cannot use the state folder", detail, "Check the path, its rights and the disk.") from None
     return True
 

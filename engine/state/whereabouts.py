@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from muster.engine.state import known_clusters, repair, safe_copies, tracking
+from muster.engine.state import known_clusters, safe_copies, tracking
 from muster.engine.state.blobs import STORE_MARKER
 from muster.engine.state.forwarding import Elsewhere
 from muster.engine.state.known_clusters import KnownCluster
@@ -51,7 +51,7 @@ def locate(known: KnownCluster) -> Whereabouts | None:
                 tracking.track(store, state)
         if state and state.lineage == known.lineage:
             return Whereabouts(store, state, "purged" if known.purged else "stored")
-        if ended_in(store, known):
+        if tracking.ended_in(store, known):
             known_clusters.remove(known)
             return None
     copy = Store(str(known.safe_copy))
@@ -59,9 +59,3 @@ def locate(known: KnownCluster) -> Whereabouts | None:
         return Whereabouts(copy, state, "store_gone")
     known_clusters.remove(known)
     return None
-
-
-def ended_in(store: Store, known: KnownCluster) -> bool:
-    """A destroyed cluster leaves its history, and a store that was deleted and made anew has none of it."""
-    entries = repair.history(store, known.name) if store.history(known.name) else []
-    return any(entry.state and entry.state.lineage == known.lineage for entry in entries)

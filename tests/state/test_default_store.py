@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 import muster
 from muster import MusterError
+from muster.engine import api
 from muster.engine.cli import statuses
 from muster.engine.plan import origins
 from muster.engine.state import known_clusters, moving
@@ -277,3 +278,63 @@ def test_a_cluster_outlives_a_cleaned_and_then_a_deleted_checkout(lab):
     lab.run(*cluster["destroy_command"].split()[1:], "-y", cwd=home)
     assert not node.exists() and not lab.project.exists()
     assert list((lab.root / "state/muster/clusters").glob("*/")) == []
+
+
+def test_a_repeated_destroy_does_not_go_on_to_a_namesake_in_another_store(project, here):
+    git(project, "worktree", "add", here / "second")
+    applied = Applied("someone", "2025-01-01T00:00:00Z")
+    other = put_cluster(project / "a/.muster", applied=applied)
+    for folder in (here / "second", project / "b"):
+        with Transaction(put_cluster(folder / ".muster", lineage=folder.name), "train", "destroy") as transaction:
+            transaction.forget()
+        with contextlib.chdir(folder), pytest.raises(MusterError, match=r"(?s)already destroyed.*a/\.muster"):
+            api.plan_stored(["train"], "destroy", None, refresh=False)
+
+    with contextlib.chdir(project / "b"):
+        assert api.plan_stored(["train"], "destroy", other.address, refresh=False).changes
+        with Transaction(other, "train", "apply") as transaction:
+            transaction.update(applied=replace(applied, at="2999-01-01T00:00:00Z"))
+        assert api.plan_stored(["train"], "destroy", None, refresh=False).changes
+
+
+def test_the_worktrees_of_a_bare_repository_share_a_store(project, here):
+    git(here, "clone", "--bare", project, "bare.git")
+    for name in ("one", "two"):
+        git(here / "bare.git", "worktree", "add", here / name)
+    with contextlib.chdir(here / "one"):
+        put_cluster(Store(None).location)
+    assert finds_cluster(here / "two", "train.yaml")
+
+
+def test_with_no_root_a_spec_that_was_applied_from_a_folder_beside_it_makes_no_second_cluster(here):
+    project = new_project(here / "project", None)
+    (here / "scripts").mkdir()
+    with contextlib.chdir(here / "scripts"):
+        first = muster.plan(muster.load("../project/train.yaml"))
+        put_cluster(Store(first.state).location, origin=first.clusters[0].origin)
+    with pytest.raises(MusterError, match=f"already has a train, in {here}/scripts/.muster"):
+        plan_in(project, "train.yaml")
+    assert not plan_in(new_project(here / "unrelated", None), "train.yaml").diagnostics
+
+
+def test_a_store_that_comes_back_learns_what_was_done_through_the_safe_copy(project, here):
+    store = put_cluster(project / ".muster")
+    project.rename(here / "unmounted")
+    (lost,) = statuses.in_every_store((), refresh=False).clusters
+    with Transaction(Store(lost.destroy_command.split()[-1]), "train", "apply") as transaction:
+        transaction.update(jobs_started=7)
+    (here / "unmounted").rename(project)
+    with Transaction(store, "train", "apply") as transaction:
+        assert transaction.state.jobs_started == 7
+
+
+def test_a_cluster_destroyed_from_another_home_does_not_come_back_with_a_clean(project, here, monkeypatch):
+    store = put_cluster(project / ".muster")
+    with monkeypatch.context() as container:
+        container.setenv("XDG_STATE_HOME", str(here / "container"))
+        with Transaction(store, "train", "destroy") as transaction:
+            transaction.forget()
+    with Transaction(put_cluster(project / ".muster", lineage="later"), "train", "destroy") as transaction:
+        transaction.forget()
+    git(project, "clean", "-xfd")
+    assert names_in(project) == []
