@@ -97,7 +97,16 @@ def catch_up(store: Store, stored: ClusterState, lock_timeout: float) -> bool:
 
 
 def is_behind(state: ClusterState, known: KnownCluster) -> bool:
+    return state.serial < _copied_serial(known)
+
+
+def is_ahead(state: ClusterState, known: KnownCluster) -> bool:
+    return state.serial > _copied_serial(known)
+
+
+def _copied_serial(known: KnownCluster) -> int:
+    """0 if the safe copy cannot be read."""
     with contextlib.suppress(MusterError):
-        newest = Store(str(known.safe_copy)).read(state.name)
-        return newest is not None and newest.serial > state.serial
-    return False
+        if copied := Store(str(known.safe_copy)).read(known.name):
+            return copied.serial
+    return 0

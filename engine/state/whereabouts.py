@@ -24,11 +24,13 @@ class Whereabouts:
 
 
 def notice(store: Store, state: ClusterState) -> None:
-    """Takes note of a cluster that an earlier release applied, or whose project has moved."""
+    """Takes note of a cluster that an earlier release applied, another home has changed, or whose project has moved."""
     if store.bucket:
         return
     known = tracking.record_of(state)
     if known and store.real_location in (known.store, str(known.safe_copy)):
+        if tracking.is_ahead(state, known):
+            tracking.track(store, state)
         return
     if known and ("://" in known.store or Path(known.store, STORE_MARKER).exists()):
         return

@@ -338,3 +338,14 @@ def test_a_cluster_destroyed_from_another_home_does_not_come_back_with_a_clean(p
         transaction.forget()
     git(project, "clean", "-xfd")
     assert names_in(project) == []
+
+
+def test_status_brings_a_safe_copy_up_to_what_another_home_has_written(project, here, monkeypatch):
+    store = put_cluster(project / ".muster")
+    with monkeypatch.context() as container:
+        container.setenv("XDG_STATE_HOME", str(here / "container"))
+        with Transaction(store, "train", "apply") as transaction:
+            transaction.update(jobs_started=7)
+    statuses.in_store(store, (), refresh=False)
+    git(project, "clean", "-xfd")
+    assert store.require("train").jobs_started == 7
