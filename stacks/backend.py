@@ -112,6 +112,7 @@ class Blueprint(Struct, frozen=True):
     buckets: tuple[str, ...]  # all that nodes use
     repairs: frozenset[str] = frozenset()  # the keys and names of what has drifted
     bucket_mounts: tuple[BucketMount, ...] = ()  # the spec's, with those of other clouds
+    inspects_route: bool = True  # a caller who may not read routes can still make a cluster
 
     @property
     def managed_buckets(self) -> set[str]:

@@ -53,7 +53,8 @@ class Verification:
         """Each subject is an address."""
         existing = tuple(machine for machine in machines if machine.id and not machine.fault)
         addresses = {machine.key: machine.address(state.name) for machine in existing}
-        found = self._backend.inspect(state.blueprint(existing, resources))
+        inspects_route = f"{state.name}.network" in self._addresses
+        found = self._backend.inspect(replace(state.blueprint(existing, resources), inspects_route=inspects_route))
         named = (replace(off, subject=addresses.get(off.subject, f"{state.name}.{off.subject}")) for off in found)
         return [off for off in named if off.subject in self._addresses]
 

@@ -37,7 +37,8 @@ def deviations(session: Session, blueprint: Blueprint) -> Iterator[Deviation]:
     if "firewall" in wanted:
         live = {rule for group in own_groups["SecurityGroups"] for rule in _rules(group)}
         yield from rule_deviations(_wanted_rules(wanted["firewall"]), live)
-    yield from _route(session, cluster)
+    if blueprint.inspects_route:
+        yield from _route(session, cluster)
     for name in blueprint.buckets:
         if buckets.exists(session, name) is False:
             yield bucket_gone(blueprint, name)

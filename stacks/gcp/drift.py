@@ -30,7 +30,7 @@ def deviations(session: Session, blueprint: Blueprint) -> Iterator[Deviation]:
         active = (rule for rule in inventory.own_rules(session, cluster) if not rule.get("disabled"))
         yield from rule_deviations(expected, {_described(rule, tag) for rule in active})
     check = NetworkCheck(session, cluster.site.pins["project"], cluster.site.region, cluster.network, lambda _: None)
-    if lack := check.missing_route(inventory.network_of(cluster)):
+    if blueprint.inspects_route and (lack := check.missing_route(inventory.network_of(cluster))):
         yield route_gone(lack, is_ours=False)  # even in a network that muster made, the route came from Google
     yield from (bucket_gone(blueprint, name) for name in blueprint.buckets if buckets.may_grant(session, name) is None)
 
