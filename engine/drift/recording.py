@@ -10,11 +10,16 @@ from muster.engine.state.lock import RECORDING, Locked
 from muster.engine.state.model import ClusterState, Job
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
+from muster.schemas.credentials import redacted
+from muster.schemas.placeholders import PREFIX
 
 
 def store_observation(transaction: Transaction, seen: Observation) -> None:
     if seen.tails and seen.state.job:
-        transaction.put(f"logs/{seen.state.job.step_id}.json", msgspec.json.encode(seen.tails))
+        tails = seen.tails
+        if PREFIX in seen.state.job.inputs.script:  # a job that release 0.1.0 started has no mask for what was typed
+            tails = [redacted(tail) for tail in tails]
+        transaction.put(f"logs/{seen.state.job.step_id}.json", msgspec.json.encode(tails))
     transaction.save(seen.state)
 
 

@@ -3,10 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
+from muster.engine.drift.recording import store_job
 from muster.engine.state import documents
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
-from tests.state.test_stored_credentials import ENVS, MARKER, TASK, state_as_released
+from tests.state.test_stored_credentials import ENVS, MARKER, TASK, TYPED, state_as_released
 
 
 @pytest.fixture
@@ -42,3 +43,13 @@ def test_the_history_that_outlives_a_cluster_is_scrubbed(store, here):
     with Transaction(store, "train", "destroy") as transaction:
         transaction.forget()
     assert store.history("train") == [1, 2] and MARKER not in stored_text(here)
+
+
+def test_a_job_that_ends_after_the_scrub_does_not_bring_its_typed_token_back(here):
+    store = Store(str(here / "store"))
+    store.blobs.write(key_of("train", "state.json"), documents.encode(state_as_released(TASK | {"run": TYPED})))
+    with Transaction(store, "train", "apply") as transaction:
+        transaction.update(generation=9)
+    with Transaction(store, "train", "refresh") as transaction:
+        store_job(transaction, transaction.state.job, [f"+ {TYPED}"])
+    assert MARKER not in stored_text(here) and store.log_tails(store.require("train")) == ["+ login ***"]
