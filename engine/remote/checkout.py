@@ -30,7 +30,7 @@ def changed_files(node: Node, spec: ClusterSpec, commit: str, mounts: Iterable[s
     folder = node.facts.absolute(spec.script_folder)
     mounted = tuple(f"{folder}/{mount}/" for mount in mounts)
     replaced = {path for path in differing - (old - changed) if not f"{path}/".startswith(mounted)}
-    return replaced, changed - new
+    return replaced, (changed & old) - new - replaced
 
 
 def unchanged_files(node: Node, spec: ClusterSpec) -> set[str]:
@@ -44,7 +44,7 @@ def check_out(node: Node, spec: ClusterSpec, commit: str, spared: Iterable[str])
 
 
 def _compare(node: Node, spec: ClusterSpec, commit: str) -> tuple[set[str], set[str]]:
-    """The commit's files, and those of them that have other content on the node, by absolute path."""
+    """The commit's files, and the node's files that differ from them or are in their way, by absolute path."""
     folder = node.facts.absolute(spec.script_folder)
     names = iter(os.fsdecode(node.call("compare_with_commit", folder, commit)).split("\0"))
     tracked, differing = ({f"{folder}/{name}" for name in itertools.takewhile(bool, names)} for _ in range(2))

@@ -201,6 +201,13 @@ def test_a_checkout_from_git_keeps_what_the_job_wrote_in_tracked_files(lab):
     assert [on_nodes(lab, name)[1] for name in ("code", "weights", "made", "dropped")] == ["2", "1", "2", "trained\n"]
     assert copies(lab, "weights") == copies(lab, "made") == ["trained\n"] * 2
 
+    # Git itself would remove a folder that is in a file's way, and a file in a folder's.
+    lab.shell("mkdir -p out/best && echo trained > out/best/ckpt && echo trained > logs")
+    commit(out="a file", **{"logs/README": "a folder"})
+    assert "own version of ~/sky_workdir/logs, ~/sky_workdir/out/best/ckpt." in lab.apply("--rerun", "sync", code=1).err
+    lab.apply("--rerun", "sync", "--allow-overwrite")
+    assert on_nodes(lab, "out") == ["a file"] * 2 and copies(lab, "ckpt") == copies(lab, "logs") == ["trained\n"] * 2
+
     # What the checkout put there is muster's own.
     lab.write("code", "mounted")
     lab.edit(file_mounts={"code": "code"})

@@ -18,13 +18,23 @@ fetch_commit() {
     fail "$2 has no branch, tag or commit called $3."
 }
 
-# compare_with_commit FOLDER COMMIT: prints the commit's files, an empty item, and those of them that are there and differ.
+# compare_with_commit FOLDER COMMIT: prints the commit's files, an empty item, and the files that checking it out replaces.
 compare_with_commit() {
     cd "$1" && [[ -e .git && $(git config muster.checkout) && $(git rev-parse -q --verify "$2") ]] || return 0
     local -x GIT_INDEX_FILE=$node/index.$BASHPID
     trap 'rm -f "$node/index.$BASHPID"' EXIT
     git read-tree "$2" && git ls-files -z && printf '\0' &&
-        git -c core.fileMode=false -c diff.autoRefreshIndex=true diff --name-only --diff-filter=MT --ignore-submodules -z
+        git -c core.fileMode=false -c diff.autoRefreshIndex=true diff --name-only --diff-filter=MT --ignore-submodules -z &&
+        files_in_the_way
+}
+
+# Prints the files that lie where git's index has a folder, and those in a folder where it has a file.
+files_in_the_way() {
+    local name
+    git ls-files -z --killed || return
+    git diff --name-only --diff-filter=D --ignore-submodules -z | while IFS= read -r -d '' name; do
+        [[ ! -d $name || -L $name ]] || find "./$name" ! -type d -print0 | cut -zc 3-
+    done
 }
 
 # check_out FOLDER COMMIT SPARED MOUNT...: SPARED is quoted paths, which stay though the commit lacks them.
