@@ -39,8 +39,13 @@ class Difference:
         return list(dict.fromkeys([*written, *removed]))
 
     @cached_property
+    def emptied(self) -> list[str]:
+        """The folders that are to become files or links."""
+        return [path for path in self.obsolete if self.old[path] == FOLDER and path in self.new]
+
+    @cached_property
     def request(self) -> str:
-        return shell_arrays(roots=self.roots, paths=self.at_risk, folders=self.folders)
+        return shell_arrays(roots=self.roots, paths=self.at_risk, folders=self.folders, emptied=self.emptied)
 
 
 def _is_hashed(signature: str) -> bool:

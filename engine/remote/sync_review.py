@@ -64,7 +64,15 @@ def review(difference: Difference, seen: Inspection, matched: Collection[str], f
         elif not _is_as_sent(result, path, file):
             _decide(result, path, file)
     result.adopted |= result.matching
+    result.blocked.update(folder for folder in difference.emptied if _holds_other_files(result, folder))
     return result
+
+
+def _holds_other_files(result: Review, folder: str) -> bool:
+    if folder not in result.seen.files or result.seen.files[folder].kind != "d":
+        return False
+    inside = (path for path in result.seen.files if path.startswith(f"{folder}/"))
+    return any(path in result.kept or path not in result.difference.old for path in inside)
 
 
 def _is_as_sent(result: Review, path: str, file: NodeFile) -> bool:

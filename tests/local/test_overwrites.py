@@ -82,6 +82,17 @@ def test_a_conflict_ends_no_job_and_a_checkpoint_saved_at_the_stop_is_kept(lab):
     assert on_nodes(lab, "out/last.ckpt") == saved
 
 
+def test_a_folder_that_cannot_become_a_file_ends_no_job(lab):
+    lab.write("out/README", "sent")
+    lab.edit(run="echo trained > out/last.ckpt; sleep 999")
+    lab.apply("--detach")
+    sleepers = lab.sleepers(2)
+    shutil.rmtree(lab.project / "out")
+    lab.write("out", "a file")
+    assert "A path is in the way" in lab.apply("--allow-interrupt", "--detach", code=1).err
+    assert lab.node_processes("999") == sleepers and on_nodes(lab, "out/README") == ["sent"] * 2
+
+
 def test_an_edit_over_ssh_needs_consent_and_a_copy_is_kept(lab):
     names = ["plain", "back\\slash and\nnew line", "becomes a link", "becomes a folder"]
     for name in names:

@@ -126,11 +126,13 @@ def test_edits_from_two_machines_leave_the_node_with_just_the_last_tree(lab):
 def test_a_file_that_a_failed_sync_removed_comes_back_with_the_old_tree(lab):
     lab.write("a", "1")
     lab.write("b/c", "")
-    lab.apply()
-    lab.shell("touch b/result")
+    lab.edit(run="trap 'touch b/result; exit' TERM; sleep 999 & wait")  # after apply has looked
+    lab.apply("--detach")
+    lab.sleepers(1)
+    lab.edit(run="true")
     shutil.rmtree(lab.project / "b")
     (lab.project / "a").rename(lab.project / "b")
-    assert "in the way" in lab.apply(code=1).err
+    assert "in the way" in lab.apply("--allow-interrupt", code=1).err
     assert not (workdir(lab) / "a").exists()
     (lab.project / "b").rename(lab.project / "a")
     lab.apply()

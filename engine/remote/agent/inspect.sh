@@ -12,13 +12,16 @@ stamp_paths() {
 
 # sync_inspect [ARRAYS]: prints four lists, each ended by an empty item. The arrays may come on stdin.
 sync_inspect() {
-    local root LC_ALL=C
-    local -a roots paths folders as=()
+    local root path LC_ALL=C
+    local -a roots paths folders emptied inner as=()
     eval "${1:-$(cat)}" || exit 1
     command -v sha256sum >/dev/null || fail "A sync needs sha256sum."
     for root in "${roots[@]}"; do [[ -d $root && ! -w $root ]] && sudo -n true 2>/dev/null && as=(sudo -n); done
+    ((${#emptied[@]} == 0)) || while IFS= read -r -d '' path; do
+        inner+=("$path")
+    done < <("${as[@]}" find "${emptied[@]}" -mindepth 1 -print0 2>/dev/null)
     stamp_paths "${node%/*}" "$node"/{synced.pending,extracting,extracted} "$node"/steps/*/{agent.sh,exit} \
-        "${paths[@]}" "${folders[@]}"
+        "${paths[@]}" "${folders[@]}" "${inner[@]}"
     printf '\0>'
     find_each '-type f -exec sha256sum {} +' "${paths[@]}"
     printf '\0\0'
