@@ -89,6 +89,7 @@ class Infrastructure:
     def _recover(self, before_disrupting: Callable[[], None]) -> None:
         """Clears up after an unfinished apply, and after a checkpoint that was damaged or overwritten."""
         transaction, state = self._transaction, self._transaction.state
+        self._stack.unfinished = frozenset(state.unsettled)
         is_suspect = checkpoints.restore(transaction)
         checkpoint = checkpoints.read(transaction)
         if unrecorded := checkpoint.lacks(state.identity.machines):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import tenacity
+from msgspec.structs import replace
 
 from muster.engine.apply import checkpoints
 from muster.engine.drift.observe import with_live_machines
@@ -35,6 +36,7 @@ class Stack:
     pause: Callable[[float], None]
     needs_refresh: bool = False
     actions: dict[str, str] = field(default_factory=dict)  # the plan's, by address
+    unfinished: frozenset[str] = frozenset()  # the addresses that an earlier apply left half changed
     _has_failed: bool = False  # the last `up`
     _made: set[str] = field(default_factory=set)
     _warned: set[Diagnostic] = field(default_factory=set)
@@ -56,8 +58,10 @@ class Stack:
         """
         state, kept = self.transaction.state, {resource.name for resource in resources}
         discarded = [old for old in state.resources if old.name not in kept and old.on_delete == "lose_data"]
+        blueprint = state.blueprint(machines, resources, self.public_key)
+        half_changed = {machine.key for machine in machines if machine.address(state.name) in self.unfinished}
         self.transaction.confirm()
-        return self.backend.complete(state.blueprint(machines, resources, self.public_key), discarded)
+        return self.backend.complete(replace(blueprint, repairs=blueprint.repairs | half_changed), discarded)
 
     def tear_down(self, *, keep_data: bool = False) -> None:
         """Removes all that carries the lineage, whether or not it was recorded."""

@@ -34,7 +34,12 @@ class Verification:
             return
         for seconds in SETTLING_PAUSES:
             pause(seconds)
-            found = self._deviations(state, self._plan.machines, self._plan.resources)
+            try:
+                found = self._deviations(state, self._plan.machines, self._plan.resources)
+            except CloudError as problem:
+                if problem.kind != "transient" or seconds == SETTLING_PAUSES[-1]:
+                    raise
+                continue  # a throttled look must not cost the new machines
             missed = [off for off in found if off not in self._earlier and not self._is_someone_elses(off)]
             if not missed:
                 return
@@ -73,4 +78,4 @@ def _is_to_be_repaired(off: Deviation, state: ClusterState) -> bool:
     if any((known.subject, known.kind) == (off.subject, off.kind) for known in state.deviations):
         return not off.advice
     # An unfinished apply may have made half of a change that the spec has since taken back.
-    return off.subject in state.unsettled and off.kind in ("rule_removed", "resized") and not off.advice
+    return off.subject in state.unsettled and off.kind in ("rule_removed", "resized", "retagged") and not off.advice

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.gcp import instances
+
 pytestmark = pytest.mark.slow
 
 OFFICE, HOME = "203.0.113.0/24", "198.51.100.0/24"
@@ -14,7 +16,7 @@ def ssh_sources(gcp):
     return set(rule["sourceRanges"])
 
 
-def test_half_made_changes_are_finished_by_the_retry_or_by_the_next_apply(lab, gcp):
+def test_half_made_changes_are_finished_and_a_retry_never_remakes_a_machine(lab, gcp):
     def spec(machine_type, ssh_from, **more):
         gcp.spec({"instance_type": machine_type, **more}, {"ssh_from": ssh_from}, setup="echo once >> ~/kept")
 
@@ -28,10 +30,14 @@ def test_half_made_changes_are_finished_by_the_retry_or_by_the_next_apply(lab, g
     assert lab.apply().err.count("trying again") == 2
     assert (ssh_sources(gcp), instance["status"]) == ({OFFICE}, "RUNNING")
     assert instance["machineType"].endswith("/n2-standard-4")
-
-    gcp.fail("compute.firewalls.patch", 400, "A policy forbids this.", times=1)
-    spec("n2-standard-4", HOME, labels={"team": "vision"})
-    assert "A policy forbids this" in lab.apply(code=1).err
-    lab.apply()
-    assert (ssh_sources(gcp), instance["labels"]["team"]) == ({HOME}, "vision")
     assert (gcp.instances(), lab.shell("cat ~/kept").out, lab.planned("--refresh")) == ([instance], "once\n", {})
+
+    def as_the_machine_goes(call):
+        instances.remove(gcp, instance)
+        return True
+
+    # The refresh finds no machine, and the plan did not show a new one.
+    gcp.fail("compute.instances.setLabels", *THROTTLED, when=as_the_machine_goes, times=1)
+    spec("n2-standard-4", OFFICE, labels={"team": "vision"})
+    assert "Pulumi would create train.node[0]" in lab.apply(code=1).err
+    assert len(gcp.called("compute.instances.insert")) == 1

@@ -12,6 +12,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.json_format import MessageToDict
 from pulumi.runtime.proto import provider_pb2 as pb
 
+from tests.support.bridge.partial import InitFailed
 from tests.support.bridge.shapes import Object, same, steps
 
 TOKEN = "gcp:tpu/v2Vm:V2Vm"
@@ -140,18 +141,25 @@ class TpuVm:
         operation = _send("Error creating Vm", "POST", f"{nodes}?nodeId={inputs['name']}", body)
         _finish(operation, "Creating", "Error waiting to create Vm: ")
         path = f"{nodes}/{inputs['name']}"
-        return pb.CreateResponse(id=path, properties=_outputs(path, inputs.get("labels")))
+        try:  # until here, the provider gives up its id on a failure
+            return pb.CreateResponse(id=path, properties=_outputs(path, inputs.get("labels")))
+        except RuntimeError as error:
+            raise InitFailed(path, MessageToDict(request.properties), [str(error)]) from None
 
     def Update(self, request: pb.UpdateRequest) -> Any:
         old, new = _wanted(request)
+        wanted = old | {key: new.get(key) for key in _IN_PLACE}
         if request.preview:
-            return pb.UpdateResponse(properties=old | {key: new.get(key) for key in _IN_PLACE})
+            return pb.UpdateResponse(properties=wanted)
         foreign = {key: value for key, value in old["effectiveLabels"].items() if key not in old["labels"]}
         body = {key: new[key] for key in _IN_PLACE if new.get(key)} | {"labels": foreign | (new.get("labels") or {})}
-        if mask := ",".join(key for key in _IN_PLACE if _differs(key, old.get(key), new.get(key))):
-            doing = f'Error updating Vm "{request.id}"'
-            _finish(_send(doing, "PATCH", f"{request.id}?updateMask={mask}", body), "Updating")
-        return pb.UpdateResponse(properties=_outputs(request.id, new.get("labels")))
+        try:
+            if mask := ",".join(key for key in _IN_PLACE if _differs(key, old.get(key), new.get(key))):
+                doing = f'Error updating Vm "{request.id}"'
+                _finish(_send(doing, "PATCH", f"{request.id}?updateMask={mask}", body), "Updating")
+            return pb.UpdateResponse(properties=_outputs(request.id, new.get("labels")))
+        except RuntimeError as error:
+            raise InitFailed(request.id, wanted, [str(error)]) from None
 
     def Read(self, request: pb.ReadRequest) -> Any:
         try:
