@@ -71,8 +71,9 @@ class Infrastructure:
             before_sleep=announce,
         )
         if state and state.established:
+            verification = Verification(self._plan, state, self._backend)  # before the first try changes anything
             try:
-                retrying(self._change, before_disrupting)
+                retrying(self._change, before_disrupting, verification)
             except CloudError as problem:
                 if not (problem.may_work_elsewhere and self._plan.recovers and len(self._plan.placements) > 1):
                     raise
@@ -113,7 +114,7 @@ class Infrastructure:
         records.store_intent(transaction, plan, plan.machines)
         self._stack.remove([m for m in self._backend.observe(transaction.state.identity) if m.id in ids])
 
-    def _change(self, before_disrupting: Callable[[], None]) -> None:
+    def _change(self, before_disrupting: Callable[[], None], verification: Verification) -> None:
         plan, transaction, stack = self._plan, self._transaction, self._stack
         state = transaction.state
         kept = tuple(machine for machine in plan.machines if machine.id)
@@ -122,7 +123,6 @@ class Infrastructure:
             transaction.update(site=stack.preflight(replace(state, spec=plan.spec), wanted, plan.resources)[0])
         if any(machine.id for machine in state.machines):
             stack.check_preview(wanted, plan.resources)
-        verification = Verification(plan, transaction.state, self._backend)
         if any(change.disrupts for change in plan.changes):
             before_disrupting()
         records.store_intent(transaction, plan, plan.machines)

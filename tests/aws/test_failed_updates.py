@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.lab import eventually, read_until
+
 pytestmark = pytest.mark.slow
 
 THROTTLED = (503, "RequestLimitExceeded", "Request limit exceeded.")
@@ -23,11 +25,20 @@ def test_a_half_made_machine_is_made_anew_and_half_made_changes_are_finished(lab
     (instance,) = aws.alive()
     assert sorted(found.state for found in aws.instances()) == ["running", "terminated"]
 
-    # The firewall's update fails at its start. The machine's fails when it is stopped, and then when it has its type.
+    # The firewall's update fails, and its retry works. The machine's fails once it is stopped, and muster is killed.
     aws.fail("RevokeSecurityGroupIngress", *THROTTLED, times=SDK_TRIES)
-    aws.fail("ModifyInstanceAttribute", *THROTTLED, times=SDK_TRIES)
-    aws.fail("StartInstances", *THROTTLED, times=SDK_TRIES)
+    aws.fail("ModifyInstanceAttribute", *THROTTLED)
     aws.spec({"instance_type": "m6i.xlarge"}, {"ssh_from": OFFICE}, setup="echo once >> ~/kept")
-    assert lab.apply().err.count("trying again") == 3
+    applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
+    read_until(applying, "trying again", times=2, stream="stderr")
+    applying.kill()
+    lab.finish(applying, code=None)
+    eventually(lambda: not lab.client_processes())
+    assert (ssh_sources(aws), instance.instance_type) == ({OFFICE}, "m6i.large")
+
+    # The next apply meets that error in the checkpoint, and fails too, once the machine has its type.
+    aws.faults.clear()
+    aws.fail("StartInstances", *THROTTLED, times=SDK_TRIES)
+    assert "trying again" in lab.apply().err
     assert (ssh_sources(aws), instance.instance_type, instance.state) == ({OFFICE}, "m6i.xlarge", "running")
     assert (aws.alive(), lab.shell("cat ~/kept").out, lab.planned("--refresh")) == ([instance], "once\n", {})
