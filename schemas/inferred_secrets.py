@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from muster.schemas.credentials import credential_names
-from muster.schemas.placeholders import named_with_placeholders, with_placeholders
+from muster.schemas.credentials import credential_names, is_credential, redacted
+from muster.schemas.placeholders import named_with_placeholders, placeholder_name, with_placeholders
 from muster.schemas.spec import ClusterSpec, Group, Probe, Script
 
 FROM_SPEC = "spec"
@@ -25,8 +25,18 @@ def split_envs(envs: Mapping[str, str], secrets: tuple[str, ...], found: dict[st
     if not (names := credential_names(envs)):
         return SplitEnvs(dict(envs), secrets)
     found.update((name, envs[name]) for name in sorted(names))
-    plain = {name: value for name, value in envs.items() if name not in names}
-    return SplitEnvs(plain, tuple(sorted({*secrets, *names})))
+    named = [envs[name] for name in sorted(names) if is_credential(name, envs[name])]
+    shown = {name: _stand_in(value, named) if name in names else value for name, value in envs.items()}
+    kept = {name: value for name, value in shown.items() if value or name not in names}
+    return SplitEnvs(kept, tuple(sorted({*secrets, *names})))
+
+
+def _stand_in(value: str, credentials: list[str]) -> str:
+    """A placeholder for what a secret env holds besides credentials, so that an edit to that is a change. Else ""."""
+    for credential in sorted(credentials, key=len, reverse=True):
+        value = value.replace(credential, "***")
+    rest = redacted(value)
+    return f"${{{placeholder_name(rest)}}}" if rest.strip("* \n") else ""
 
 
 def without_credentials(spec: ClusterSpec) -> tuple[ClusterSpec, dict[str, str]]:

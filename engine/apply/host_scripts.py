@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from muster.engine.events import Output, Progress, Report
 from muster.engine.remote import steps
-from muster.engine.remote.environment import exports
+from muster.engine.remote.environment import exports, without_secrets
 from muster.engine.remote.node import Node
 from muster.engine.state.model import HostScript, SetupRecord, StepInputs
 from muster.schemas.diagnostics import MusterError, failure
@@ -39,7 +39,8 @@ class HostScripts:
         )
         environment = self.environment
         if kind == "start":
-            environment += exports({"RAY_CLOUD_INSTANCE_ID": node.member.machine.id or ""} | inputs.envs)
+            envs = without_secrets(inputs.envs, inputs.secrets)
+            environment += exports({"RAY_CLOUD_INSTANCE_ID": node.member.machine.id or ""} | envs)
             node.call("end_last_start", record.id)
         for _ in range(_TRIES):
             steps.launch(node, record.id, script, environment, self.secrets.values())

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from muster.engine.remote import autostop, container
@@ -18,6 +18,11 @@ from muster.stacks.cloud import Cloud
 
 def exports(variables: Mapping[str, str]) -> str:
     return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
+
+
+def without_secrets(envs: Mapping[str, str], secrets: Collection[str]) -> dict[str, str]:
+    """An env that holds a credential is a secret, and has only a placeholder among the envs."""
+    return {name: value for name, value in envs.items() if name not in secrets}
 
 
 class Environment:
@@ -34,7 +39,7 @@ class Environment:
         folder = '"$HOME"' * spec.script_folder.startswith("~") + shlex.quote(spec.script_folder.removeprefix("~"))
         # The folder comes first, since the spec's envs may replace PATH.
         shell = f"cd {folder} 2>/dev/null || {{ mkdir -p {folder} && cd {folder}; }} || exit 1\n"
-        shell += exports(self._variables(node) | spec.envs)
+        shell += exports(self._variables(node) | without_secrets(spec.envs, spec.secrets))
         shell += gpu_count_exports(node.member.machine.shape, spec.envs)
         timer = autostop.timer_config(self._state, node, self._cloud)
         wanted = hashlib.sha256(os.fsencode("\0".join([shell, timer, facts.boot, self._shared_digest]))).hexdigest()

@@ -10,7 +10,7 @@ from muster.engine.apply.secrets import for_masking, secret_values
 from muster.engine.plan import review, saved
 from muster.engine.views import reporting, reports
 from muster.schemas.credentials import credential_names, credential_spans
-from muster.schemas.placeholders import with_placeholders, with_values
+from muster.schemas.placeholders import placeholder_name, with_placeholders, with_values
 
 pytestmark = pytest.mark.usefixtures("here")
 MARKER = "marker0123456789marker0123456789ab"
@@ -113,7 +113,7 @@ def test_a_saved_plan_finds_each_value_where_the_plan_did(monkeypatch):
     plan = plan_of({"envs": written}, envs={"FLAG_TOKEN": f"flag-{MARKER}"}, env_file="my.env")
     wanted = {f"{source.upper()}_TOKEN": f"{source}-{MARKER}" for source in ("spec", "flag", "file")}
     wanted["COPY"] = f"a file-{MARKER}"
-    assert plan.clusters[0].spec.envs == {"MAX_TOKENS": "512"}
+    assert plan.clusters[0].spec.envs == {"COPY": f"${{{placeholder_name('a ***')}}}", "MAX_TOKENS": "512"}
     for name in ("SPEC_TOKEN", "FILE_TOKEN"):
         monkeypatch.setenv(name, "the caller's own")
     monkeypatch.delenv("FLAG_TOKEN", raising=False)

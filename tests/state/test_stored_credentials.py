@@ -75,6 +75,20 @@ def test_a_state_loses_its_credentials_and_plans_no_change(keys):
     assert edited.changes and MARKER not in repr(edited)
 
 
+@pytest.mark.parametrize(
+    ("holder", "setting"),
+    [("--lr 1e-4 --token hf_CREDENTIAL", "1e-4"), ("postgres://app:CREDENTIAL@staging/runs", "staging")],
+)
+def test_an_env_that_holds_a_credential_reruns_the_job_when_the_rest_of_it_changes(holder, setting):
+    def task(value):
+        return TASK | {"envs": {"ARGS": value.replace("CREDENTIAL", MARKER)}}
+
+    state = read_back(state_as_released(task(holder)))
+    assert plan_today(task(holder.replace("CREDENTIAL", "CREDENTIALrotated")), state).changes == ()
+    edited = plan_today(task(holder.replace(setting, "other")), state)
+    assert edited.change("run") and MARKER not in repr(edited)
+
+
 @each_spec
 def test_a_saved_plan_still_fits_its_state_and_its_review(keys):
     old, larger = state_as_released(keys), keys | {"ready": [{"command": "true"}]}
