@@ -34,7 +34,7 @@ def test_copies_mounts_and_waiting_for_uploads(lab, aws):
     assert (stored("adopted", "out"), stored("made", "ckpt")) == ("direct\n", "1\n")
     lab.write("labels.csv", "v2")
     assert lab.planned() == {"train.sync": "sync", "train.mount": "mount", "train.run": "run"}
-    lab.shell("echo mine | tee /inputs/labels.csv /copied/a.txt ~/single")
+    lab.shell("echo mine | tee /inputs/labels.csv /inputs/result /copied/a.txt ~/single")
     assert "Rank 0 has its own version of /inputs/labels.csv." in lab.apply(code=1).err
     assert lab.apply("--allow-overwrite").by_rank() == {0: ["set/deep/b.txtmine v2"]}
     assert lab.shell("cat /copied/a.txt ~/.muster/*/*/overwritten/*/inputs/labels.csv").out == "mine\nmine\n"

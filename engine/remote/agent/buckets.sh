@@ -66,8 +66,10 @@ changed_in_copy() {
     if [[ -f $3 ]]; then
         with_bucket "$1" cat "bucket:$2" | cmp -s - "$3" || echo "$3"
     else
-        with_bucket "$1" check --one-way --differ - --files-from-raw - "bucket:$2" "$3" <<<"$changed" 2>/dev/null |
-            while IFS= read -r changed; do printf '%s\n' "$3/$changed"; done
+        changed=$(with_bucket "$1" check --one-way --differ - --error - --files-from-raw - "bucket:$2" "$3" <<<"$changed") &&
+            return
+        [[ $changed ]] || fail "Cannot compare $3 with its bucket."
+        while IFS= read -r changed; do printf '%s\n' "$3/$changed"; done <<<"$changed"
     fi
 }
 
