@@ -250,7 +250,8 @@ def test_odd_text_stays_text_and_a_mount_writes_only_in_its_target(lab, own):
     (home / "-a b/linked").symlink_to("../outside/linked")
     (home / "-a b/hard").hardlink_to(outside / "hard")
     (lab.project / "code/door").symlink_to("../outside")
-    lab.apply()
+    assert "own version of ~/-a b/hard, ~/-a b/linked." in lab.apply(code=1).err
+    lab.apply("--allow-overwrite")
     assert (home / "-a b/linked").read_text() == "changed"
 
     lab.write("more/planted", "")
