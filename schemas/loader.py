@@ -21,7 +21,7 @@ from muster.schemas.diagnostics import (
 )
 from muster.schemas.document import Document
 from muster.schemas.inferred_secrets import without_credentials
-from muster.schemas.machine_settings import credentials_in_settings
+from muster.schemas.machine_settings import without_setting_credentials
 from muster.schemas.placeholders import with_placeholders
 from muster.schemas.secret_sources import notes_on_secrets, with_sources, without_values
 from muster.schemas.settings import Settings, find_settings
@@ -45,7 +45,7 @@ class SpecFile(Struct, frozen=True):
     claimed_name: str
     name_was_given: bool
     warnings: tuple[Diagnostic, ...]
-    given_secrets: dict[str, str] = {}  # by --env-file, and the inferred ones
+    given_secrets: dict[str, str] = {}  # by --env-file, the inferred ones, and those in the machines' settings
 
     def __repr__(self) -> str:
         """Without the secrets."""
@@ -104,7 +104,7 @@ def credentials_in(path: Path) -> dict[str, str]:
         return {}
     document = _read_document(path)[0]
     spec = _read(document, Overrides(), find_settings(path.parent))[0]
-    found = without_credentials(spec)[1] | credentials_in_settings(spec)
+    found = without_credentials(spec)[1] | without_setting_credentials(spec)[1]
     for text in document.spellings.values():  # a flag may have asked for nodes that the file alone does not
         with_placeholders(text, found)
     return found
@@ -157,7 +157,8 @@ def _load(path: Path, overrides: Overrides) -> SpecFile:
         envs, given_secrets = read_env_file(overrides.env_file, spec)
         spec, mistakes = _read(document, replace(overrides, envs=envs | overrides.envs), settings)
     spec, credentials = without_credentials(spec)
-    spec, given_secrets = with_sources(spec, path, overrides, envs), given_secrets | credentials
+    spec, in_settings = without_setting_credentials(spec)
+    spec, given_secrets = with_sources(spec, path, overrides, envs), given_secrets | credentials | in_settings
     remarks = (*problems, *mistakes, *notes_on_secrets(spec))
     found = dict.fromkeys(clipped(without_values(remark, given_secrets)) for remark in remarks)
     located = sorted(map(document.locate, found), key=lambda d: (d.line, d.column))

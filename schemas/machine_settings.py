@@ -1,37 +1,93 @@
 """Credentials in the settings that a cloud or ssh needs as they were typed: user data, metadata and proxy commands."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
-from muster.schemas.placeholders import named_with_placeholders
-from muster.schemas.spec import ClusterSpec
+from muster.schemas.diagnostics import failure
+from muster.schemas.placeholders import named_with_placeholders, names_in, placeholder_for, with_named_values
+from muster.schemas.spec import ClusterSpec, Network, Resources
 
-_FREE_TEXT = ("user_data", "metadata", "ssh_proxy_command", "proxy_command")
+Edit = Callable[[str, str], str]
+"""Takes a setting's key and its text, and returns the new text."""
+
+_PROXY_COMMANDS = ("ssh_proxy_command", "proxy_command")
+_FREE_TEXT = ("user_data", *_PROXY_COMMANDS)
 
 
-def edit_settings(value: Any, edit: Callable[[str, str], str], *, is_inside: bool = False) -> Any:
-    """Returns JSON data with `edit(key, text)` in the place of each such setting, at any depth."""
-    if isinstance(value, list | tuple):
-        return [edit_settings(item, edit) for item in value]
-    if not isinstance(value, dict):
-        return value
-    edited = {}
-    for key, inner in value.items():
-        if isinstance(inner, str) and (is_inside or key in _FREE_TEXT):
-            edited[key] = edit(key, inner)
-        else:
-            edited[key] = edit_settings(inner, edit, is_inside=key in _FREE_TEXT)
+def hiding(found: dict[str, str]) -> Edit:
+    """Returns the edit that replaces credentials with placeholders, and adds them to `found`."""
+
+    @functools.cache
+    def hide(key: str, text: str) -> str:
+        values: dict[str, str] = {}
+        hidden = named_with_placeholders(key, text, values)
+        for name, value in values.items():
+            if key in _PROXY_COMMANDS and "%h" in value:  # which may become a machine's id before the value is back
+                pieces = (piece and placeholder_for(piece, found) for piece in value.split("%h"))
+                hidden = hidden.replace(f"${{{name}}}", "%h".join(pieces))
+            else:
+                found[name] = value
+        # Stored text is hidden again when it is read, and any difference would replace a machine.
+        return hide(key, hidden) if values else text
+
+    return hide
+
+
+def revealing(values: Callable[[], Mapping[str, str]]) -> Edit:
+    """Returns the edit that puts the credentials back. `values` is called only if a text has a placeholder."""
+
+    def reveal(key: str, text: str) -> str:
+        if not (names := names_in(text)):
+            return text
+        if not names <= values().keys():
+            detail = f"The cluster's keys lack a credential that was typed into its {key}."
+            raise failure("Secret has no value", detail, "Apply the spec, which stores it again.")
+        return with_named_values(text, values())
+
+    return reveal
+
+
+def edit_fields(fields: Mapping[str, Any], edit: Edit) -> dict[str, Any]:
+    """Edits the settings among a machine's attributes, or the fields that a change shows."""
+    edited = dict(fields)
+    for key in _FREE_TEXT:
+        if isinstance(fields.get(key), str):
+            edited[key] = edit(key, fields[key])
+    if isinstance(fields.get("metadata"), dict):
+        edited["metadata"] = {key: edit(key, str(text)) for key, text in fields["metadata"].items()}
     return edited
 
 
-def hide_in_settings(value: Any, found: dict[str, str]) -> Any:
-    return edit_settings(value, lambda key, text: named_with_placeholders(key, text, found))
+def edit_spec(spec: ClusterSpec, edit: Edit) -> ClusterSpec:
+    def choice(old: Resources) -> Resources:
+        return replace(old, **edit_fields({"user_data": old.user_data, "metadata": old.metadata}, edit))
+
+    def network(old: Network) -> Network:
+        return replace(old, **edit_fields({"ssh_proxy_command": old.ssh_proxy_command}, edit))
+
+    return replace(
+        spec,
+        groups=tuple(replace(group, choices=tuple(map(choice, group.choices))) for group in spec.groups),
+        network=network(spec.network),
+        cloud_networks={cloud: network(old) for cloud, old in spec.cloud_networks.items()},
+    )
 
 
-def credentials_in_settings(spec: ClusterSpec) -> dict[str, str]:
-    """Returns them by their placeholders' names."""
+def without_setting_credentials(spec: ClusterSpec) -> tuple[ClusterSpec, dict[str, str]]:
+    """Returns the spec with placeholders in its settings, and their values by name."""
     found: dict[str, str] = {}
-    hide_in_settings(msgspec.to_builtins([list(spec.choices), spec.network, spec.cloud_networks]), found)
-    return found
+    return edit_spec(spec, hiding(found)), found
+
+
+def placeholders_in_settings(spec: ClusterSpec) -> set[str]:
+    names: set[str] = set()
+
+    def collect(key: str, text: str) -> str:
+        names.update(names_in(text))
+        return text
+
+    edit_spec(spec, collect)
+    return names

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from muster.schemas.credentials import credential_spans, is_credential
 
@@ -18,13 +18,17 @@ def placeholder_name(value: str) -> str:
     return PREFIX + hashlib.scrypt(os.fsencode(value), salt=b"muster", n=1 << 11, r=8, p=1, dklen=3).hex().upper()
 
 
+def placeholder_for(value: str, found: dict[str, str]) -> str:
+    """Returns the text that stands for the value, and adds the value to `found`."""
+    found[placeholder_name(value)] = value
+    return f"${{{placeholder_name(value)}}}"
+
+
 def with_placeholders(text: str, found: dict[str, str]) -> str:
     """Replaces each credential with its placeholder, and adds it to `found` under that name."""
     pieces, done = [], 0
     for start, end in credential_spans(text):
-        name = placeholder_name(text[start:end])
-        found[name] = text[start:end]
-        pieces += [text[done:start], f"${{{name}}}"]
+        pieces += [text[done:start], placeholder_for(text[start:end], found)]
         done = end
     return "".join([*pieces, text[done:]])
 
@@ -33,13 +37,19 @@ def named_with_placeholders(name: str, text: str, found: dict[str, str]) -> str:
     """For the value of a header or a setting, whose name may say that all of it is a credential."""
     if not (re.fullmatch(r"[^$\s]+", text) and is_credential(name, text)):
         return with_placeholders(text, found)
-    found[placeholder_name(text)] = text
-    return f"${{{placeholder_name(text)}}}"
+    return placeholder_for(text, found)
+
+
+def names_in(text: str) -> set[str]:
+    return set(_PLACEHOLDER.findall(text))
 
 
 def with_values(text: str, secrets: Iterable[str | bytes]) -> str:
     """Puts back the values that are among `secrets`."""
     if not _PLACEHOLDER.search(text):
         return text
-    values = {placeholder_name(value): value for value in map(os.fsdecode, secrets)}
+    return with_named_values(text, {placeholder_name(value): value for value in map(os.fsdecode, secrets)})
+
+
+def with_named_values(text: str, values: Mapping[str, str]) -> str:
     return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)

@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.schemas.credentials import redacted
-from muster.schemas.diagnostics import Diagnostic, listed, note, warning
+from muster.schemas.diagnostics import Diagnostic, listed, note
 from muster.schemas.inferred_secrets import FROM_CALLER, FROM_FILE, FROM_SPEC
-from muster.schemas.machine_settings import credentials_in_settings
+from muster.schemas.machine_settings import placeholders_in_settings
 from muster.schemas.placeholders import PREFIX
 from muster.schemas.spec import ClusterSpec, Overrides
 
@@ -41,9 +41,10 @@ def notes_on_secrets(spec: ClusterSpec) -> Iterator[Diagnostic]:
     if len(names) < len(spec.inferred_secrets):
         detail = f"Plans and state hold ${{{PREFIX}...}} in its place. The nodes get the text as it was typed."
         yield note("A credential is typed into the spec", detail, "Move it to `secrets`, so that git does not keep it.")
-    if credentials_in_settings(spec):
-        detail = "User data, metadata or a proxy command holds one. Plans hide it, but state keeps these as typed."
-        yield warning("A credential is stored", detail, "Have the machine or the command read it from elsewhere.")
+    if placeholders_in_settings(spec):
+        detail = f"Plans and state hold ${{{PREFIX}...}} in its place. The value is kept with the cluster's keys."
+        fix = "Have the machine or the command read it from elsewhere, so that git does not keep it."
+        yield note("A credential is typed into user data, metadata or a proxy command", detail, fix)
 
 
 def without_values(diagnostic: Diagnostic, values: Mapping[str, str]) -> Diagnostic:

@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -14,9 +14,11 @@ from muster.engine.remote import tenancy
 from muster.engine.remote.fleet import Fleet, in_parallel, succeeded
 from muster.engine.remote.node import Node, Unreachable
 from muster.engine.state.keys import create_keys
+from muster.engine.state.machine_settings import edit_endpoint, edit_shape
 from muster.engine.state.model import Host, Machine
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError, error, listed, note
+from muster.schemas.machine_settings import hiding, revealing
 from muster.stacks.backend import CloudError, Endpoint, LendsMachines
 
 
@@ -27,13 +29,14 @@ class Borrowing:
     backend: LendsMachines
     new_fleet: Callable[[float | None], Fleet]
     report: Report
+    setting_values: Mapping[str, str]
 
     def apply(self, before_disrupting: Callable[[], None]) -> None:
         """Every new host answers before anything changes, so a mistyped one costs no job and is never recorded."""
         plan, transaction = self.plan, self.transaction
         if not transaction.current:
             transaction.clear_leftovers()
-            create_keys(transaction)
+            create_keys(transaction, self.setting_values)
             transaction.save(plan.first_state(uuid.uuid4().hex[:16], plan.placements[0].site))
         try:
             machines = self._reached()
@@ -54,7 +57,9 @@ class Borrowing:
     def _reached(self) -> tuple[Machine, ...]:
         changed = {change.address for change in self.plan.changes if change.type == "node"}
         asked = [machine for machine in self.plan.machines if machine.address(self.plan.name) in changed]
-        found = self.backend.reach([machine.shape for machine in asked])
+        reveal, hide = revealing(lambda: self.setting_values), hiding({})
+        endpoints = self.backend.reach([edit_shape(machine.shape, reveal) for machine in asked])
+        found = [edit_endpoint(endpoint, hide) for endpoint in endpoints]
         reached = {machine.key: _at(machine, endpoint) for machine, endpoint in zip(asked, found, strict=True)}
         return tuple(reached.get(machine.key, machine) for machine in self.plan.machines)
 

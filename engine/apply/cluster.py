@@ -15,6 +15,7 @@ from muster.engine.apply.jobs import Jobs
 from muster.engine.apply.new_machines import NewMachines
 from muster.engine.apply.options import Options
 from muster.engine.apply.secrets import for_masking, secret_values, with_those_on
+from muster.engine.apply.setting_values import secure_setting_values
 from muster.engine.drift import observe, recording
 from muster.engine.drift.survey import survey
 from muster.engine.events import Progress, Report
@@ -54,6 +55,7 @@ class ClusterApply:
         with self._offering_other_clouds():
             self._backend = registry.open_backend(plan.cloud)
         self._secrets: dict[str, str] = {}
+        self._setting_values: dict[str, str] = {}
         self._fleet: Fleet | None = None
         self._transfer: FileTransfer
         self._cleanup = contextlib.ExitStack()  # in reverse, so Pulumi is dead before the lock is free
@@ -94,6 +96,7 @@ class ClusterApply:
             keys = read_keys(self._store, plan.name)
             self._tree = kept_files.restore(self._store, transaction.state, keys, self._scratch())
         self._secrets = secret_values(plan, self._spec_path, given_secrets)
+        self._setting_values = secure_setting_values(plan, transaction, self._spec_path, given_secrets)
         self._transfer = FileTransfer(plan, transaction, self._tree, options.allow_overwrite, self._report)
         self._cleanup.callback(self._transfer.close)
         if self._transfer.needs_check and self.state and self.state.established:
@@ -213,7 +216,9 @@ class ClusterApply:
     def _change_machines(self, options: Options) -> None:
         self._report(Progress(self.plan.name, None, "machines", "started"))
         if isinstance(self._backend, LendsMachines):
-            borrowing = Borrowing(self.plan, self._transaction, self._backend, self._new_fleet, self._report)
+            borrowing = Borrowing(
+                self.plan, self._transaction, self._backend, self._new_fleet, self._report, self._setting_values
+            )
             borrowing.apply(lambda: self._wind_down(options))
         else:
             self._run_pulumi(options)
@@ -222,7 +227,7 @@ class ClusterApply:
     def _run_pulumi(self, options: Options) -> None:
         from muster.engine.apply.infrastructure import Infrastructure  # imports Pulumi
 
-        infrastructure = Infrastructure(self.plan, self._transaction, self._backend, self._report)
+        infrastructure = Infrastructure(self.plan, self._transaction, self._backend, self._report, self._setting_values)
         self._cleanup.callback(infrastructure.close)
         with contextlib.closing(infrastructure), self._offering_other_clouds():
             infrastructure.apply(lambda: self._wind_down(options), retry_until_up=options.retry_until_up)

@@ -1,21 +1,27 @@
 """Checks that this machine can apply, and that plans would pass their preflight."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.plan.model import ClusterPlan, Plan
 from muster.engine.state import known_clusters, tracking, whereabouts
+from muster.engine.state.machine_settings import edit_shapes
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, listed, note, warning
+from muster.schemas.machine_settings import revealing
 from muster.stacks import registry, toolchain
 from muster.stacks.backend import CloudError
 
 
-def examine(store: Store, general: Sequence[Diagnostic], plans: Sequence[ClusterPlan]) -> list[Diagnostic]:
+def examine(store: Store, general: Sequence[Diagnostic], plan: Plan) -> list[Diagnostic]:
     """Adds the plans' preflights to the general findings. What stops both, such as a lack of access, is said once."""
-    particular = dict.fromkeys(found for plan in plans for found in _preflight(store, plan))
+    particular = dict.fromkeys(
+        found
+        for cluster in plan.clusters
+        for found in _preflight(store, cluster, plan.given_secrets.get(cluster.name, {}))
+    )
     errors = {(found.summary, found.fix) for found in particular if found.severity == "error"}
     return [*(found for found in general if (found.summary, found.fix) not in errors), *particular]
 
@@ -49,7 +55,7 @@ def _unkept(store: Store, states: Sequence[ClusterState]) -> Iterator[Diagnostic
         yield warning("No safe copy", detail, "Set XDG_STATE_HOME to a folder that you can write in.")
 
 
-def _preflight(store: Store, plan: ClusterPlan) -> Iterator[Diagnostic]:
+def _preflight(store: Store, plan: ClusterPlan, given_secrets: Mapping[str, str]) -> Iterator[Diagnostic]:
     """Goes through the plan's places as apply would, up to the first that could work."""
     remarks: list[Diagnostic] = []
     passed_over: list[Diagnostic] = []
@@ -62,7 +68,7 @@ def _preflight(store: Store, plan: ClusterPlan) -> Iterator[Diagnostic]:
                 if stored and stored.established
                 else plan.first_state("new", placement.site)
             )
-            machines = plan.machines_at(placement)
+            machines = edit_shapes(plan.machines_at(placement), revealing(lambda: given_secrets))
             try:
                 sites = backend.prepare(state.blueprint(machines, plan.resources), remarks.append)
             except CloudError as problem:

@@ -1,7 +1,7 @@
 """The Pulumi phase of an apply: a new cluster finds a place, and one that exists is changed where it is."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import tenacity
 from msgspec.structs import replace
@@ -23,17 +23,24 @@ from muster.stacks.driver import Closed, Driver
 
 
 class Infrastructure:
-    def __init__(self, plan: ClusterPlan, transaction: Transaction, backend: Backend, report: Report) -> None:
+    def __init__(
+        self,
+        plan: ClusterPlan,
+        transaction: Transaction,
+        backend: Backend,
+        report: Report,
+        setting_values: Mapping[str, str],
+    ) -> None:
         self._plan, self._transaction, self._backend = plan, transaction, backend
         self._closed = threading.Event()
         if transaction.current:
             keys = read_keys(transaction.store, plan.name)
         else:
             transaction.clear_leftovers()
-            keys = create_keys(transaction)
+            keys = create_keys(transaction, setting_values)
         checkpoint = transaction.store.blobs.pulumi_url(key_of(plan.name, checkpoints.FOLDER))
         self._driver = Driver(checkpoint, keys.pulumi_passphrase, is_new=not transaction.current)
-        self._stack = Stack(transaction, backend, self._driver, keys.client.public, report, self._pause)
+        self._stack = Stack(transaction, backend, self._driver, keys.client.public, keys.reveal, report, self._pause)
         self._stack.actions = {change.address: change.action for change in plan.changes}
         transaction.on_lost(self.close)
 

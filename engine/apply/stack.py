@@ -10,10 +10,21 @@ from msgspec.structs import replace
 from muster.engine.apply import checkpoints
 from muster.engine.drift.observe import with_live_machines
 from muster.engine.events import Progress, Report
+from muster.engine.state.machine_settings import edit_shape
 from muster.engine.state.model import ClusterState, Machine
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed
-from muster.stacks.backend import BUSY_PATIENCE, Backend, CloudError, LiveMachine, busy_pause, is_machine_key, leftovers
+from muster.schemas.machine_settings import Edit
+from muster.stacks.backend import (
+    BUSY_PATIENCE,
+    Backend,
+    CloudError,
+    LiveMachine,
+    Program,
+    busy_pause,
+    is_machine_key,
+    leftovers,
+)
 from muster.stacks.checkpoint import RecordedResource
 from muster.stacks.cloud import Resource, Site
 from muster.stacks.driver import Driver, PulumiFailed, Step
@@ -32,6 +43,7 @@ class Stack:
     backend: Backend
     driver: Driver
     public_key: str
+    reveal: Edit
     report: Report
     pause: Callable[[float], None]
     needs_refresh: bool = False
@@ -131,7 +143,7 @@ class Stack:
 
     def _surprises(self, machines: tuple[Machine, ...], resources: tuple[Resource, ...]) -> list[str]:
         state = self.transaction.state
-        program = self.backend.program(state.blueprint(machines, resources, self.public_key))
+        program = self._program(machines, resources)
         existing = {machine.key: machine.address(state.name) for machine in state.machines if machine.id}
         surprises = []
 
@@ -195,7 +207,7 @@ class Stack:
             if step.operation in _DONE and "/" not in step.name:
                 self.say(f"{addresses.get(step.name, f'{state.name}.{step.name}')} {_DONE[step.operation]}")
 
-        if program := self.backend.program(state.blueprint(machines, resources, self.public_key)):
+        if program := self._program(machines, resources):
             self._has_failed = True
             try:
                 self.driver.up(program, on_done, refresh=self.needs_refresh)
@@ -203,6 +215,12 @@ class Stack:
                 raise self._classified(problem) from None
             checkpoints.flush(self.transaction)
         self.needs_refresh = self._has_failed = False
+
+    def _program(self, machines: tuple[Machine, ...], resources: tuple[Resource, ...]) -> Program | None:
+        """The machines get their settings as they were typed."""
+        blueprint = self.transaction.state.blueprint(machines, resources, self.public_key)
+        wanted = tuple(replace(machine, shape=edit_shape(machine.shape, self.reveal)) for machine in blueprint.machines)
+        return self.backend.program(replace(blueprint, machines=wanted))
 
     def _classified(self, problem: PulumiFailed) -> CloudError:
         found = [self.backend.classify(message) for message in problem.messages]

@@ -34,7 +34,7 @@ def doctor(paths: tuple[str, ...], **overrides: Any) -> int:
     """Check the tools, the store and the clouds, and run the preflight of specs. Missing tools are fetched."""
     store = Store(common.store_address(paths))
     general = list(diagnose(store))
-    findings = examine(store, general, api.plan(api.load(*paths, **overrides), state=store.address).clusters)
+    findings = examine(store, general, api.plan(api.load(*paths, **overrides), state=store.address))
     if common.wants_json():
         common.echo_json(reports.Report(diagnostics=reporting.messages(findings)))
     else:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from muster.engine.plan import machines as infrastructure
 from muster.engine.plan.costs import with_stored_prices
-from muster.engine.plan.hidden_settings import with_settings_hidden
 from muster.engine.plan.leftovers import leftovers
 from muster.engine.plan.model import Change, ClusterPlan, Mode
 from muster.engine.plan.scripts import changed_paths
@@ -100,7 +99,7 @@ def _plan(request: Request, state: ClusterState | None, cloud: Cloud) -> tuple[C
         placements=proposal.placements,
         machines=machines,
         resources=proposal.resources,
-        changes=tuple(map(with_settings_hidden, changes)),
+        changes=tuple(changes),
         files=_files_fingerprint(request, steps),
         held=tuple(held),
         setup=steps.setup_inputs if steps else None,

@@ -6,7 +6,7 @@ from typing import TypedDict
 
 from msgspec import Struct, convert, json
 
-from muster.engine.plan import files, hidden_settings
+from muster.engine.plan import files
 from muster.engine.plan.model import ClusterPlan, Plan
 from muster.engine.plan.saved_credentials import migrate_plan
 from muster.engine.plan.scanning import scan
@@ -53,8 +53,7 @@ def write_plan(plan: Plan, path: Path) -> None:
     if path.resolve() in {spec.resolve() for spec in plan.spec_paths.values()}:
         raise MusterError(error("Cannot save the plan", "That is the spec.", "Give --out a new file.", file=str(path)))
     paths = {name: os.path.relpath(spec) for name, spec in plan.spec_paths.items()}
-    clusters = tuple(map(hidden_settings.for_saving, plan.clusters))
-    draft = documents.encode(_SavedPlan(FORMAT_VERSION, plan.state, paths, clusters, plan.diagnostics))
+    draft = documents.encode(_SavedPlan(FORMAT_VERSION, plan.state, paths, plan.clusters, plan.diagnostics))
     path.write_bytes(documents.encode(json.decode(draft, type=_SavedPlan)))  # so that 0 and 0.0 give equal bytes
 
 
@@ -64,7 +63,7 @@ def read_plan(path: Path) -> Plan:
         path.read_bytes(), _SavedPlan, newest=FORMAT_VERSION, file=str(path), what="plan", fix=fix, check=_check
     )
     paths = {name: Path(spec) for name, spec in saved.spec_paths.items()}
-    migrated = [migrate_plan(hidden_settings.restored(plan, paths.get(plan.name))) for plan in saved.clusters]
+    migrated = [migrate_plan(plan) for plan in saved.clusters]
     clusters, given = tuple(plan for plan, _ in migrated), {plan.name: values for plan, values in migrated}
     return Plan(clusters, saved.diagnostics, saved.state, paths, given_secrets=given)
 

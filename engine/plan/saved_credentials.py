@@ -1,14 +1,15 @@
-"""Migrates saved plans of older releases, which held credentials among the envs and in scripts."""
+"""Migrates saved plans of older releases, which held credentials among the envs, in scripts and in settings."""
 
 from typing import Any
 
 from msgspec.structs import replace
 
-from muster.engine.plan.hidden_settings import with_settings_hidden
 from muster.engine.plan.model import Change, ClusterPlan
 from muster.engine.state.credentials import Migration
+from muster.engine.state.machine_settings import edit_endpoints, edit_placements, edit_shapes
 from muster.engine.state.model import HOST_SCRIPTS, members_of
 from muster.schemas.inferred_secrets import split_envs
+from muster.schemas.machine_settings import Edit, edit_fields, edit_spec, hiding
 from muster.schemas.placeholders import with_placeholders
 
 _SHOW_SPEC_TEXT = ("ready", "container", "run", *HOST_SCRIPTS)
@@ -16,8 +17,9 @@ _SHOW_SPEC_TEXT = ("ready", "container", "run", *HOST_SCRIPTS)
 
 def migrate_plan(plan: ClusterPlan) -> tuple[ClusterPlan, dict[str, str]]:
     """Returns the plan without credentials, and the values that it needs to be applied."""
+    plan, in_settings = _with_settings_hidden(plan)
     migration = Migration(plan.spec, plan.machines, filter(None, [plan.setup, *plan.scripts.values()]))
-    needed = dict(migration.values)
+    needed = migration.values | in_settings
     changes = tuple(map(_change, plan.changes))  # whose `before` may hold some that the spec no longer has
     if not needed and changes == plan.changes:
         return plan, {}
@@ -35,6 +37,25 @@ def migrate_plan(plan: ClusterPlan) -> tuple[ClusterPlan, dict[str, str]]:
     return clean, needed
 
 
+def _with_settings_hidden(plan: ClusterPlan) -> tuple[ClusterPlan, dict[str, str]]:
+    found: dict[str, str] = {}
+    hide = hiding(found)
+    spec, machines = edit_spec(plan.spec, hide), edit_shapes(plan.machines, hide)
+    placements = edit_placements(plan.placements, hide)
+    changes = tuple(_change_with_settings_hidden(change, hide) for change in plan.changes)
+    if not found:
+        return plan, {}
+    machines = edit_endpoints(machines, hide)
+    return replace(plan, spec=spec, machines=machines, placements=placements, changes=changes), found
+
+
+def _change_with_settings_hidden(change: Change, hide: Edit) -> Change:
+    if change.type not in ("node", "settings"):
+        return change
+    before, after = (fields and edit_fields(fields, hide) for fields in (change.before, change.after))
+    return replace(change, before=before, after=after)
+
+
 def _keeps_unknown_steps(plan: ClusterPlan, migration: Migration) -> bool:
     """Whether its machines record a step that the plan neither describes nor repeats, as a plan to stop does."""
     repeated = {(change.type, rank) for change in plan.changes for rank in change.ranks}
@@ -48,7 +69,7 @@ def _keeps_unknown_steps(plan: ClusterPlan, migration: Migration) -> bool:
 
 def _change(change: Change) -> Change:
     if change.type not in _SHOW_SPEC_TEXT:
-        return with_settings_hidden(change)
+        return change
     return replace(change, before=_fields(change.before), after=_fields(change.after))
 
 

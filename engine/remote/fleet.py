@@ -105,6 +105,7 @@ class Fleet:
             self._closed,
             inferred,
             on_login,
+            keys.reveal,
         )
         self.nodes = [Node(member, access) for member in state.members]
 

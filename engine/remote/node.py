@@ -17,8 +17,10 @@ from muster.engine.remote.calls import Caller
 from muster.engine.remote.link import ConnectionFailed, Link, Sink
 from muster.engine.remote.masking import Masker
 from muster.engine.remote.own_connection import OwnConnection
+from muster.engine.state.machine_settings import edit_endpoint
 from muster.engine.state.model import Member
 from muster.schemas.diagnostics import MusterError, error, failure
+from muster.schemas.machine_settings import Edit
 from muster.stacks.backend import Endpoint
 
 T = TypeVar("T")
@@ -71,6 +73,7 @@ class Access:
     closed: threading.Event
     inferred_secrets: tuple[str, ...] = ()
     on_login: Callable[[Member], None] = lambda member: None  # called before anything is sent
+    reveal: Edit = lambda key, text: text  # gives a proxy command its credentials
 
 
 class Node:
@@ -200,6 +203,11 @@ class Node:
         return caller
 
     def _dial(self, endpoint: Endpoint, patience: float) -> Link:
+        try:
+            endpoint = edit_endpoint(endpoint, self._access.reveal)
+        except MusterError as problem:  # which must not keep a destroy from going on without the node
+            cause = problem.diagnostics[0]
+            raise ConnectionFailed(cause.summary, f"{cause.detail} {cause.fix}", final=True) from None
         limits = (patience, self._access.silence)
         if endpoint.way:
             return OwnConnection(endpoint.way, *limits)

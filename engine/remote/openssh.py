@@ -11,6 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from muster.engine.state.keys import ClusterKeys
+from muster.engine.state.machine_settings import edit_endpoint
 from muster.engine.state.model import ClusterState
 from muster.stacks import ssh_client
 
@@ -24,6 +25,7 @@ def write_config(state: ClusterState, keys: ClusterKeys, folder: Path | None = N
     for member in state.members:
         if not (member.running and (endpoint := member.host.endpoint)):
             continue
+        endpoint = edit_endpoint(endpoint, keys.reveal)
         names = [state.name] * (member.rank == 0) + [f"{state.name}-{member.rank}"]
         if endpoint.way:
             blocks.append(ssh_client.config_for(names, endpoint.way, folder / "config"))

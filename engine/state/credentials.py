@@ -1,10 +1,11 @@
-"""Migrates documents of older releases, which stored credentials among the envs and in scripts."""
+"""Migrates documents of older releases, which stored credentials among the envs, in scripts and in settings."""
 
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from muster.engine.state.fingerprints import fingerprint
+from muster.engine.state.machine_settings import with_settings_hidden
 from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Host, Machine, StepInputs, members_of
 from muster.engine.state.step_fingerprints import access_fingerprint, container_fingerprint
 from muster.schemas.credentials import is_common_word
@@ -63,16 +64,17 @@ class Migration:
 
 def migrate_state(state: ClusterState) -> tuple[ClusterState, dict[str, str]]:
     """Returns the state without credentials, and the values that it held."""
-    migration = Migration(state.spec, state.machines, state.setups.values())
+    hidden, in_settings = with_settings_hidden(state)
+    migration = Migration(hidden.spec, hidden.machines, state.setups.values())
     setups = {migration.step_key(key): migration.inputs(inputs) for key, inputs in state.setups.items()}
     job = state.job and replace(state.job, inputs=migration.inputs(state.job.inputs))
-    if not migration.values:
+    if not (migration.values or in_settings):
         return state, {}
-    machines = migration.machines(state.machines)
-    clean = replace(state, spec=migration.spec, setups=setups, job=job, machines=machines, former_basis={})
+    machines = migration.machines(hidden.machines)
+    clean = replace(hidden, spec=migration.spec, setups=setups, job=job, machines=machines, former_basis={})
     # A plan is made from the state without its drift.
     bases = {clean.basis(): state.basis(), clean.without_drift().basis(): state.without_drift().basis()}
-    return replace(clean, former_basis=bases), migration.values
+    return replace(clean, former_basis=bases), migration.values | in_settings
 
 
 def masked_tails(tails: list[str], values: Iterable[str]) -> list[str]:

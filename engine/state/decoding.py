@@ -1,9 +1,13 @@
 """Reads a state document, whichever release wrote it."""
 
+import contextlib
+
 from muster.engine.state import documents
 from muster.engine.state.credentials import migrate_state
+from muster.engine.state.machine_settings import with_settings_hidden
 from muster.engine.state.model import FORMAT_VERSION, ClusterState
 from muster.engine.state.soundness import check_state
+from muster.schemas.diagnostics import MusterError
 
 
 def decode_state(content: bytes, file: str, fix: str) -> ClusterState:
@@ -13,6 +17,13 @@ def decode_state(content: bytes, file: str, fix: str) -> ClusterState:
 def credentials_held_by(content: bytes | None, file: str) -> list[str]:
     """Returns the values that a document which has not been written since its migration still holds."""
     return list(migrate_state(decode_as_stored(content, file, ""))[1].values()) if content else []
+
+
+def setting_values_held_by(content: bytes | None) -> dict[str, str]:
+    """Returns those of them that are in the machines' settings, by placeholder. A damaged document has none."""
+    with contextlib.suppress(MusterError):
+        return with_settings_hidden(decode_as_stored(content or b"", "", ""))[1]
+    return {}
 
 
 def decode_as_stored(content: bytes, file: str, fix: str) -> ClusterState:

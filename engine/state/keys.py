@@ -1,24 +1,40 @@
-"""A cluster's SSH keys, kept in the store and sealed with MUSTER_PASSPHRASE when that is set."""
+"""A cluster's SSH keys, kept in the store and sealed with MUSTER_PASSPHRASE when that is set.
 
+The credentials in its user data, metadata and proxy command are in the same file, so they go wherever the keys go.
+"""
+
+import contextlib
+import functools
 import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
 from muster.engine.state import documents
+from muster.engine.state.decoding import setting_values_held_by
 from muster.engine.state.store import Store, key_of
-from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import failure
+from muster.schemas.machine_settings import revealing
 
 if TYPE_CHECKING:  # an apply with nothing to do opens no key, and need not wait for this library
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    from muster.engine.state.transaction import Transaction
+
+_NONCE_BYTES = 12
 
 
-class _StoredKeys(msgspec.Struct, frozen=True):
+class _StoredKeys(msgspec.Struct, frozen=True, omit_defaults=True):
     format_version: int
     sealed: bool
     client: str
     peer: str
+    settings: bytes = b""  # their credentials, encrypted with the client's key
 
 
 class KeyPair(msgspec.Struct, frozen=True):
@@ -40,24 +56,31 @@ class KeyPair(msgspec.Struct, frozen=True):
 class ClusterKeys(msgspec.Struct, frozen=True):
     client: KeyPair  # muster's own; it never goes to a node
     peer: KeyPair  # for SSH from node to node
+    setting_values: Callable[[], Mapping[str, str]] = dict  # by placeholder, and read only when asked for
 
     @property
     def pulumi_passphrase(self) -> str:
         """Derived, so that Pulumi's secrets are sealed exactly when the keys are."""
         return hashlib.sha256(b"pulumi" + self.client.key.private_bytes_raw()).hexdigest()
 
+    def reveal(self, key: str, text: str) -> str:
+        """Returns a setting as it was typed."""
+        return revealing(self.setting_values)(key, text)
 
-def create_keys(transaction: Transaction) -> ClusterKeys:
+
+def create_keys(transaction: "Transaction", setting_values: Mapping[str, str] | None = None) -> ClusterKeys:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-    keys = ClusterKeys(KeyPair(Ed25519PrivateKey.generate()), KeyPair(Ed25519PrivateKey.generate()))
+    client, peer = KeyPair(Ed25519PrivateKey.generate()), KeyPair(Ed25519PrivateKey.generate())
+    keys = ClusterKeys(client, peer, lambda: setting_values or {})
     write_keys(transaction, keys)
     return keys
 
 
-def write_keys(transaction: Transaction, keys: ClusterKeys) -> None:
+def write_keys(transaction: "Transaction", keys: ClusterKeys) -> None:
     secret = transaction.store.passphrase.value
-    stored = _StoredKeys(1, bool(secret), keys.client.private(secret), keys.peer.private(secret))
+    settings = _encrypted(keys.client, keys.setting_values())
+    stored = _StoredKeys(1, bool(secret), keys.client.private(secret), keys.peer.private(secret), settings)
     transaction.put("keys.json", documents.encode(stored))
 
 
@@ -65,9 +88,7 @@ def read_keys(store: Store, cluster: str) -> ClusterKeys:
     from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-    key, fix = key_of(cluster, "keys.json"), "Restore it from a backup: without it muster cannot reach the nodes."
-    file = store.blobs.describe(key)
-    stored = documents.decode(store.blobs.read(key) or b"", _StoredKeys, newest=1, file=file, what="key file", fix=fix)
+    stored = _read_stored(store, cluster)
     secret = store.passphrase.value if stored.sealed else None
     try:
         client, peer = (
@@ -79,4 +100,49 @@ def read_keys(store: Store, cluster: str) -> ClusterKeys:
         )
         raise failure("Cannot open the keys", detail, "Set it as it was at the cluster's first apply.") from None
     assert isinstance(client, Ed25519PrivateKey) and isinstance(peer, Ed25519PrivateKey)
-    return ClusterKeys(KeyPair(client), KeyPair(peer))
+    setting_values = functools.cache(functools.partial(_setting_values, store, cluster, KeyPair(client)))
+    return ClusterKeys(KeyPair(client), KeyPair(peer), setting_values)
+
+
+def add_setting_values(
+    store: Store, cluster: str, values: Mapping[str, str], put: Callable[[str, bytes], None]
+) -> None:
+    """Earlier values stay: a machine that is still to be replaced, or a document in history, may need them."""
+    client, stored = read_keys(store, cluster).client, _read_stored(store, cluster)
+    known = _decrypted(client, stored.settings)
+    if (merged := {**known, **values}) != known:
+        put("keys.json", documents.encode(replace(stored, settings=_encrypted(client, merged))))
+
+
+def _read_stored(store: Store, cluster: str) -> _StoredKeys:
+    key, fix = key_of(cluster, "keys.json"), "Restore it from a backup: without it muster cannot reach the nodes."
+    file = store.blobs.describe(key)
+    return documents.decode(store.blobs.read(key) or b"", _StoredKeys, newest=1, file=file, what="key file", fix=fix)
+
+
+def _setting_values(store: Store, cluster: str, client: KeyPair) -> dict[str, str]:
+    """An older release's document holds them itself. It is read first, since a writer seals them before it writes."""
+    in_document = setting_values_held_by(store.blobs.read(key_of(cluster, "state.json")))
+    return in_document | _decrypted(client, _read_stored(store, cluster).settings)
+
+
+def _encrypted(client: KeyPair, values: Mapping[str, str]) -> bytes:
+    if not values:
+        return b""
+    nonce = os.urandom(_NONCE_BYTES)
+    return nonce + _cipher(client).encrypt(nonce, json.dumps(dict(values)).encode(), None)
+
+
+def _decrypted(client: KeyPair, content: bytes) -> dict[str, str]:
+    """Damaged values count as missing, so that the next apply stores them again."""
+    from cryptography.exceptions import InvalidTag
+
+    with contextlib.suppress(InvalidTag, ValueError):
+        return dict(json.loads(_cipher(client).decrypt(content[:_NONCE_BYTES], content[_NONCE_BYTES:], None)))
+    return {}
+
+
+def _cipher(client: KeyPair) -> "AESGCM":
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    return AESGCM(hashlib.sha256(b"settings" + client.key.private_bytes_raw()).digest())

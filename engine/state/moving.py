@@ -12,7 +12,7 @@ import uuid
 
 from msgspec.structs import replace
 
-from muster.engine.state import documents, tracking
+from muster.engine.state import documents, scrubbing, tracking
 from muster.engine.state.blobs import BELONGINGS
 from muster.engine.state.forwarding import Forwarding, forwarding_in
 from muster.engine.state.keys import read_keys, write_keys
@@ -32,6 +32,7 @@ def move(name: str, source: Store, target: Store, *, lock_timeout: float) -> Clu
         state = None if left and left.direction == "left" else source.decode(name, old.document)
         with Transaction(target, name, "move", lock_timeout, repairing=True) as new:
             if state:
+                scrubbing.before_write(source, state, old.put)  # history and checkpoint are copied as they are
                 left = _copy(old, new, state)
                 new.confirm()
                 old.swap_document(documents.encode(left))

@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.engine.state import documents
-from muster.engine.state.decoding import decode_state
+from muster.engine.state.decoding import decode_state, setting_values_held_by
 from muster.engine.state.forwarding import Elsewhere
-from muster.engine.state.keys import read_keys
+from muster.engine.state.keys import add_setting_values, read_keys
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
@@ -67,7 +67,8 @@ def push(store: Store, file: Path, *, force: bool, lock_timeout: float) -> Clust
     if not file.is_file():
         fix = "Give a file from `muster state pull`. To move a cluster, give its name and --to STORE."
         raise failure("No such file", f"{file} is not a file.", fix)
-    wanted = decode_state(file.read_bytes(), str(file), "Give a file from `muster state pull`.")
+    content = file.read_bytes()
+    wanted = decode_state(content, str(file), "Give a file from `muster state pull`.")
     with Transaction(store, wanted.name, "push", lock_timeout, repairing=True) as transaction:
         entries = history(store, wanted.name) if store.history(wanted.name) else []
         latest = _latest(transaction, entries)
@@ -79,6 +80,8 @@ def push(store: Store, file: Path, *, force: bool, lock_timeout: float) -> Clust
             if wanted.serial < latest.serial:
                 detail = f"{file} has serial {wanted.serial}, and the store has gone on to {latest.serial}."
                 raise failure("An older serial", detail, f"Pull again. {_FORCE}")
+        if values := setting_values_held_by(content):
+            add_setting_values(store, wanted.name, values, transaction.put)
         is_later = latest is not None and wanted.serial > latest.serial  # a rescue file knows better than the store
         return _install(transaction, wanted, latest, entries, force or is_later)
 

@@ -1,4 +1,4 @@
-"""Removes from a cluster's history and stored logs the credentials that an older release left there."""
+"""Removes from a cluster's history, stored logs and checkpoints the credentials that an older release left there."""
 
 import contextlib
 from collections.abc import Callable, Collection
@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from muster.engine.state import documents
 from muster.engine.state.credentials import masked_tails, migrate_state
-from muster.engine.state.decoding import decode_as_stored
+from muster.engine.state.decoding import decode_as_stored, setting_values_held_by
+from muster.engine.state.keys import add_setting_values, read_keys
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store, history_item, key_of
 from muster.schemas.diagnostics import MusterError
@@ -23,6 +24,7 @@ def before_write(store: Store, state: ClusterState, put: Put) -> ClusterState:
     """
     if not state.former_basis:
         return state
+    _seal_settings(store, state.name, put)
     scrub(store, state.name, put)
     unmarked = replace(state, former_basis={})
     return state if unmarked.basis() in state.former_basis else unmarked
@@ -34,7 +36,7 @@ def is_owed(state: ClusterState | None, document: bytes | None) -> bool:
 
 
 def scrub(store: Store, name: str, put: Put) -> None:
-    items = ["state.json", *map(history_item, store.history(name))]
+    items = _documents(store, name)
     migrated = store.blobs.map(lambda item: _migrated(store.blobs.read(key_of(name, item))), items)
     found = {item: result for item, result in zip(items, migrated, strict=True) if result}
     if not found:
@@ -44,6 +46,30 @@ def scrub(store: Store, name: str, put: Put) -> None:
     for item, (state, _) in found.items():
         if item != "state.json":  # which the caller replaces
             put(item, documents.encode(state))
+
+
+def _documents(store: Store, name: str) -> list[str]:
+    return ["state.json", *map(history_item, store.history(name))]
+
+
+def _seal_settings(store: Store, name: str, put: Put) -> None:
+    """Puts the settings' credentials with the keys, and encrypts them in Pulumi's checkpoint and its copies."""
+
+    def held_by(item: str) -> dict[str, str]:
+        return setting_values_held_by(store.blobs.read(key_of(name, item)))
+
+    values: dict[str, str] = {}
+    for held in store.blobs.map(held_by, _documents(store, name)):
+        values |= held
+    if not values:
+        return
+    from muster.stacks.checkpoint_secrets import CheckpointEncrypter  # imports cryptography
+
+    add_setting_values(store, name, values, put)
+    encrypter = CheckpointEncrypter(read_keys(store, name).pulumi_passphrase, values.values())
+    for item in (f"pulumi/{rest}" for rest in store.blobs.walk(key_of(name, "pulumi"))):
+        if content := encrypter.encrypted(store.blobs.read(key_of(name, item)) or b""):
+            put(item, content)
 
 
 def _migrated(content: bytes | None) -> tuple[ClusterState, dict[str, str]] | None:

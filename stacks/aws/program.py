@@ -12,6 +12,7 @@ from muster.stacks.aws.images import image_pin
 from muster.stacks.aws.preflight import more_groups
 from muster.stacks.aws.shapes import RESTARTING
 from muster.stacks.backend import Blueprint, WantedMachine
+from muster.stacks.pulumi_secrets import secret_if_needed
 from muster.stacks.resources import ANYWHERE, NETWORK_RANGE, OWN_ROLE, SUBNET_RANGE, opening_from
 
 # The SDK loads each module at its first use, which two clusters' threads must not do at once.
@@ -134,7 +135,7 @@ class ClusterProgram:
         tags = names.machine_tags(self._cluster, machine)
         extras = shared | {name: fields[name] for name in ("ebs_optimized", "placement_group") if name in fields}
         if "user_data" in fields:  # which runs only at the first boot
-            extras |= {"user_data": fields["user_data"], "user_data_replace_on_change": True}
+            extras |= {"user_data": secret_if_needed(fields["user_data"], fields), "user_data_replace_on_change": True}
         if fields.get("use_spot"):
             request = {"spot_instance_type": "one-time", "instance_interruption_behavior": "terminate"}
             request |= {"max_price": fields["spot_max_price"]} if "spot_max_price" in fields else {}

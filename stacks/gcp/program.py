@@ -9,6 +9,7 @@ import pulumi_gcp as gcp
 from muster.stacks.backend import Blueprint, WantedMachine
 from muster.stacks.gcp import buckets, firewall, hardware, inventory, names, shapes
 from muster.stacks.gcp.images import image_pin
+from muster.stacks.pulumi_secrets import secret_if_needed
 from muster.stacks.resources import OWN_ROLE, SUBNET_RANGE
 
 # The SDK loads each module at its first use, which two clusters' threads must not do at once.
@@ -134,7 +135,7 @@ class ClusterProgram:
         return {
             "name": names.machine_name(self._cluster, machine.key),
             "zone": self._site.zone,
-            "metadata": metadata,
+            "metadata": secret_if_needed(metadata, fields),
             "labels": fields.get("labels", {}) | self._labels,
             "tags": [self._name, *fields.get("network_tags", ())],
             "service_account": {"email": address, "scopes": fields.get("scopes", _SCOPES)} if address else None,

@@ -5,6 +5,8 @@ import base64
 import pytest
 import yaml
 
+from tests.support.proxy_token import MARKER, files_with_marker, needing_token
+
 pytestmark = pytest.mark.slow
 
 
@@ -15,14 +17,14 @@ def test_two_kinds_of_machine_get_what_their_node_configs_say_and_a_removed_work
     began = aws.inventory()
     head = {"InstanceType": "m6i.large", "IamInstanceProfile": {"Arn": profile["Arn"]}}
     disk = {"DeviceName": "/dev/sda1", "Ebs": {"VolumeSize": 300, "VolumeType": "gp2"}}
-    gpu = {"InstanceType": "g5.xlarge", "BlockDeviceMappings": [disk], "UserData": "#!/bin/sh\ntrue\n"}
+    gpu = {"InstanceType": "g5.xlarge", "BlockDeviceMappings": [disk], "UserData": f"#!/bin/sh\nlogin hf_{MARKER}\n"}
     rule = {"IpProtocol": "udp", "FromPort": 9000, "ToPort": 9010, "IpRanges": [{"CidrIp": "203.0.113.0/24"}]}
     firewall = {"GroupName": "research", "IpPermissions": [rule]}
     place = {"region": "us-east-1", "availability_zone": "us-east-1b,us-east-1c"}
     keys = {
         "cluster_name": "train",
         "provider": {"type": "aws", **place, "security_group": firewall},
-        "auth": {"ssh_proxy_command": aws.proxy_command},
+        "auth": {"ssh_proxy_command": needing_token(aws.proxy_command)},
         "head_node_type": "small",
         "available_node_types": {"small": {"node_config": head}, "ray.gpu": {"node_config": gpu, "min_workers": 2}},
         "setup_commands": [],
@@ -52,5 +54,7 @@ def test_two_kinds_of_machine_get_what_their_node_configs_say_and_a_removed_work
 
     lab.apply("--workers", "ray.gpu=1", "--allow-interrupt")
     assert sorted(instance.state for instance in gpus) == ["running", "stopped"]
+    assert files_with_marker(lab.project / ".muster", lab.root / "state") == []
+    (lab.project / "train.yaml").unlink()
     lab.run("destroy", "train", "-y")
     assert aws.inventory() == began
