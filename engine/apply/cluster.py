@@ -128,14 +128,17 @@ class ClusterApply:
             if plan.mode == "destroy":
                 purge.forget_cluster(transaction)
                 return
-            state = self._signed(replace(transaction.state, spec=plan.spec, origin=plan.origin))
-            state = with_planned_accelerators(state, plan.machines)
+            state = self._signed(self._state_as_planned())
             if plan.change("settings"):  # which may be the way to the nodes
                 state = observe.with_live_machines(state, self._backend.observe(state.identity))
             transaction.save(state)
             self._store_files()
             if any(change.type in ON_HOSTS for change in plan.changes):
                 self._change_hosts(options)
+
+    def _state_as_planned(self) -> ClusterState:
+        state = replace(self._transaction.state, spec=self.plan.spec, origin=self.plan.origin)
+        return with_planned_accelerators(state, self.plan.machines)
 
     def _signed(self, state: ClusterState) -> ClusterState:
         """Says who applied which commit. A recovery applies none, and uses up a try once it has machines."""
@@ -208,8 +211,7 @@ class ClusterApply:
 
     def _connected(self) -> Fleet:
         if not self._fleet:
-            # `check` may connect before the new spec is stored.
-            self._fleet = self._new_fleet(state=replace(self._transaction.state, spec=self.plan.spec))
+            self._fleet = self._new_fleet(state=self._state_as_planned())  # `check` connects before that is stored
             self._cleanup.callback(self._fleet.close)
         return self._fleet
 

@@ -1,5 +1,7 @@
 """A GPU type that the price table lacks, from the preflight to the job."""
 
+import json
+
 import pytest
 
 
@@ -14,3 +16,10 @@ def test_an_unpriced_type_counts_against_quota_and_gets_its_driver_and_its_count
     (machine,) = gcp.instances()
     assert {"key": "install-nvidia-driver", "value": "True"} in machine["metadata"]["items"]
     assert machine["scheduling"]["onHostMaintenance"] == "TERMINATE"
+
+    # As a release that did not know the type has stored it.
+    state = json.loads(lab.run("state", "pull", "train").out)
+    del state["machines"][0]["shape"]["accelerators"]
+    lab.run("state", "push", lab.write("older.json", json.dumps(state)))
+    lab.edit(file_mounts={"~/older.json": "older.json"})
+    assert lab.apply().by_rank() == {0: ["2"]}
