@@ -152,6 +152,7 @@ def test_hosts_and_clusters_that_share_a_home_keep_apart(lab, own):
     (own.home("a") / "sky_workdir/shared.txt").write_text("the user's")
     before = own.disk("a")
     lab.write("code/shared.txt", "first")
+    dropped, _ = (lab.write(f"{folder}/common.txt", "the same") for folder in ("code", "other"))
     lab.spec(resources=SSH, hosts=["a", "twin"], workdir="code", run="echo I am $MUSTER_NODE_RANK")
     assert lab.apply("--allow-overwrite", wrapper=own.as_account_home()).by_rank() == {0: ["I am 0"], 1: ["I am 1"]}
     assert (own.home("a") / ".ssh/authorized_keys").read_text().count("# begin") == 2
@@ -163,8 +164,10 @@ def test_hosts_and_clusters_that_share_a_home_keep_apart(lab, own):
     eventually(lambda: "sleep 444" in own.commands("a"))
 
     lab.edit(hosts=["twin", "a"])
+    dropped.unlink()
     assert "rank: 1 -> 0" in lab.run("plan", "train.yaml").out
     assert lab.apply().by_rank() == {0: ["I am 0"], 1: ["I am 1"]}
+    assert (own.home("a") / "sky_workdir/common.txt").exists()  # which the other cluster still syncs
     assert [node["resource"] for node in lab.status()["nodes"]] == ["train.twin[0]", "train.a[0]"]
     lab.edit(run="exit $((MUSTER_NODE_RANK * 7))")
     assert "Rank 1 of train exited 7" in lab.apply(code=1).err
