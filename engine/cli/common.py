@@ -17,6 +17,7 @@ from muster.engine.state.store import Store
 from muster.engine.views import reporting, reports, text
 from muster.engine.views.inert import for_log
 from muster.schemas import units
+from muster.schemas.credentials import redacted
 from muster.schemas.diagnostics import Diagnostic, failure
 from muster.schemas.settings import find_settings
 
@@ -103,6 +104,8 @@ def _parse_envs(context: click.Context, option: click.Parameter, given: tuple[st
     for item in given:
         name, equals, value = item.partition("=")
         if not equals and name not in os.environ:
+            if not name.isidentifier() or redacted(name) != name:  # then it may be a mistyped credential
+                raise failure("Invalid --env", "One of them is neither NAME nor NAME=VALUE.", "Write it like EPOCHS=3.")
             raise failure("Env has no value", f"{name} is not set here.", f"Export it, or pass --env {name}=VALUE.")
         envs[name] = value if equals else os.environ[name]
     return envs

@@ -100,6 +100,13 @@ def test_wrong_usage_exits_1_with_its_cause(lab, words, message):
     assert not lab.node_folders()
 
 
+@pytest.mark.parametrize("typed", ["DB_PASSWORD:madeUpMarker", "hf_" + "madeUpMarker" * 3])
+def test_a_mistyped_env_is_not_repeated(lab, typed):
+    lab.spec(run="true")
+    said = lab.run("plan", "train.yaml", "--env", typed, code=1).all
+    assert "neither NAME nor NAME=VALUE" in said and "madeUpMarker" not in said
+
+
 def test_a_local_state_that_has_lost_an_attribute_is_refused_with_a_way_back(lab):
     lab.spec(run="x")
     state = documents.encode(state_after({"run": "x"}, {})).decode()
