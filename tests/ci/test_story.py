@@ -118,7 +118,8 @@ def test_review_apply_drift_repair_and_delete(lab, aws):  # noqa: F811
         assert len([call for call in aws.calls if call.action in ("PUT", "DELETE")]) == writes
 
         survivors = {node["machine_id"] for node in nodes("pool")[1:] + nodes("serve")}
-        by_hand("apply", "clusters", "--refresh", "-y", "--allow-destroy")
+        # app.py changed while a job ran, so it may be that job's work.
+        by_hand("apply", "clusters", "--refresh", "-y", "--allow-destroy", "--allow-overwrite")
         assert drift(code=0)["findings"] == []
         assert len(aws.alive()) == 7 and survivors < {instance.id for instance in aws.alive()}
         assert "kept" in [tag["value"] for tag in machine_of("pool", 3).get_tags()]
