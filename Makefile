@@ -34,9 +34,9 @@ test: .venv/mirror/complete
 test-slow: .venv/mirror/complete
 	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)
 
-# The long form of every trial in tests/torture. It prints its figures.
+# The long form of every trial. It prints its figures.
 torture: .venv/mirror/complete
-	TORTURE=long $(BIN)/pytest -n 2 -rP --timeout 3600 tests/torture $(ARGS)
+	TORTURE=long $(BIN)/pytest -n 2 -rP --timeout 3600 tests/torture tests/aws/test_lost_answers.py tests/gcp/test_lost_answers.py $(ARGS)
 
 # Rents machines in the AWS account and the GCP project that you are signed in to. ARGS="-k gcp" picks one.
 test-cloud: install

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.torture.depth import sized
+
 pytestmark = pytest.mark.slow
 
 # Few enough in a row that the apply's own tries suffice, even if each failure takes a try of its own.
@@ -18,7 +20,7 @@ DELETES = (
 )
 
 
-@pytest.mark.parametrize("creates", CREATES, ids=lambda actions: actions.split()[0])
+@pytest.mark.parametrize("creates", sized(CREATES[:2], CREATES), ids=lambda actions: actions.split()[0])
 def test_apply_and_destroy_succeed_and_leave_nothing(lab, aws, creates):
     began = aws.inventory()
     mounts = {"/ckpt": {"name": "checkpoints", "persistent": False}}

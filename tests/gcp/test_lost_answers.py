@@ -2,21 +2,20 @@
 
 import pytest
 
+from tests.torture.depth import sized
+
 pytestmark = pytest.mark.slow
 
 TPU = {"accelerators": "tpu-v2-8", "accelerator_args": {"runtime_version": "tpu-vm-base"}}
-
-
 # Each loss costs the command one of its tries, so a case has only a few.
-@pytest.mark.parametrize(
-    ("resources", "kinds"),
-    [
-        ({}, ["compute.networks", "compute.firewalls"]),
-        ({}, ["compute.instances", "storage.buckets"]),
-        (TPU, ["iam.projects.serviceAccounts", "tpu.projects.locations.nodes"]),
-    ],
-    ids=["network", "instance", "tpu"],
-)
+LOSSES = [
+    pytest.param({}, ["compute.instances", "storage.buckets"], id="instance"),
+    pytest.param({}, ["compute.networks", "compute.firewalls"], id="network"),
+    pytest.param(TPU, ["iam.projects.serviceAccounts", "tpu.projects.locations.nodes"], id="tpu"),
+]
+
+
+@pytest.mark.parametrize(("resources", "kinds"), sized(LOSSES[:1], LOSSES))
 def test_apply_and_destroy_succeed_and_leave_nothing(lab, gcp, resources, kinds):
     began = gcp.inventory()
     mounts = {"/ckpt": {"name": "checkpoints", "persistent": False}}

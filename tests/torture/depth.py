@@ -1,4 +1,4 @@
-"""Every trial has a quick form, for `make test`, and a long one, for `make torture`."""
+"""Every trial has a quick form, for CI, and a long one, for `make torture`."""
 
 import os
 
