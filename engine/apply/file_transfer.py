@@ -6,14 +6,14 @@ from collections.abc import Iterable
 
 from muster.engine.drift.observe import QUICK_PATIENCE
 from muster.engine.events import Report
-from muster.engine.plan.files import FileTree
+from muster.engine.plan.files import FileTree, is_in_git
 from muster.engine.plan.git_heads import head_paths
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.remote import checkout
 from muster.engine.remote.fleet import in_parallel, succeeded
 from muster.engine.remote.inspection import inspect
 from muster.engine.remote.node import Node, Unreachable
-from muster.engine.remote.overwrites import Overwrites, is_in_git
+from muster.engine.remote.overwrites import Overwrites
 from muster.engine.remote.sync import Sync, in_the_way
 from muster.engine.remote.sync_review import Review, review
 from muster.engine.remote.tenancy import Tenancy

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from muster.engine.plan.files import FOLDER, Entry
+from muster.engine.plan.files import FOLDER, Entry, is_in_git
 from muster.schemas.diagnostics import MusterError
 from muster.schemas.loader import credentials_in, secrets_in
 
@@ -13,7 +13,7 @@ def without_secret_specs(entries: dict[str, Entry]) -> dict[str, Entry]:
 
 
 def _is_spec(path: str, entry: Entry) -> bool:
-    return not entry.counts and entry.signature != FOLDER and "/.git/" not in f"{path}/"
+    return not entry.counts and entry.signature != FOLDER and not is_in_git(path)
 
 
 def _holds_a_secret(entry: Entry) -> bool:

@@ -66,6 +66,10 @@ def in_bucket(path: str) -> bool:
     return not path.startswith(("/", "~"))
 
 
+def is_in_git(path: str) -> bool:
+    return "/.git/" in f"{path}/"
+
+
 def starts_a_saved_plan(content: bytes) -> bool:
     """Whatever byte-order mark, width of character and indentation it has been saved with since."""
     start = content[:128]

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from muster.engine.plan.files import is_in_git
 from muster.engine.remote.inspection import inspect, shell_arrays
 from muster.engine.remote.node import Node
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, listed, note
@@ -75,10 +76,6 @@ class Overwrites:
 
     def _where(self, ranks: list[int]) -> str:
         return f"{self._cluster}, on rank {listed(sorted(ranks))},"
-
-
-def is_in_git(path: str) -> bool:
-    return "/.git/" in f"{path}/"
 
 
 def _shown(node: Node, paths: Collection[str]) -> tuple[str, ...]:

@@ -34,8 +34,8 @@ class Difference:
     @cached_property
     def at_risk(self) -> list[str]:
         """The paths at which a file or link of the node's could be replaced or removed."""
-        written = [path for path in self.sent if _is_hashed(self.new[path])]
-        removed = [path for path in self.obsolete if self.old[path] == HALF_SENT or _is_hashed(self.old[path])]
+        written = [path for path in self.sent if is_hashed(self.new[path])]
+        removed = [path for path in self.obsolete if self.old[path] == HALF_SENT or is_hashed(self.old[path])]
         return list(dict.fromkeys([*written, *removed]))
 
     @cached_property
@@ -48,7 +48,7 @@ class Difference:
         return shell_arrays(roots=self.roots, paths=self.at_risk, folders=self.folders, emptied=self.emptied)
 
 
-def _is_hashed(signature: str) -> bool:
+def is_hashed(signature: str) -> bool:
     """Folders are not, and neither are git's objects, whose names stand for their content."""
     return len(digest_in(signature)) == DIGEST_LENGTH
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from muster.engine.plan.files import FOLDER
+from muster.engine.plan.files import FOLDER, is_in_git
 from muster.engine.remote.inspection import Inspection, NodeFile, digest_in
-from muster.engine.remote.overwrites import is_in_git
 from muster.engine.remote.sync_difference import Difference, kind_of
 from muster.engine.remote.sync_records import HALF_SENT
 

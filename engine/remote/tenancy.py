@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from muster.engine.events import Report
 from muster.engine.plan.files import FOLDER, FileTree
-from muster.engine.remote.inspection import DIGEST_LENGTH, digest_in
 from muster.engine.remote.node import Node, private_folder
-from muster.engine.remote.sync_difference import with_parents
+from muster.engine.remote.sync_difference import is_hashed, with_parents
 from muster.engine.state.model import ClusterState, Member
 from muster.schemas.diagnostics import Diagnostic, MusterError, listed, warning
 from muster.schemas.spec import ClusterSpec
@@ -75,8 +74,7 @@ def _always_needed(node: Node, spec: ClusterSpec) -> list[str]:
 
 
 def _comparable(signature: str) -> str:
-    """Git's objects are not hashed: their names stand for their content."""
-    return signature if len(digest_in(signature)) == DIGEST_LENGTH else "file:any"
+    return signature if is_hashed(signature) else "file:any"
 
 
 def _claim(node: Node, entries: dict[str, str]) -> list[str]:

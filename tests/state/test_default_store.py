@@ -222,12 +222,15 @@ def test_a_copied_checkout_catches_up_before_it_writes(project, here):
     assert len(listed()) == 1
 
 
-def test_a_cluster_that_a_colleague_destroyed_leaves_the_list(project, here, monkeypatch):
-    store = put_cluster(project / ".muster")
-    with monkeypatch.context() as colleague:
-        colleague.setenv("XDG_STATE_HOME", str(here / "colleague"))
+def destroy_from_another_home(store, state_home, monkeypatch):
+    with monkeypatch.context() as other:
+        other.setenv("XDG_STATE_HOME", str(state_home))
         with Transaction(store, "train", "destroy") as transaction:
             transaction.forget()
+
+
+def test_a_cluster_that_a_colleague_destroyed_leaves_the_list(project, here, monkeypatch):
+    destroy_from_another_home(put_cluster(project / ".muster"), here / "colleague", monkeypatch)
     assert listed() == [] and list(known_clusters.home().iterdir()) == []
 
 
@@ -329,11 +332,7 @@ def test_a_store_that_comes_back_learns_what_was_done_through_the_safe_copy(proj
 
 
 def test_a_cluster_destroyed_from_another_home_does_not_come_back_with_a_clean(project, here, monkeypatch):
-    store = put_cluster(project / ".muster")
-    with monkeypatch.context() as container:
-        container.setenv("XDG_STATE_HOME", str(here / "container"))
-        with Transaction(store, "train", "destroy") as transaction:
-            transaction.forget()
+    destroy_from_another_home(put_cluster(project / ".muster"), here / "container", monkeypatch)
     with Transaction(put_cluster(project / ".muster", lineage="later"), "train", "destroy") as transaction:
         transaction.forget()
     git(project, "clean", "-xfd")
