@@ -10,27 +10,33 @@ _AS_THEY_ARE = {str, int, bool, type(None)}
 
 
 def fingerprint(value: object) -> str:
-    """Equal values have one fingerprint, whether they were just made or read back, in this release or a later one."""
-    return hashlib.sha256(msgspec.json.encode(_canonical(value), order="sorted")).hexdigest()[:32]
+    """Hashes a value. Equal values hash alike, whether just made or read back, in this release or a later one."""
+    return hashlib.sha256(msgspec.json.encode(canonical(value), order="sorted")).hexdigest()[:32]
 
 
-def _canonical(value: Any) -> object:
-    """msgspec alone omits a default only if it is the very same object, and tells 0 from 0.0."""
+def canonical(value: Any) -> Any:
+    """Converts a value to what is hashed: fields under their stored names, and without their defaults.
+
+    msgspec alone omits a default only if it is the very same object, and tells 0 from 0.0.
+    """
     if isinstance(value, msgspec.Struct):
         return {
-            name: inner if type(inner) in _AS_THEY_ARE else _canonical(inner)
-            for name, default in _defaults(type(value))
+            stored_name: inner if type(inner) in _AS_THEY_ARE else canonical(inner)
+            for name, stored_name, default in _fields(type(value))
             if (inner := getattr(value, name)) != default
         }
     if isinstance(value, dict):
         is_plain = _AS_THEY_ARE.issuperset(map(type, value.values()))
-        return value if is_plain else {key: _canonical(inner) for key, inner in value.items()}
+        return value if is_plain else {key: canonical(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return value if _AS_THEY_ARE.issuperset(map(type, value)) else [_canonical(inner) for inner in value]
+        return value if _AS_THEY_ARE.issuperset(map(type, value)) else [canonical(inner) for inner in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 @functools.cache
-def _defaults(kind: type[msgspec.Struct]) -> list[tuple[str, object]]:
-    fields = msgspec.structs.fields(kind)
-    return [(f.name, f.default if f.default_factory is msgspec.NODEFAULT else f.default_factory()) for f in fields]
+def _fields(kind: type[msgspec.Struct]) -> list[tuple[str, str, object]]:
+    """Lists each field's Python name, stored name and default."""
+    return [
+        (f.name, f.encode_name, f.default if f.default_factory is msgspec.NODEFAULT else f.default_factory())
+        for f in msgspec.structs.fields(kind)
+    ]
