@@ -36,7 +36,7 @@ test-slow: .venv/mirror/complete
 
 # The long form of every trial. It prints its figures.
 torture: .venv/mirror/complete
-	TORTURE=long $(BIN)/pytest -n 2 -rP --timeout 3600 tests/torture tests/aws/test_lost_answers.py tests/gcp/test_lost_answers.py $(ARGS)
+	TORTURE=long $(BIN)/pytest -n 2 -rP --timeout 3600 $$(grep -rl trial_size tests --include "test_*.py") $(ARGS)
 
 # Rents machines in the AWS account and the GCP project that you are signed in to. ARGS="-k gcp" picks one.
 test-cloud: install
@@ -47,7 +47,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
-	cat engine/remote/agent/*.sh | $(BIN)/shellcheck --shell bash -
+	cat engine/agent/*.sh | $(BIN)/shellcheck --shell bash -
 
 .venv/peers/complete: .venv/installed benchmarks/peers.py
 	$(BIN)/python -m benchmarks.peers

@@ -7,7 +7,7 @@ import time
 
 from benchmarks.measuring import Side, compare, goal, new_lab
 from benchmarks.nodes import write_small_files
-from muster.engine.plan.stat_cache import SETTLING_SECONDS
+from muster.engine.files.stat_cache import SETTLING_SECONDS
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.stacks import registry
@@ -43,7 +43,7 @@ def lay_out(lab, count):
     digests = {line.partition("  work/")[2]: line[:32] for line in sums}
     lab.spec(**SPEC)
     with Transaction(Store(str(lab.project / ".muster")), "train", "apply") as transaction:
-        transaction.save(state_after(SPEC, digests, cloud=registry.open_cloud("aws")))
+        transaction.save(state_after(SPEC, digests, cloud=registry.open_catalog("aws")))
     time.sleep(SETTLING_SECONDS)
 
 

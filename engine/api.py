@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from muster.engine.plan import gather, guards, origins, stores
+from muster.engine.plan import default_store, gather, guards, origins
 from muster.engine.plan.model import Mode, Plan
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -63,7 +63,7 @@ def plan(
         raise failure("Several stores", "These specs' muster.toml files name different stores.", "Plan them apart.")
     address = next(iter(addresses), None)
     if destroy:
-        address = address or stores.default_address([file.path for file in specs])
+        address = address or default_store.default_address([file.path for file in specs])
         store = Store(address)
         names = [
             name for f in specs for name in ([f.spec.name] if f.name_was_given else origins.stored_names(f.path, store))
@@ -122,14 +122,14 @@ def missing_consent(plan: Plan, *, allow_destroy: bool, allow_interrupt: bool) -
 
 
 def _live_view(store: Store, state: ClusterState) -> tuple[ClusterState, Sequence[Diagnostic]]:
-    from muster.engine.drift.observe import observe
+    from muster.engine.observe.live import observe
 
     return observe(store, state).state, ()
 
 
 def _surveyed(store: Store, state: ClusterState) -> tuple[ClusterState, Sequence[Diagnostic]]:
     """A node that cannot be seen is a warning here: the repair may be what brings it back."""
-    from muster.engine.drift.survey import survey
+    from muster.engine.observe.survey import survey
 
     found = survey(store, state)
-    return found.state, [msgspec.structs.replace(remark, severity="warning") for remark in found.diagnostics]
+    return found.state, [msgspec.structs.replace(diagnostic, severity="warning") for diagnostic in found.diagnostics]

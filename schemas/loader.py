@@ -159,8 +159,8 @@ def _load(path: Path, overrides: Overrides) -> SpecFile:
     spec, credentials = without_credentials(spec)
     spec, in_settings = without_setting_credentials(spec)
     spec, given_secrets = with_sources(spec, path, overrides, envs), given_secrets | credentials | in_settings
-    remarks = (*problems, *mistakes, *notes_on_secrets(spec))
-    found = dict.fromkeys(clipped(without_values(remark, given_secrets)) for remark in remarks)
+    diagnostics = (*problems, *mistakes, *notes_on_secrets(spec))
+    found = dict.fromkeys(clipped(without_values(diagnostic, given_secrets)) for diagnostic in diagnostics)
     located = sorted(map(document.locate, found), key=lambda d: (d.line, d.column))
     if has_errors(located):
         raise MusterError(*located)

@@ -1,13 +1,13 @@
 """What a cluster should be, whichever dialect said so.
 
-These types are stored in state and in saved plans: add fields with defaults, and never rename one.
+These types are stored in state and in saved plans: add fields with defaults, and keep their stored names.
 None of them holds a secret's value.
 """
 
 from collections.abc import Iterable
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 Power = Literal["running", "stopped"]
@@ -147,7 +147,7 @@ class Probe(Value, frozen=True):
     path: str = "/"
     body: str | None = None  # JSON, which makes it a POST
     headers: dict[str, str] = {}
-    patience: float = 1200
+    startup_timeout: float = field(default=1200, name="patience")
     timeout: float = 15
 
 
@@ -237,7 +237,7 @@ class ClusterSpec(Value, frozen=True):
     checkout: Checkout | None = None
     probe: Probe | None = None
     head_files: tuple[str, ...] = ()  # copied from the head to the others, after its setup
-    parks_removed: bool = False  # a machine that is no longer wanted is stopped, and used again when one is
+    keeps_standby: bool = field(default=False, name="parks_removed")  # removed machines stop, for later use
     cloud_networks: dict[str, Network] = {}  # by cloud: takes the place of `network` if that one is chosen
     inferred_secrets: dict[str, str] = {}  # the credentials that were not listed as secrets, and where each came from
 

@@ -11,7 +11,7 @@ def check(document: Document, schema_name: str) -> tuple[Field, list[Diagnostic]
     """Returns every mistake, and a view of the document without the fields that are wrong."""
     if surely_meets(document.data, schema_name):
         return Field(document, (), document.data), []
-    from muster.schemas.mistakes import mistakes_in  # imports jsonschema
+    from muster.schemas.schema_errors import mistakes_in  # imports jsonschema
 
     found: dict[FieldPath, Diagnostic] = {}
     for diagnostic in mistakes_in(document.data, schema_name):

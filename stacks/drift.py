@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from muster.schemas.diagnostics import listed
-from muster.stacks.backend import Blueprint, Deviation, WantedMachine
+from muster.stacks.machines import Blueprint, Deviation, WantedMachine
 
 
 def machine_deviations(

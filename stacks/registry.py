@@ -1,4 +1,4 @@
-"""Finds clouds by name. Each is a folder here with `cloud.open_cloud()` and `backend.open_backend()`."""
+"""Finds clouds by name. Each is a folder here with `catalog.open_catalog()` and `provisioner.open_provisioner()`."""
 
 import functools
 import importlib
@@ -6,8 +6,8 @@ from pathlib import Path
 from types import ModuleType
 
 from muster.schemas.diagnostics import failure
-from muster.stacks.backend import Backend, NoAccess, require_extra
-from muster.stacks.cloud import Cloud
+from muster.stacks.errors import NoAccess, require_extra
+from muster.stacks.provider import Backend, Catalog
 from muster.stacks.state_bucket import StateBucket
 
 STORE_SCHEMES = {"s3": ("aws", "boto3"), "gs": ("gcp", "requests", "google", "google.auth")}
@@ -15,7 +15,7 @@ STORE_SCHEMES = {"s3": ("aws", "boto3"), "gs": ("gcp", "requests", "google", "go
 
 
 def cloud_names() -> list[str]:
-    return list(_folders_with("cloud.py"))
+    return list(_folders_with("catalog.py"))
 
 
 def priced_names() -> list[str]:
@@ -27,22 +27,22 @@ def _folders_with(name: str) -> list[str]:
     return sorted(folder.name for folder in Path(__file__).parent.iterdir() if (folder / name).exists())
 
 
-def billed_clouds() -> list[Cloud]:
-    return [open_cloud(name) for name in priced_names()]
+def billed_catalogs() -> list[Catalog]:
+    return [open_catalog(name) for name in priced_names()]
 
 
-def open_cloud(name: str) -> Cloud:
-    cloud: Cloud = importlib.import_module(_module(name, "cloud")).open_cloud()
+def open_catalog(name: str) -> Catalog:
+    cloud: Catalog = importlib.import_module(_module(name, "catalog")).open_catalog()
     return cloud
 
 
 def is_region(name: str, region: str) -> bool:
     """Of a priced cloud, by its form alone: no catalog is read, so a damaged one can be replaced."""
-    return bool(importlib.import_module(_module(name, "cloud")).PLACE.match(region))
+    return bool(importlib.import_module(_module(name, "catalog")).PLACE.match(region))
 
 
-def open_backend(name: str) -> Backend:
-    backend: Backend = importlib.import_module(_module(name, "backend")).open_backend()
+def open_provisioner(name: str) -> Backend:
+    backend: Backend = importlib.import_module(_module(name, "provisioner")).open_provisioner()
     return backend
 
 
@@ -67,8 +67,8 @@ def _store_driver(scheme: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{cloud}.state_bucket")
 
 
-def _module(name: str, half: str) -> str:
+def _module(name: str, part: str) -> str:
     if name not in cloud_names():
         detail = f"muster has no {name} cloud. It has: {', '.join(cloud_names())}."
         raise failure("Cloud not available", detail, "Rehearse with --cloud local.", at=("resources", "cloud"))
-    return f"{__package__}.{name}.{half}"
+    return f"{__package__}.{name}.{part}"

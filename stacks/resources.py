@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from muster.schemas.spec import ClusterSpec, Network, Opening
-from muster.stacks.cloud import Resource
+from muster.stacks.machines import Resource
 
 ANYWHERE = "0.0.0.0/0"
 OWN_ROLE = "(the cluster's own)"

@@ -50,10 +50,10 @@ def reported_on_failure(store: Store, names: Sequence[str], *, live: bool = Fals
 
 def as_the_cloud_has_it(state: ClusterState) -> ClusterState:
     """Unchanged if the cloud cannot be asked."""
-    from muster.engine.drift.observe import with_live_machines
+    from muster.engine.state.live_machines import with_live_machines
 
     with contextlib.suppress(MusterError):
-        return with_live_machines(state, registry.open_backend(state.cloud).observe(state.identity))
+        return with_live_machines(state, registry.open_provisioner(state.cloud).observe(state.identity))
     return state
 
 
@@ -76,8 +76,8 @@ def nothing_left(name: str) -> Bill:
 
 def billable_machines(state: ClusterState) -> tuple[Machine, ...]:
     """Those that exist, and as running those that an unfinished apply may have made or started."""
-    changing = [m for m in state.machines if m.address(state.name) in state.unsettled]
-    settled = [m for m in state.machines if m.id and m.address(state.name) not in state.unsettled]
+    changing = [m for m in state.machines if m.address(state.name) in state.in_progress]
+    settled = [m for m in state.machines if m.id and m.address(state.name) not in state.in_progress]
     return (*settled, *(replace(machine, power="running") for machine in changing))
 
 
@@ -86,7 +86,7 @@ def bill_of(state: ClusterState) -> Bill:
     existing = tuple(machine for machine in state.machines if machine.id)
     running = sum(machine.power == "running" for machine in existing)
     destroy = f"`muster destroy {name}` removes it all."
-    if any(machine.address(name) in state.unsettled for machine in state.machines):
+    if any(machine.address(name) in state.in_progress for machine in state.machines):
         cost = _rate(hourly_cost(billable_machines(state)), "up to ")
         facts = [f"Its machines were being changed, so any of them may be running{cost}."]
     elif running:
@@ -105,8 +105,8 @@ def bill_of(state: ClusterState) -> Bill:
         ways.append(f"`muster logs {name} --setup -f` follows it, and `muster cancel {name}` ends it.")
     if state.spec.autostop and (unarmed := sum(m.running and not m.host.access for m in state.members)):
         facts.append(f"Autostop may not be armed on {counted(unarmed, 'node')}.")
-    cloud = registry.open_cloud(state.cloud)
-    if state.established and not any(cloud.why_unstoppable(machine.shape) for machine in existing):
+    cloud = registry.open_catalog(state.cloud)
+    if state.established and all(cloud.capabilities(machine.shape).can_stop for machine in existing):
         ways.append(f"`muster stop {name}` powers it off, and keeps its disks.")
     return Bill("note", f"{name} is still up", " ".join(facts), " ".join([*ways, destroy]), cluster=name)
 

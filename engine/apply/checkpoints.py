@@ -13,7 +13,7 @@ from muster.engine.state.model import ClusterState
 from muster.engine.state.store import key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import failure
-from muster.stacks.checkpoint import Checkpoint, decode_checkpoint
+from muster.stacks.pulumi.checkpoint import Checkpoint, decode_checkpoint
 
 FOLDER = "pulumi"
 _CURRENT = f"{FOLDER}/.pulumi/stacks/muster/cluster.json"
@@ -61,7 +61,7 @@ def restore(transaction: Transaction) -> bool:
 def _unrecorded(state: ClusterState, checkpoint: Checkpoint) -> int:
     """Counts the machines and resources that state has and the checkpoint lacks."""
     machines = checkpoint.lacks(state.identity.machines)
-    if state.unsettled:  # an unfinished apply may have deleted resources that state still lists
+    if state.in_progress:  # an unfinished apply may have deleted resources that state still lists
         return len(machines)
     # A bucket is recorded only by the run that makes it. A firewall may be several rules, named firewall/RULE.
     resources = {resource.name for resource in state.resources if resource.type != "bucket"}

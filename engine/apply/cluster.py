@@ -7,8 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from muster.engine.apply import kept_files, purge, serving, uploads
-from muster.engine.apply.borrowing import Borrowing
+from muster.engine.apply import purge, uploads
 from muster.engine.apply.file_transfer import FileTransfer
 from muster.engine.apply.hosts import HostPhase
 from muster.engine.apply.jobs import Jobs
@@ -16,27 +15,31 @@ from muster.engine.apply.new_machines import NewMachines
 from muster.engine.apply.options import Options
 from muster.engine.apply.secrets import for_masking, secret_values, with_those_on
 from muster.engine.apply.setting_values import secure_setting_values
-from muster.engine.drift import observe, recording
-from muster.engine.drift.survey import survey
+from muster.engine.apply.static_hosts import StaticHosts
+from muster.engine.cluster import Cluster
 from muster.engine.events import Progress, Report
-from muster.engine.plan import leftovers, origins
-from muster.engine.plan.choosing import how_to_choose
-from muster.engine.plan.files import FileTree
+from muster.engine.files import archive, snapshots, withheld_files
+from muster.engine.files.file_tree import FileTree
+from muster.engine.jobs.probe import await_answer
+from muster.engine.nodes import autostop
+from muster.engine.nodes.environment import Environment
+from muster.engine.nodes.fleet import Fleet
+from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
+from muster.engine.observe import live, recording
+from muster.engine.observe.survey import survey
+from muster.engine.plan import origins
+from muster.engine.plan.cloud_choice import how_to_choose
 from muster.engine.plan.machines import with_planned_accelerators
-from muster.engine.plan.model import ON_HOSTS, ClusterPlan, WorldMoved
-from muster.engine.remote import archive, autostop
-from muster.engine.remote.environment import Environment
-from muster.engine.remote.fleet import Fleet
+from muster.engine.plan.model import ON_HOSTS, ClusterPlan, StalePlan
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.keys import read_keys
 from muster.engine.state.lock import now, who
 from muster.engine.state.model import Applied, ClusterState, Job
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
-from muster.engine.state.unreached import UnreachedMarks
 from muster.schemas.diagnostics import error, failure, listed, note, raise_errors
-from muster.stacks import registry
-from muster.stacks.backend import LendsMachines, NoAccess
+from muster.stacks.errors import NoAccess
+from muster.stacks.provider import LendsMachines
 
 
 class ClusterApply:
@@ -52,8 +55,9 @@ class ClusterApply:
         lock_timeout: float,
     ) -> None:
         self.plan, self._store, self._tree, self._spec_path, self._report = plan, store, tree, spec_path, report
+        self._cluster = Cluster(store, plan.name, plan.cloud)
         with self._offering_other_clouds():
-            self._backend = registry.open_backend(plan.cloud)
+            self._backend = self._cluster.provisioner
         self._secrets: dict[str, str] = {}
         self._setting_values: dict[str, str] = {}
         self._fleet: Fleet | None = None
@@ -77,24 +81,24 @@ class ClusterApply:
         transaction, plan = self._transaction, self.plan
         if transaction.current and plan.repairs:
             found = survey(self._store, transaction.state)
-            recording.store_observation(transaction, observe.Observation(found.state, found.tails))
+            recording.store_observation(transaction, live.Observation(found.state, found.tails))
         elif transaction.current:
-            recording.store_observation(transaction, observe.observe(self._store, transaction.state))
+            recording.store_observation(transaction, live.observe(self._store, transaction.state))
         if (transaction.current.basis() if transaction.current else None) != plan.basis:
             detail = f"The state of {plan.name}, or one of its machines, has changed since it was made."
-            raise WorldMoved(error("The plan is stale", detail, "Plan again."))
+            raise StalePlan(error("The plan is stale", detail, "Plan again."))
         if self._tree:
             raise_errors(self._tree.diagnostics)
-            self._tree = leftovers.as_planned(self._tree, plan, transaction.current)
+            self._tree = withheld_files.as_planned(self._tree, plan, transaction.current)
             if fingerprint(self._tree.manifest) != plan.files:
                 detail = f"The files that {plan.name} syncs have changed since it was made."
                 raise failure("The plan is stale", detail, "Plan again, or apply from the folder that it was made in.")
             for entry in self._tree.entries.values():
                 if entry.counts and not archive.is_unchanged(entry):
                     raise archive.changed_since_plan(entry.source)
-        if plan.uses_kept_files:
+        if plan.uses_snapshot:
             keys = read_keys(self._store, plan.name)
-            self._tree = kept_files.restore(self._store, transaction.state, keys, self._scratch())
+            self._tree = snapshots.restore(self._store, transaction.state, keys, self._scratch())
         self._secrets = secret_values(plan, self._spec_path, given_secrets)
         self._setting_values = secure_setting_values(plan, transaction, self._spec_path, given_secrets)
         self._transfer = FileTransfer(plan, transaction, self._tree, options.allow_overwrite, self._report)
@@ -130,7 +134,7 @@ class ClusterApply:
                 return
             state = self._signed(self._state_as_planned())
             if plan.change("settings"):  # which may be the way to the nodes
-                state = observe.with_live_machines(state, self._backend.observe(state.identity))
+                state = self._cluster.refresh_machines(state)
             transaction.save(state)
             self._store_files()
             if any(change.type in ON_HOSTS for change in plan.changes):
@@ -152,15 +156,15 @@ class ClusterApply:
 
     def _store_files(self) -> None:
         plan, transaction = self.plan, self._transaction
-        if not self._tree or plan.held or plan.uses_kept_files:
+        if not self._tree or plan.held or plan.uses_snapshot:
             return
         if plan.change("sync") or plan.change("bucket"):
             uploads.upload(transaction, self._backend, self._tree, self._report, everything=plan.resends_files)
         is_wanted = (plan.spec.detach or plan.spec.may_use_spot) and plan.spec.mounts
         sends_git = any(change.type in ("sync", "initialize", "setup", "start", "run") for change in plan.changes)
-        if is_wanted and (sends_git or not kept_files.has(transaction, self._tree)):
+        if is_wanted and (sends_git or not snapshots.has(transaction, self._tree)):
             keys = read_keys(self._store, plan.name)
-            kept_files.keep(transaction, keys, self._tree, self._scratch(), anew=plan.resends_files)
+            snapshots.keep(transaction, keys, self._tree, self._scratch(), anew=plan.resends_files)
 
     def _scratch(self) -> Path:
         return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="muster-")))
@@ -181,7 +185,7 @@ class ClusterApply:
         if not (job and job.status == "running"):
             return job
         fleet, probe = self._connected(), self.plan.spec.probe
-        if probe and serving.await_answer(fleet, job, probe, self._secrets, self._report):
+        if probe and await_answer(fleet, job, probe, self._secrets, self._report):
             return job
         return self._jobs(fleet).follow(job)
 
@@ -200,14 +204,12 @@ class ClusterApply:
     def _jobs(self, fleet: Fleet) -> Jobs:
         return Jobs(self.plan, self._transaction, fleet, self._report)
 
-    def _new_fleet(self, patience: float | None = None, state: ClusterState | None = None) -> Fleet:
-        state = state or self._transaction.state
-        marks = UnreachedMarks(self._store, state.name, state.lineage)
-        return Fleet(state, read_keys(self._store, state.name), self._backend, patience, on_login=marks.on_login)
+    def _new_fleet(self, login_timeout: float | None = None, state: ClusterState | None = None) -> Fleet:
+        return self._cluster.connect(state or self._transaction.state, login_timeout)
 
     def _impatient_fleet(self) -> contextlib.closing[Fleet]:
         """For work that goes on without a node that does not answer."""
-        return contextlib.closing(self._new_fleet(observe.QUICK_PATIENCE))
+        return contextlib.closing(self._new_fleet(QUICK_LOGIN_TIMEOUT))
 
     def _connected(self) -> Fleet:
         if not self._fleet:
@@ -218,7 +220,7 @@ class ClusterApply:
     def _change_machines(self, options: Options) -> None:
         self._report(Progress(self.plan.name, None, "machines", "started"))
         if isinstance(self._backend, LendsMachines):
-            borrowing = Borrowing(
+            borrowing = StaticHosts(
                 self.plan, self._transaction, self._backend, self._new_fleet, self._report, self._setting_values
             )
             borrowing.apply(lambda: self._wind_down(options))
@@ -242,7 +244,7 @@ class ClusterApply:
 
     def _change_hosts(self, options: Options) -> None:
         plan, fleet = self.plan, self._connected()
-        jobs, environment = self._jobs(fleet), Environment(fleet, registry.open_cloud(plan.cloud))
+        jobs, environment = self._jobs(fleet), Environment(fleet)
         if plan.change("run") and jobs.had_finished():
             plan = replace(plan, changes=tuple(change for change in plan.changes if change.type != "run"))
         self._secrets = with_those_on(fleet.nodes[0], plan, self._secrets)
@@ -267,7 +269,7 @@ class ClusterApply:
             scratch=self._scratch,
         ).apply()
         if plan.change("sync"):
-            kept_files.drop_unused(self._transaction)
+            snapshots.drop_unused(self._transaction)
         if plan.change("run") and job:
             is_followed = self.waits(options) and not plan.spec.probe
             jobs.start(job, variables + environment.for_step("run", self._secrets), masks, is_followed=is_followed)

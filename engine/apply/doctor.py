@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from muster.engine.plan.model import ClusterPlan, Plan
-from muster.engine.state import known_clusters, tracking, whereabouts
+from muster.engine.state import known_clusters, locations, tracking
 from muster.engine.state.machine_settings import edit_shapes
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, listed, note, warning
 from muster.schemas.machine_settings import revealing
 from muster.stacks import registry, toolchain
-from muster.stacks.backend import CloudError
+from muster.stacks.errors import CloudError
 
 
 def examine(store: Store, general: Sequence[Diagnostic], plan: Plan) -> list[Diagnostic]:
@@ -42,14 +42,14 @@ def diagnose(store: Store) -> Iterator[Diagnostic]:
     for cloud in registry.cloud_names():
         known = [state.identity for state in states if state.cloud == cloud]
         try:
-            yield from registry.open_backend(cloud).diagnose(known)
+            yield from registry.open_provisioner(cloud).diagnose(known)
         except MusterError as problem:  # a cloud that nothing uses yet may well not work
             yield from (d if known else replace(d, severity="warning") for d in problem.diagnostics)
 
 
 def _unkept(store: Store, states: Sequence[ClusterState]) -> Iterator[Diagnostic]:
     for state in states:
-        whereabouts.notice(store, state)
+        locations.notice(store, state)
     if not store.bucket and (names := [state.name for state in states if not tracking.record_of(state)]):
         detail = f"muster cannot write in {known_clusters.home()}, so only {store.address} knows {listed(names)}."
         yield warning("No safe copy", detail, "Set XDG_STATE_HOME to a folder that you can write in.")
@@ -57,20 +57,20 @@ def _unkept(store: Store, states: Sequence[ClusterState]) -> Iterator[Diagnostic
 
 def _preflight(store: Store, plan: ClusterPlan, given_secrets: Mapping[str, str]) -> Iterator[Diagnostic]:
     """Goes through the plan's places as apply would, up to the first that could work."""
-    remarks: list[Diagnostic] = []
+    diagnostics: list[Diagnostic] = []
     passed_over: list[Diagnostic] = []
     stored = store.read(plan.name)
     try:
-        backend = registry.open_backend(plan.cloud)
-        for placement in plan.placements:
+        backend = registry.open_provisioner(plan.cloud)
+        for candidate in plan.candidates:
             state = (
                 replace(stored, spec=plan.spec)
                 if stored and stored.established
-                else plan.first_state("new", placement.site)
+                else plan.first_state("new", candidate.site)
             )
-            machines = edit_shapes(plan.machines_at(placement), revealing(lambda: given_secrets))
+            machines = edit_shapes(plan.machines_at(candidate), revealing(lambda: given_secrets))
             try:
-                sites = backend.prepare(state.blueprint(machines, plan.resources), remarks.append)
+                sites = backend.prepare(state.blueprint(machines, plan.resources), diagnostics.append)
             except CloudError as problem:
                 if not problem.may_work_elsewhere:
                     raise
@@ -81,4 +81,4 @@ def _preflight(store: Store, plan: ClusterPlan, given_secrets: Mapping[str, str]
                 break
     except MusterError as problem:
         passed_over += problem.diagnostics
-    yield from remarks + passed_over
+    yield from diagnostics + passed_over

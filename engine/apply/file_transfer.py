@@ -4,19 +4,19 @@ import contextlib
 import threading
 from collections.abc import Iterable
 
-from muster.engine.drift.observe import QUICK_PATIENCE
 from muster.engine.events import Report
-from muster.engine.plan.files import FileTree, is_in_git
-from muster.engine.plan.git_heads import head_paths
+from muster.engine.files.file_tree import FileTree, is_in_git
+from muster.engine.files.git_heads import head_paths
+from muster.engine.nodes import checkout
+from muster.engine.nodes.fleet import in_parallel, succeeded
+from muster.engine.nodes.footprint import Footprint
+from muster.engine.nodes.inspection import inspect
+from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
+from muster.engine.nodes.node import Node, Unreachable
+from muster.engine.nodes.overwrites import Overwrites
+from muster.engine.nodes.sync import Sync, in_the_way
+from muster.engine.nodes.sync_review import Review, review
 from muster.engine.plan.model import ClusterPlan
-from muster.engine.remote import checkout
-from muster.engine.remote.fleet import in_parallel, succeeded
-from muster.engine.remote.inspection import inspect
-from muster.engine.remote.node import Node, Unreachable
-from muster.engine.remote.overwrites import Overwrites
-from muster.engine.remote.sync import Sync, in_the_way
-from muster.engine.remote.sync_review import Review, review
-from muster.engine.remote.tenancy import Tenancy
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, members_of
 from muster.engine.state.transaction import Transaction
@@ -33,10 +33,10 @@ class FileTransfer:
     ) -> None:
         self._plan, self._transaction, self._tree, self._report = plan, transaction, tree or FileTree(), report
         self.overwrites = Overwrites(plan.name, allow_overwrite)
-        self._tenancy = Tenancy(plan.spec, report)
+        self._footprint = Footprint(plan.spec, report)
         self._syncing, self._checking_out = self._members_with("sync"), self._members_with("checkout")
         # .git counts in no step, so a new commit plans no sync. It goes along whenever a script starts.
-        reads_files = not (plan.held or plan.uses_kept_files)
+        reads_files = not (plan.held or plan.uses_snapshot)
         sends_git = reads_files and any(map(is_in_git, self._tree.entries))
         self._scripted = self._members_with(*HOST_SCRIPTS, "run") if sends_git else set()
         # A machine that this apply makes has nothing to lose yet.
@@ -57,7 +57,7 @@ class FileTransfer:
 
         def check_one(node: Node) -> None:
             with contextlib.nullcontext() if must_answer else contextlib.suppress(Unreachable):
-                node.connect(None if must_answer else QUICK_PATIENCE)
+                node.connect(None if must_answer else QUICK_LOGIN_TIMEOUT)
                 if self.syncs_to(node):
                     self._review(node)
                 if node.member.id in self._checking_out and node.member.host.checkout:
@@ -71,10 +71,10 @@ class FileTransfer:
 
     def send(self, node: Node) -> int:
         """Returns how many of the files that count were sent."""
-        with self._tenancy.turn(node):
+        with self._footprint.turn(node):
             # A host that shares this one's home may have replaced the files meanwhile.
-            last_id, reviewed = node.facts.synced, self._review(node, again=node.member.machine.shape.borrowed)
-            with self._tenancy.receiving(node, self._tree, reviewed.adopted):
+            last_id, reviewed = node.facts.synced, self._review(node, again=node.capabilities.is_shared)
+            with self._footprint.receiving(node, self._tree, reviewed.adopted):
                 for _ in range(_TRIES):
                     if (sent := self._opened().send(node, reviewed, last_id, self.overwrites.folder)) is not None:
                         self.overwrites.record(node, reviewed.copied | reviewed.moved, reviewed.kept)

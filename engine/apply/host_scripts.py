@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from muster.engine.events import Output, Progress, Report
-from muster.engine.remote import steps
-from muster.engine.remote.environment import exports, without_secrets
-from muster.engine.remote.node import Node
+from muster.engine.nodes import node_scripts
+from muster.engine.nodes.environment import exports, without_secrets
+from muster.engine.nodes.node import Node
 from muster.engine.state.model import HostScript, SetupRecord, StepInputs
 from muster.schemas.diagnostics import MusterError, failure
 
@@ -35,7 +35,9 @@ class HostScripts:
             return kind == "initialize" or manages_containers
 
         script = (
-            steps.item_script([(item, is_outside(item)) for item in inputs.items]) if inputs.items else inputs.script
+            node_scripts.item_script([(item, is_outside(item)) for item in inputs.items])
+            if inputs.items
+            else inputs.script
         )
         environment = self.environment
         if kind == "start":
@@ -43,15 +45,15 @@ class HostScripts:
             environment += exports({"RAY_CLOUD_INSTANCE_ID": node.member.machine.id or ""} | envs)
             node.call("end_last_start", record.id)
         for _ in range(_TRIES):
-            steps.launch(node, record.id, script, environment, self.secrets.values())
-            status = steps.follow(node, record.id, on_line)
+            node_scripts.launch(node, record.id, script, environment, self.secrets.values())
+            status = node_scripts.follow(node, record.id, on_line)
             if status.kind not in ("lost", "cancelled"):
                 break
             self.report(Progress(self.cluster, node.rank, kind, "started", f"again, since it was {status}"))
             node.call("forget_step", record.id)
         if status.ok:
             return replace(record, status="succeeded"), None
-        tail = steps.inspect(node, record.id)[1]
+        tail = node_scripts.inspect(node, record.id)[1]
         detail = f"Rank {node.rank}: {kind} {status}." + f" Its last lines:\n{tail}" * bool(tail)
         fix = f"See all of it: muster logs {self.cluster}{' --setup' * (kind != 'start')} --rank {node.rank}"
         return replace(record, status="failed"), failure(f"{kind.capitalize()} failed", detail, fix)

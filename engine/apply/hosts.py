@@ -11,20 +11,20 @@ from msgspec.structs import replace
 from muster.engine.apply.file_transfer import FileTransfer
 from muster.engine.apply.host_scripts import HostScripts
 from muster.engine.events import Progress, Report
-from muster.engine.plan.files import FileTree
+from muster.engine.files.file_tree import FileTree
+from muster.engine.nodes import autostop, buckets, container, head_files, readiness, tools
+from muster.engine.nodes.environment import Environment
+from muster.engine.nodes.fleet import Fleet, in_parallel, succeeded
+from muster.engine.nodes.node import Call, Node
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.plan.scripts import NOT_MADE, has_had_container, script_of
 from muster.engine.plan.steps import buckets_fingerprint, checkout_fingerprint
-from muster.engine.remote import autostop, buckets, container, head_files, readiness, tools
-from muster.engine.remote.environment import Environment
-from muster.engine.remote.fleet import Fleet, in_parallel, succeeded
-from muster.engine.remote.node import Call, Node
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, Host, HostScript, SetupRecord
 from muster.engine.state.step_fingerprints import access_fingerprint, container_fingerprint, container_targets
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError, counted
-from muster.stacks.backend import Backend, HasBuckets
+from muster.stacks.provider import Backend, HasBuckets
 
 
 @dataclass

@@ -7,19 +7,21 @@ import tenacity
 from msgspec.structs import replace
 
 from muster.engine.apply import checkpoints, records
-from muster.engine.apply.landing import Landing
+from muster.engine.apply.failover import Failover
 from muster.engine.apply.stack import Stack
 from muster.engine.apply.verification import Verification
-from muster.engine.drift.observe import with_live_machines
 from muster.engine.events import Report
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.state.keys import create_keys, read_keys
+from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.model import Machine
 from muster.engine.state.store import key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError, error, failure, listed
-from muster.stacks.backend import Backend, CloudError, leftovers
-from muster.stacks.driver import Closed, Driver
+from muster.stacks.errors import CloudError
+from muster.stacks.machines import leftovers
+from muster.stacks.provider import Backend
+from muster.stacks.pulumi.driver import Closed, Driver
 
 
 class Infrastructure:
@@ -82,27 +84,27 @@ class Infrastructure:
             try:
                 retrying(self._change, before_disrupting, verification)
             except CloudError as problem:
-                if not (problem.may_work_elsewhere and self._plan.recovers and len(self._plan.placements) > 1):
+                if not (problem.may_work_elsewhere and self._plan.recovers and len(self._plan.candidates) > 1):
                     raise
-                Landing(self._plan, self._transaction, self._stack).move()
+                Failover(self._plan, self._transaction, self._stack).move()
             return
         try:
-            retrying(lambda: Landing(self._plan, self._transaction, self._stack).land())
+            retrying(lambda: Failover(self._plan, self._transaction, self._stack).land())
         except MusterError:
             left = self._transaction.current
-            if not (left and (left.established or left.unsettled)):
+            if not (left and (left.established or left.in_progress)):
                 self._transaction.forget()
             raise
 
     def _recover(self, before_disrupting: Callable[[], None]) -> None:
         """Clears up after an unfinished apply, and after a checkpoint that was damaged or overwritten."""
         transaction, state = self._transaction, self._transaction.state
-        self._stack.unfinished = frozenset(state.unsettled)
+        self._stack.unfinished = frozenset(state.in_progress)
         is_suspect = checkpoints.restore(transaction)
         checkpoint = checkpoints.read(transaction)
         if unrecorded := checkpoint.lacks(state.identity.machines):
             self._remove_unrecorded(unrecorded, before_disrupting)
-        is_unfinished = bool(is_suspect or state.unsettled or checkpoint.unfinished)
+        is_unfinished = bool(is_suspect or state.in_progress or checkpoint.unfinished)
         self._stack.needs_refresh = is_unfinished or state.checkpoint_is_stale
         if is_unfinished:
             self._stack.remove_strays()
@@ -135,7 +137,7 @@ class Infrastructure:
         records.store_intent(transaction, plan, plan.machines)
         try:
             self._clear_drift(kept)
-            if kept != wanted and (state.unsettled or any(change.action == "replace" for change in plan.changes)):
+            if kept != wanted and (state.in_progress or any(change.action == "replace" for change in plan.changes)):
                 stack.up(kept, plan.resources)  # old machines go first: their quota may be all there is
             stack.up(wanted, plan.resources)
             checkpoint_is_stale = stack.complete(wanted, plan.resources)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from muster.engine.drift import recording
 from muster.engine.events import Progress, Report
+from muster.engine.jobs.gang import Gang, as_exited
+from muster.engine.nodes import buckets
+from muster.engine.nodes.fleet import Fleet, in_parallel, succeeded
+from muster.engine.nodes.node import Node, Unreachable
+from muster.engine.observe import recording
 from muster.engine.plan.model import ClusterPlan
-from muster.engine.remote import buckets
-from muster.engine.remote.fleet import Fleet, in_parallel, succeeded
-from muster.engine.remote.gang import Gang, as_exited
-from muster.engine.remote.node import Node, Unreachable
 from muster.engine.state.lock import now
 from muster.engine.state.model import Job
 from muster.engine.state.transaction import Transaction

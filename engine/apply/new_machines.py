@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable, Iterator
 
 from muster.engine.apply import bills
-from muster.engine.drift.observe import QUICK_PATIENCE, with_live_machines
+from muster.engine.nodes.environment import Environment
+from muster.engine.nodes.fleet import Fleet, in_parallel
+from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
 from muster.engine.plan.model import ClusterPlan
-from muster.engine.remote.environment import Environment
-from muster.engine.remote.fleet import Fleet, in_parallel
+from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.model import Machine
 from muster.engine.state.transaction import Transaction
 from muster.engine.state.unreached import UnreachedMarks
 from muster.schemas.diagnostics import Diagnostic, MusterError, listed, note, warning
-from muster.stacks import registry
-from muster.stacks.backend import Backend
+from muster.stacks.provider import Backend
 
 
 class NewMachines:
@@ -63,7 +63,7 @@ class NewMachines:
 
     def _unreached(self) -> list[Machine]:
         marks = self._marks()
-        return [m for m in self._transaction.state.machines if m.power == "running" and not m.parked and marks.has(m)]
+        return [m for m in self._transaction.state.machines if m.power == "running" and not m.standby and marks.has(m)]
 
     def _give_up(self, keep: bool) -> list[Diagnostic]:
         try:
@@ -92,11 +92,11 @@ class NewMachines:
     def _try_once_more(self) -> None:
         """The apply may have failed before their turn came. One that answers gets its autostop timer, and stays."""
         state, unreached = self._transaction.state, {machine.key for machine in self._unreached()}
-        timeout = state.spec.seconds("MUSTER_SSH_TIMEOUT", int(self._backend.ssh_patience))
+        timeout = state.spec.seconds("MUSTER_SSH_TIMEOUT", int(self._backend.login_timeout))
         time_left = timeout - (time.monotonic() - self._booting_since)
-        with contextlib.closing(self._open_fleet(max(time_left, min(timeout, QUICK_PATIENCE)))) as fleet:
+        with contextlib.closing(self._open_fleet(max(time_left, min(timeout, QUICK_LOGIN_TIMEOUT)))) as fleet:
             nodes = [node for node in fleet.nodes if node.member.machine.key in unreached]
-            in_parallel(nodes, Environment(fleet, registry.open_cloud(state.cloud)).configure)
+            in_parallel(nodes, Environment(fleet).configure)
 
     def _remove(self, machines: list[Machine]) -> None:
         """Leaves state as for any machine that has gone, so that Pulumi refreshes before its next change."""

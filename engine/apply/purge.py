@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from muster.engine.remote import openssh, sync_records, tenancy
+from muster.engine.nodes import footprint, openssh, sync_records
 from muster.engine.state import set_aside
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, warning
 from muster.schemas.spec import ClusterSpec
-from muster.stacks.backend import CloudError
-from muster.stacks.passing_errors import may_pass
+from muster.stacks.errors import CloudError
+from muster.stacks.pulumi.transient_errors import may_pass
 
 
 def forget_cluster(transaction: Transaction, *, purged: bool = False) -> None:
@@ -37,7 +37,7 @@ def forget(store: Store, name: str, cause: MusterError, planned: ClusterSpec | N
         forget_cluster(transaction, purged=True)
     later = f"Its keys are kept. To destroy it later: {set_aside.destroy_command(name, kept_in)}"
     if borrowed := [member for member in state.members if member.machine.shape.borrowed]:
-        left_behind = tenancy.left_behind(state, borrowed, cause)
+        left_behind = footprint.left_behind(state, borrowed, cause)
         return replace(left_behind, detail=f"{left_behind.detail}\n{later}")
     left = [f"{m.address(state.name)}: {m.id or 'perhaps made, and never recorded'}" for m in state.machines]
     left += [f"{state.name}.{resource.name}" for resource in state.resources]

@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from muster.engine.apply import checkpoints
 from muster.engine.apply.verification import SETTLING_PAUSES
-from muster.engine.drift.observe import with_live_machines
 from muster.engine.plan.model import ClusterPlan
+from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.model import Machine
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import failure, listed
-from muster.stacks.backend import Backend, leftovers
+from muster.stacks.machines import leftovers
+from muster.stacks.provider import Backend
 
 
 def store_intent(transaction: Transaction, plan: ClusterPlan, machines: tuple[Machine, ...]) -> None:
@@ -22,7 +23,7 @@ def store_intent(transaction: Transaction, plan: ClusterPlan, machines: tuple[Ma
     order = dict.fromkeys([*((m.group, m.index) for m in state.machines), *planned])
     transaction.update(
         machines=tuple(machine for slot in order if (machine := existing.get(slot) or planned.get(slot))),
-        unsettled={change.address: change.type for change in plan.changes if change.is_infrastructure},
+        in_progress={change.address: change.type for change in plan.changes if change.is_infrastructure},
         generation=max([state.generation, *(machine.generation for machine in machines)]),
     )
 
@@ -63,11 +64,11 @@ def store_result(
     done = done.with_hosts(
         {member.id: replace(member.host, host_key=host_keys.get(member.id)) for member in done.members}
     )
-    unsettled = dict.fromkeys(wrong, "node")
+    in_progress = dict.fromkeys(wrong, "node")
     # What was uploaded went with its bucket.
     emptied = [off.value for off in state.deviations if off.kind == "bucket_gone"]
     uploaded = {url: signature for url, signature in state.uploaded.items() if url.split("/")[2] not in emptied}
-    done = replace(done, deviations=(), uploaded=uploaded, resources=plan.resources, unsettled=unsettled)
+    done = replace(done, deviations=(), uploaded=uploaded, resources=plan.resources, in_progress=in_progress)
     transaction.save(replace(done, checkpoint_is_stale=checkpoint_is_stale, established=True))
     if wrong:
         detail = f"Pulumi finished, but {listed(wrong)} is not as planned."

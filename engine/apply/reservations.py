@@ -12,11 +12,11 @@ import msgspec
 from msgspec.structs import replace
 
 from muster.engine.apply.bills import billable_machines
-from muster.engine.drift.observe import with_live_machines
 from muster.engine.plan import costs, guards
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.state import documents
 from muster.engine.state.blobs import Conflict
+from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import MusterError, raise_errors
@@ -74,8 +74,8 @@ def _lock_id(store: Store, name: str) -> str | None:
 
 def _cost_now(store: Store, state: ClusterState) -> float | None:
     """An unfinished apply counts in full while it runs. Once it has died, the cloud says what it left."""
-    if state.unsettled and not _lock_id(store, state.name):
+    if state.in_progress and not _lock_id(store, state.name):
         with contextlib.suppress(MusterError):
-            live = registry.open_backend(state.cloud).observe(state.identity)
-            state = replace(with_live_machines(state, live, adopt=True), unsettled={})
+            live = registry.open_provisioner(state.cloud).observe(state.identity)
+            state = replace(with_live_machines(state, live, adopt=True), in_progress={})
     return costs.cost_of(billable_machines(state), state)

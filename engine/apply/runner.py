@@ -10,14 +10,14 @@ from muster.engine.apply import bills, reservations
 from muster.engine.apply.cluster import ClusterApply
 from muster.engine.apply.options import Options
 from muster.engine.events import Report
-from muster.engine.plan.model import ClusterPlan, Plan, WorldMoved
+from muster.engine.nodes.fleet import ensure_open_files, in_parallel, succeeded
+from muster.engine.plan.model import ClusterPlan, Plan, StalePlan
 from muster.engine.plan.saved import tree_for
-from muster.engine.remote.fleet import ensure_open_files, in_parallel, succeeded
 from muster.engine.state.model import JobStatus, members_of
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError, note
-from muster.stacks.backend import CloudError, NoAccess
+from muster.stacks.errors import CloudError, NoAccess
 
 _SIDE_BY_SIDE = 8  # each has a Pulumi and a provider of its own, which take hundreds of MB
 _LOCKING_GRACE = 2
@@ -76,8 +76,8 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
         try:
             succeeded(checked)
         except MusterError as problem:
-            if all(isinstance(result, WorldMoved | None) for result in checked):
-                raise WorldMoved(*problem.diagnostics) from None
+            if all(isinstance(result, StalePlan | None) for result in checked):
+                raise StalePlan(*problem.diagnostics) from None
             raise
         reservations.reserve(store, [work.plan for work in works.values()])
         results = in_parallel(plan.clusters, carry_out)

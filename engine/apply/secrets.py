@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.engine.nodes.node import Node
 from muster.engine.plan.model import ClusterPlan
-from muster.engine.remote.node import Node
 from muster.schemas.credentials import is_common_word
 from muster.schemas.diagnostics import Diagnostic, error, raise_errors
 from muster.schemas.env_file import read_env_file

@@ -8,26 +8,18 @@ import tenacity
 from msgspec.structs import replace
 
 from muster.engine.apply import checkpoints
-from muster.engine.drift.observe import with_live_machines
 from muster.engine.events import Progress, Report
+from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.machine_settings import edit_shape
 from muster.engine.state.model import ClusterState, Machine
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed
 from muster.schemas.machine_settings import Edit
-from muster.stacks.backend import (
-    BUSY_PATIENCE,
-    Backend,
-    CloudError,
-    LiveMachine,
-    Program,
-    busy_pause,
-    is_machine_key,
-    leftovers,
-)
-from muster.stacks.checkpoint import RecordedResource
-from muster.stacks.cloud import Resource, Site
-from muster.stacks.driver import Driver, PulumiFailed, Step
+from muster.stacks.errors import BUSY_TIMEOUT, CloudError, busy_pause
+from muster.stacks.machines import LiveMachine, Resource, Site, is_machine_key, leftovers
+from muster.stacks.provider import Backend, Program
+from muster.stacks.pulumi.checkpoint import RecordedResource
+from muster.stacks.pulumi.driver import Driver, PulumiFailed, Step
 
 T = TypeVar("T")
 
@@ -56,10 +48,10 @@ class Stack:
     def preflight(
         self, state: ClusterState, machines: tuple[Machine, ...], resources: tuple[Resource, ...]
     ) -> list[Site]:
-        def warn(remark: Diagnostic) -> None:
-            if remark not in self._warned:
-                self._warned.add(remark)
-                self.report(remark)
+        def warn(diagnostic: Diagnostic) -> None:
+            if diagnostic not in self._warned:
+                self._warned.add(diagnostic)
+                self.report(diagnostic)
 
         return self.backend.prepare(state.blueprint(machines, resources, self.public_key), warn)
 
@@ -82,7 +74,7 @@ class Stack:
         self._remove_unrecorded(set())
         if not keep_data:
             self.complete((), ())
-        self.transaction.update(unsettled={})
+        self.transaction.update(in_progress={})
 
     def up(self, machines: tuple[Machine, ...], resources: tuple[Resource, ...]) -> None:
         """Raises CloudError. A transient or busy one is first tried again in place."""
@@ -128,7 +120,7 @@ class Stack:
     def _while_busy(self, action: Callable[[], None]) -> None:
         tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda e: isinstance(e, CloudError) and e.kind == "busy"),
-            stop=tenacity.stop_after_delay(BUSY_PATIENCE),
+            stop=tenacity.stop_after_delay(BUSY_TIMEOUT),
             wait=lambda call: busy_pause(call.attempt_number),
             sleep=self.pause,
             before_sleep=lambda _: self.say("a machine is in the middle of an operation, so waiting"),

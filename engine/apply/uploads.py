@@ -1,11 +1,11 @@
 """Sends a spec's local sources to their buckets. Nothing is ever deleted from a bucket."""
 
 from muster.engine.events import Progress, Report
-from muster.engine.plan.files import FileTree, in_bucket
-from muster.engine.remote import archive
+from muster.engine.files import archive
+from muster.engine.files.file_tree import FileTree, in_bucket
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import counted
-from muster.stacks.backend import Backend, HasBuckets
+from muster.stacks.provider import Backend, HasBuckets
 
 
 def upload(transaction: Transaction, backend: Backend, tree: FileTree, report: Report, *, everything: bool) -> None:

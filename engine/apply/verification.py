@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.state.model import ClusterState, Machine
 from muster.schemas.diagnostics import error
-from muster.stacks.backend import Backend, CloudError, Deviation
-from muster.stacks.cloud import Resource
+from muster.stacks.errors import CloudError
+from muster.stacks.machines import Deviation, Resource
+from muster.stacks.provider import Backend
 
 SETTLING_PAUSES = (0, 1, 2, 4, 8, 15)
 """Seconds before each look. A cloud's listings may lag behind its own answers."""
@@ -70,7 +71,7 @@ def _addresses_to_check(plan: ClusterPlan, state: ClusterState) -> set[str]:
     reshaped = {m.address(plan.name) for m in plan.machines if m.id and m.shape != shapes.get(m.id)}
     firewalls = {change.address for change in plan.changes if change.type == "firewall"}
     drifted = {off.subject for off in state.deviations}
-    unfinished = set(state.unsettled) if state.established else set()
+    unfinished = set(state.in_progress) if state.established else set()
     return reshaped | firewalls | drifted | unfinished
 
 
@@ -78,4 +79,4 @@ def _is_to_be_repaired(off: Deviation, state: ClusterState) -> bool:
     if any((known.subject, known.kind) == (off.subject, off.kind) for known in state.deviations):
         return not off.advice
     # An unfinished apply may have made half of a change that the spec has since taken back.
-    return off.subject in state.unsettled and off.kind in ("rule_removed", "resized", "retagged") and not off.advice
+    return off.subject in state.in_progress and off.kind in ("rule_removed", "resized", "retagged") and not off.advice

@@ -15,7 +15,7 @@ from muster.engine.cli import common, prompts
 from muster.engine.cli.planning import plan_paths, plan_targets, redo
 from muster.engine.cli.purging import destroy_or_purge
 from muster.engine.plan import guards, review, saved
-from muster.engine.plan.model import Mode, Plan, WorldMoved
+from muster.engine.plan.model import Mode, Plan, StalePlan
 from muster.engine.state.store import Store
 from muster.engine.views import reporting, reports, text
 from muster.engine.views.plan_text import plan_lines
@@ -102,7 +102,7 @@ def _until_fresh(plan_and_apply: Callable[[], None]) -> None:
     for _ in range(_REPLANS):
         try:
             return plan_and_apply()
-        except WorldMoved as moved:
+        except StalePlan as moved:
             common.say([note("Planning again", moved.diagnostics[0].detail)])
     return plan_and_apply()
 
@@ -111,7 +111,7 @@ def _as_reviewed(plan: Plan, approved: Plan) -> Plan:
     try:
         return review.as_reviewed(plan, approved)
     except MusterError:
-        from muster.engine.drift.recording import record
+        from muster.engine.observe.recording import record
 
         _present(plan)
         for cluster in plan.clusters:  # or the next plan, which is offline, would miss what this one found

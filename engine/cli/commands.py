@@ -18,9 +18,9 @@ from muster.schemas.diagnostics import Diagnostic, MusterError, error
 _COMMANDS_BY_MODULE = {
     "planning": ("validate", "plan", "show"),
     "applying": ("apply", "destroy", "stop", "start"),
-    "working": ("status", "logs", "exec", "cancel"),
+    "job_commands": ("status", "logs", "exec", "cancel"),
     "openssh": ("ssh", "ssh-config", "cp"),
-    "watching": ("drift", "recover"),
+    "scheduled_commands": ("drift", "recover"),
     "prices": ("offers", "catalog"),
     "state": ("state",),
     "maintenance": ("force-unlock", "doctor"),

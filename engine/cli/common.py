@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
-from muster.engine.plan import stores
+from muster.engine.plan import default_store
 from muster.engine.state import projects
 from muster.engine.state.store import Store
 from muster.engine.views import reporting, reports, text
@@ -95,8 +95,8 @@ def cap_of(given: float | None) -> float | None:
     return find_settings(Path()).max_hourly_cost if given is None else given
 
 
-def as_error(remark: Diagnostic) -> Diagnostic:
-    return msgspec.structs.replace(remark, severity="error")
+def as_error(diagnostic: Diagnostic) -> Diagnostic:
+    return msgspec.structs.replace(diagnostic, severity="error")
 
 
 def _parse_envs(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -140,7 +140,7 @@ def store_address(near: Sequence[str] = ()) -> str | None:
     path = next((Path(item) for item in near if Path(item).exists()), Path())
     if named := chosen.get("state") or find_settings(path if path.is_dir() else path.parent).state:
         return named
-    default = stores.default_address([path])
+    default = default_store.default_address([path])
     return default if default and projects.is_store(Path(default)) else None
 
 

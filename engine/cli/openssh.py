@@ -17,12 +17,12 @@ _rank = click.option("--rank", type=int, default=0, help="Default: 0, the head."
 
 def _prepare(name: str, rank: int) -> tuple[Path, str]:
     """Returns an ssh_config file, which lasts as long as the command, and the node's private folder."""
-    from muster.engine.apply import reaching
-    from muster.engine.remote.openssh import temporary_folder, write_config
+    from muster.engine.jobs import connect
+    from muster.engine.nodes.openssh import temporary_folder, write_config
 
     store = common.open_store()
-    with reaching.connected(store, store.require(name)) as fleet:
-        (node,) = reaching.running_nodes(fleet, [rank])
+    with connect.connected(store, store.require(name)) as fleet:
+        (node,) = connect.running_nodes(fleet, [rank])
         node.connect()
         folder = click.get_current_context().with_resource(temporary_folder())
         return write_config(fleet.state, fleet.keys, folder), node.folder
@@ -71,8 +71,8 @@ def ssh(name: str, words: tuple[str, ...], forwards: tuple[str, ...], rank: int)
 @common.where
 def ssh_config(names: tuple[str, ...]) -> None:
     """Print ~/.ssh/config entries: NAME for the head, and NAME-RANK for each node."""
-    from muster.engine.apply import reaching
-    from muster.engine.remote.openssh import write_config
+    from muster.engine.jobs import connect
+    from muster.engine.nodes.openssh import write_config
 
     store = common.open_store()
     states = [store.require(name) for name in dict.fromkeys(names)] if names else store.states()
@@ -81,8 +81,8 @@ def ssh_config(names: tuple[str, ...]) -> None:
         detail = f"{name} is both a cluster and a node of {ranks[name.lower()]}, and ssh would take the first."
         raise failure("Two hosts of one name", detail, "Ask for each cluster by itself, and keep them in two files.")
     for state in states:
-        reaching.allow_own_logins(store, state)
-        with reaching.connected(store, state) as fleet:
+        connect.allow_own_logins(store, state)
+        with connect.connected(store, state) as fleet:
             click.echo(write_config(fleet.state, fleet.keys).read_text(), nl=False)
 
 

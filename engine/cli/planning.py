@@ -8,7 +8,7 @@ import click
 from muster.engine import api
 from muster.engine.apply import bills
 from muster.engine.cli import common
-from muster.engine.plan import choosing, origins, saved
+from muster.engine.plan import cloud_choice, origins, saved
 from muster.engine.plan.model import Mode, Plan
 from muster.engine.state.store import Store
 from muster.engine.views import reporting
@@ -31,8 +31,8 @@ redo = common.options(
 def validate(paths: tuple[Path, ...], **overrides: Any) -> int:
     """Check specs, and report every mistake."""
     files, diagnostics = load_specs(paths, Overrides(**overrides))
-    diagnostics += [file.document.locate(found) for file in files for found in choosing.lacking_clouds(file)]
-    specs = [(file.spec, choosing.named_cloud(file) or file.settings.cloud) for file in files]
+    diagnostics += [file.document.locate(found) for file in files for found in cloud_choice.lacking_clouds(file)]
+    specs = [(file.spec, cloud_choice.named_cloud(file) or file.settings.cloud) for file in files]
     report = reporting.validate_report(specs, diagnostics)
     common.show(report, validate_lines)
     return 0 if report.valid else 1

@@ -7,9 +7,10 @@ from muster.engine.views import reporting, text
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, failure
 from muster.schemas.loader import resources_from
 from muster.stacks import registry
-from muster.stacks.catalog import CREDIT, PUBLIC_ADDRESS, fetch_catalog, store_catalog
-from muster.stacks.cloud import Cloud, Foreign
-from muster.stacks.offers import Offer
+from muster.stacks.errors import NotThisCloud
+from muster.stacks.pricing.offers import Offer
+from muster.stacks.pricing.price_tables import CREDIT, PUBLIC_ADDRESS, fetch_price_table, store_price_table
+from muster.stacks.provider import Catalog
 
 
 @click.command()
@@ -24,15 +25,15 @@ from muster.stacks.offers import Offer
 def offers(**keys: str | None) -> None:
     """List the machines that fit, cheapest first. Prices are for the machine, without its disk."""
     wanted = resources_from({name: value for name, value in keys.items() if value})
-    clouds = [registry.open_cloud(wanted.cloud)] if wanted.cloud else registry.billed_clouds()
+    clouds = [registry.open_catalog(wanted.cloud)] if wanted.cloud else registry.billed_catalogs()
     found: list[tuple[str, Offer]] = []
-    asked: list[Cloud] = []
+    asked: list[Catalog] = []
     refusals: list[Diagnostic] = []
     for cloud in clouds:
         try:
             found += ((cloud.name, offer) for offer in cloud.offers(wanted))
             asked.append(cloud)
-        except Foreign as refusal:
+        except NotThisCloud as refusal:
             refusals += refusal.diagnostics
     if not asked:
         raise MusterError(*refusals)
@@ -57,12 +58,12 @@ def update(source: str | None, cloud: str | None) -> None:
     if not names:
         raise failure("Which cloud?", f"{cloud} has no prices.", f"Use {' or '.join(registry.priced_names())}.")
     for address in [source] if source else [PUBLIC_ADDRESS.format(cloud=name) for name in names]:
-        fetched = fetch_catalog(address)
+        fetched = fetch_price_table(address)
         if not (
             name := next((name for name in names if any(registry.is_region(name, r) for r in fetched.regions)), None)
         ):
             detail = f"{address} lists none of the regions of {' or '.join(names)}."
             raise failure("Not a price catalog", detail, "Use that cloud's own vms.csv.")
-        store_catalog(name, fetched)
+        store_price_table(name, fetched)
         sizes = f"{counted(len(fetched.types), 'machine type')} in {counted(len(fetched.regions), 'region')}"
         click.echo(f"{name}: {sizes}, from {CREDIT}.")

@@ -20,7 +20,7 @@ def require_approval(plan: Plan) -> None:
 
 def agrees_to_overwrite(problem: MusterError) -> bool:
     """Asks, if all that stopped an apply is files that have changed on its nodes."""
-    from muster.engine.remote.overwrites import is_conflict
+    from muster.engine.nodes.overwrites import is_conflict
 
     if not (is_conflict(problem) and _has_terminal()):
         return False

@@ -10,7 +10,7 @@ from muster.engine.plan.model import Plan
 from muster.engine.state.store import Store
 from muster.engine.views import reporting, reports
 from muster.schemas.diagnostics import MusterError, note
-from muster.stacks.backend import CloudError, NoAccess
+from muster.stacks.errors import CloudError, NoAccess
 
 
 def destroy_or_purge(plan: Plan, manner: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from muster.engine.drift.recording import refreshed
-from muster.engine.state import known_clusters, projects, set_aside, tracking, whereabouts
+from muster.engine.observe.recording import refreshed
+from muster.engine.state import known_clusters, locations, projects, set_aside, tracking
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -17,53 +17,53 @@ from muster.stacks import registry
 
 
 def in_store(store: Store, names: Sequence[str], *, refresh: bool) -> StatusReport:
-    remarks: list[Diagnostic] = []
+    diagnostics: list[Diagnostic] = []
     states = [*map(store.require, names)] if names else store.states()
     tracking.untrack_ended(store)
     for state in states:
-        whereabouts.notice(store, state)
-    clusters = [_status(store, state, remarks, refresh=refresh) for state in states]
+        locations.notice(store, state)
+    clusters = [_status(store, state, diagnostics, refresh=refresh) for state in states]
     if not clusters and (others := known_clusters.everything()):
         detail = f"This machine has applied {counted(len(others), 'cluster')} in other stores."
-        remarks.append(note("Clusters elsewhere", detail, "See `muster status --all`."))
-    return StatusReport(clusters=clusters, diagnostics=reporting.messages(remarks))
+        diagnostics.append(note("Clusters elsewhere", detail, "See `muster status --all`."))
+    return StatusReport(clusters=clusters, diagnostics=reporting.messages(diagnostics))
 
 
 def in_every_store(names: Sequence[str], *, refresh: bool) -> StatusReport:
     """A store or a cloud that cannot be asked is a warning, and hides no other cluster."""
-    remarks: list[Diagnostic] = []
-    _notice_stores_nearby(remarks)
+    diagnostics: list[Diagnostic] = []
+    _notice_stores_nearby(diagnostics)
     everything = known_clusters.everything()
     listed = [known.name for known in everything]
     for name in (name for name in names if name not in listed):
         fix = did_you_mean(name, listed) or "Leave out the name."
         raise failure("No such cluster", f'This machine knows of no "{name}".', fix)
-    found = [_of_known(known, remarks, refresh=refresh) for known in everything if known.name in names or not names]
-    return StatusReport(clusters=[*filter(None, found)], diagnostics=reporting.messages(remarks))
+    found = [_of_known(known, diagnostics, refresh=refresh) for known in everything if known.name in names or not names]
+    return StatusReport(clusters=[*filter(None, found)], diagnostics=reporting.messages(diagnostics))
 
 
-def _notice_stores_nearby(remarks: list[Diagnostic]) -> None:
+def _notice_stores_nearby(diagnostics: list[Diagnostic]) -> None:
     for folder in projects.stores_below(projects.root_of(Path.cwd())):
         store = Store(str(folder))
         try:
             for state in store.states():
-                whereabouts.notice(store, state)
+                locations.notice(store, state)
         except MusterError as problem:
-            remarks += (replace(found, severity="warning") for found in problem.diagnostics)
+            diagnostics += (replace(found, severity="warning") for found in problem.diagnostics)
 
 
-def _of_known(known: KnownCluster, remarks: list[Diagnostic], *, refresh: bool) -> ClusterStatus | None:
+def _of_known(known: KnownCluster, diagnostics: list[Diagnostic], *, refresh: bool) -> ClusterStatus | None:
     try:
-        found = whereabouts.locate(known)
+        found = locations.locate(known)
     except MusterError as problem:
-        remarks.append(_unseen(known, problem))
+        diagnostics.append(_unseen(known, problem))
         return None
     if not found:
         return None
     try:
-        status = _status(found.store, found.state, remarks, refresh=refresh)
+        status = _status(found.store, found.state, diagnostics, refresh=refresh)
     except MusterError as problem:
-        remarks.append(_unseen(known, problem))
+        diagnostics.append(_unseen(known, problem))
         status = reporting.cluster_status(found.state, None)
     address = found.store.real_location
     return replace(
@@ -80,10 +80,10 @@ def _unseen(known: KnownCluster, problem: MusterError) -> Diagnostic:
     return warning("Cannot see a cluster", detail, why.fix)
 
 
-def _status(store: Store, state: ClusterState, remarks: list[Diagnostic], *, refresh: bool) -> ClusterStatus:
+def _status(store: Store, state: ClusterState, diagnostics: list[Diagnostic], *, refresh: bool) -> ClusterStatus:
     holder = store.lock(state.name).holder()
-    if refresh or not registry.open_cloud(state.cloud).is_billed:
+    if refresh or not registry.open_catalog(state.cloud).is_billed:
         seen = refreshed(store, state)
         state = seen.state
-        remarks += seen.warnings
+        diagnostics += seen.warnings
     return reporting.cluster_status(state, str(holder) if holder and not holder.is_dead else None)

@@ -8,7 +8,8 @@ from muster.engine.plan.model import ClusterPlan
 from muster.engine.state.model import ClusterState, Machine, hourly_cost
 from muster.schemas.diagnostics import MusterError
 from muster.stacks import registry
-from muster.stacks.cloud import Placement, Proposal, Shape, Site
+from muster.stacks.machines import Shape, Site
+from muster.stacks.provider import Candidate, Proposal
 
 
 def cost_of(machines: tuple[Machine, ...], state: ClusterState) -> float | None:
@@ -19,10 +20,10 @@ def cost_of(machines: tuple[Machine, ...], state: ClusterState) -> float | None:
 
 def dearest(cluster: ClusterPlan, state: ClusterState | None) -> float | None:
     """What the cluster will cost in the dearest place where it may land."""
-    if len(cluster.placements) == 1:
-        choices = [(cluster.machines, cluster.placements[0].site)]
+    if len(cluster.candidates) == 1:
+        choices = [(cluster.machines, cluster.candidates[0].site)]
     else:
-        choices = [(cluster.machines_at(placement), placement.site) for placement in cluster.placements]
+        choices = [(cluster.machines_at(candidate), candidate.site) for candidate in cluster.candidates]
     costs = [hourly_cost(machines) for machines, _ in choices]
     if None in costs and state:
         known = _places(state)
@@ -35,34 +36,34 @@ def with_stored_prices(proposal: Proposal, state: ClusterState | None) -> Propos
     if state is None:
         return proposal
     known = _stored_places(state)
-    placements = tuple(
+    candidates = tuple(
         replace(place, shapes={group: _priced(shape, place.site, known) for group, shape in place.shapes.items()})
-        for place in proposal.placements
+        for place in proposal.candidates
     )
     diagnostics = proposal.diagnostics
-    if all(shape.hourly_cost is not None for place in placements for shape in place.shapes.values()):
+    if all(shape.hourly_cost is not None for place in candidates for shape in place.shapes.values()):
         diagnostics = tuple(found for found in diagnostics if found.summary != "Cost unknown")
-    return replace(proposal, placements=placements, diagnostics=diagnostics)
+    return replace(proposal, candidates=candidates, diagnostics=diagnostics)
 
 
-def _stored_places(state: ClusterState) -> list[Placement]:
-    return [Placement(state.site, {machine.key: machine.shape for machine in state.machines}), *state.reviewed]
+def _stored_places(state: ClusterState) -> list[Candidate]:
+    return [Candidate(state.site, {machine.key: machine.shape for machine in state.machines}), *state.reviewed]
 
 
-def _places(state: ClusterState) -> list[Placement]:
+def _places(state: ClusterState) -> list[Candidate]:
     """With the prices in state, and then those in the catalog."""
     places = _stored_places(state)
-    current = Placement(state.site, {machine.group: machine.shape for machine in state.machines})
+    current = Candidate(state.site, {machine.group: machine.shape for machine in state.machines})
     with contextlib.suppress(MusterError):
-        places += registry.open_cloud(state.cloud).propose(state.spec, current, state.spec).placements
+        places += registry.open_catalog(state.cloud).propose(state.spec, current, state.spec).candidates
     return places
 
 
-def _cost_at(machines: tuple[Machine, ...], site: Site, known: list[Placement]) -> float | None:
+def _cost_at(machines: tuple[Machine, ...], site: Site, known: list[Candidate]) -> float | None:
     return hourly_cost(tuple(replace(machine, shape=_priced(machine.shape, site, known)) for machine in machines))
 
 
-def _priced(shape: Shape, site: Site, known: list[Placement]) -> Shape:
+def _priced(shape: Shape, site: Site, known: list[Candidate]) -> Shape:
     """Takes the price of the same hardware in the same region. The disk, which may differ, keeps its own."""
     if shape.hourly_cost is not None:
         return shape

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from muster.engine.plan import guards, origins, stores
-from muster.engine.plan.choosing import choose_cloud, lacking_clouds
-from muster.engine.plan.files import FileTree
+from muster.engine.files.file_tree import FileTree
+from muster.engine.files.scanning import scan
+from muster.engine.plan import default_store, guards, origins
+from muster.engine.plan.cloud_choice import choose_cloud, lacking_clouds
+from muster.engine.plan.duplicate_names import Namesakes, refuse_repeated_destroy
 from muster.engine.plan.model import ClusterPlan, Mode, Plan
-from muster.engine.plan.namesakes import Namesakes, refuse_repeated_destroy
 from muster.engine.plan.planner import STEPS, Request, make_plan
-from muster.engine.plan.scanning import scan
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import (
@@ -40,8 +40,8 @@ def plan_specs(
 ) -> Plan:
     """Clusters whose files have gone from `folders` are planned for destruction."""
     is_named = bool(address)
-    address = address or stores.default_address([*(file.path for file in specs), *folders])
-    store, open_cloud = Store(address), functools.cache(registry.open_cloud)
+    address = address or default_store.default_address([*(file.path for file in specs), *folders])
+    store, open_catalog = Store(address), functools.cache(registry.open_catalog)
     namesakes = Namesakes(store, is_named=is_named)
     clusters, trees = [], {}
     diagnostics = list(_option_errors(specs, rerun))
@@ -61,13 +61,13 @@ def plan_specs(
                 found += origins.origin_problems(file, origin, state, store)
             else:
                 found += namesakes.problems(file)
-            chosen = choose_cloud(file, state, open_cloud)
+            chosen = choose_cloud(file, state, open_catalog)
             found += lacking_clouds(file)
             spec = file.spec.on_cloud(chosen.cloud.name, chosen.cloud.store)
             raise_errors(guards.spec_problems(spec, file.path, chosen.cloud, store, is_named=is_named))
             alike = (spec.mounts, path.parent if origin.among_specs and path.name in beside(path.parent) else path)
             tree = trees[spec.name] = scanned[alike] = scanned.get(alike) or scan(spec, path, origin.among_specs)
-            found += [*tree.diagnostics, *chosen.remarks]
+            found += [*tree.diagnostics, *chosen.diagnostics]
             # `node[2]` will do when there is one cluster.
             named = {
                 text: text if text.startswith(f"{spec.name}.") or len(specs) > 1 else f"{spec.name}.{text}"
@@ -76,9 +76,9 @@ def plan_specs(
             existing = {machine.address(state.name) for machine in state.machines} if state else set()
             unmatched -= {text for text, full in named.items() if full in existing}
             request = Request(spec, origin, tree.manifest, "apply", frozenset(named.values()), frozenset(rerun))
-            cluster, remarks = make_plan(replace(request, withheld=frozenset(tree.withheld)), state, chosen.cloud)
+            cluster, warnings = make_plan(replace(request, withheld=frozenset(tree.withheld)), state, chosen.cloud)
             clusters.append(replace(cluster, other_clouds=chosen.others))
-            found += remarks
+            found += warnings
         except MusterError as problem:
             found += problem.diagnostics
         diagnostics += sorted(map(file.document.locate, found), key=lambda located: located.line or 0)
@@ -115,9 +115,11 @@ def plan_stored(names: Sequence[str], mode: Mode, address: str | None, refresh: 
         spec = (
             state.spec if mode == "destroy" else replace(state.spec, power="stopped" if mode == "stop" else "running")
         )
-        cluster, remarks = make_plan(Request(spec, state.origin, None, mode), state, registry.open_cloud(state.cloud))
+        cluster, warnings = make_plan(
+            Request(spec, state.origin, None, mode), state, registry.open_catalog(state.cloud)
+        )
         clusters.append(cluster)
-        diagnostics += remarks
+        diagnostics += warnings
     return replace(stored_plan(clusters, diagnostics, address), destroyed=destroyed)
 
 

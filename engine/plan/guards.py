@@ -13,14 +13,14 @@ from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, error, listed, raise_errors
 from muster.schemas.spec import ClusterSpec
-from muster.stacks.cloud import Cloud
+from muster.stacks.provider import Catalog
 
 
 def in_ci() -> bool:
     return os.environ.get("CI", "").lower() not in ("", "0", "false")
 
 
-def spec_problems(spec: ClusterSpec, path: Path, cloud: Cloud, store: Store, is_named: bool) -> Iterator[Diagnostic]:
+def spec_problems(spec: ClusterSpec, path: Path, cloud: Catalog, store: Store, is_named: bool) -> Iterator[Diagnostic]:
     if any(f"{bucket.store}://{bucket.name}" == store.bucket for bucket in spec.buckets):
         detail = f"{store.bucket} holds the state, which no node may reach."
         yield error("The store's bucket", detail, "Keep data in another bucket.", at=("file_mounts",))

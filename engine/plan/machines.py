@@ -10,8 +10,8 @@ from muster.engine.plan.model import Action, Change, Mode, Risk
 from muster.engine.state.model import ClusterState, Host, Machine
 from muster.schemas.diagnostics import listed
 from muster.schemas.spec import ClusterSpec
-from muster.stacks.backend import Deviation
-from muster.stacks.cloud import Cloud, Placement, Resource, Shape
+from muster.stacks.machines import Deviation, Resource, Shape
+from muster.stacks.provider import Candidate, Catalog
 
 _UNFINISHED = "the last apply did not finish changing it"
 
@@ -19,8 +19,8 @@ _UNFINISHED = "the last apply did not finish changing it"
 class MachinePlanner(Struct, frozen=True):
     spec: ClusterSpec
     state: ClusterState | None
-    cloud: Cloud
-    placement: Placement
+    cloud: Catalog
+    candidate: Candidate
     mode: Mode
     to_replace: Collection[str]
 
@@ -30,11 +30,11 @@ class MachinePlanner(Struct, frozen=True):
         groups = () if self.mode == "destroy" else self.spec.groups
         wanted = dict.fromkeys((group.name, index) for group in groups for index in range(group.count))
         if self.mode in ("stop", "start"):
-            wanted = dict.fromkeys(slot for slot, old in stored.items() if not old.parked)
+            wanted = dict.fromkeys(slot for slot, old in stored.items() if not old.standby)
         slots = dict.fromkeys(
-            [*list(wanted)[:1], *(s for s in stored if s in wanted and not stored[s].parked), *wanted]
+            [*list(wanted)[:1], *(s for s in stored if s in wanted and not stored[s].standby), *wanted]
         )
-        if any(shape.borrowed for shape in self.placement.shapes.values()):
+        if any(self.cloud.capabilities(shape).ranks_follow_spec for shape in self.candidate.shapes.values()):
             slots = wanted
         planned: list[tuple[Machine | None, Change | None]] = [
             self._machine(group, index, stored.get((group, index))) for group, index in slots
@@ -43,23 +43,23 @@ class MachinePlanner(Struct, frozen=True):
         return tuple(machine for machine, _ in planned if machine), [change for _, change in planned if change]
 
     def _removal(self, old: Machine) -> tuple[Machine | None, Change | None]:
-        if old.shape.borrowed:
+        if self.cloud.capabilities(old.shape).is_shared:
             return None, self._change("delete", "muster leaves the host, and removes only what it put there", old, None)
         if self.mode == "destroy":
             return None, self._change("delete", "the cluster is being destroyed", old, None)
         if self.mode == "apply" and not (
-            self.spec.parks_removed and old.id and not old.fault and not self.cloud.why_unstoppable(old.shape)
+            self.spec.keeps_standby and old.id and not old.fault and self.cloud.capabilities(old.shape).can_stop
         ):
             return None, self._change("delete", "the cluster is shrinking", old, None)
-        if old.parked and old.power == "stopped":
+        if old.standby and old.power == "stopped":
             return old, None
-        parked = replace(old, parked=True, power="stopped", hosts=tuple(host.rebooted() for host in old.hosts))
-        return parked, self._change("stop", "the cluster is shrinking, and keeps its disk for later", old, parked)
+        standby = replace(old, standby=True, power="stopped", hosts=tuple(host.rebooted() for host in old.hosts))
+        return standby, self._change("stop", "the cluster is shrinking, and keeps its disk for later", old, standby)
 
     def _machine(self, group: str, index: int, old: Machine | None) -> tuple[Machine, Change | None]:
         if old and (old.id is None or old.fault) and self.mode == "stop":
             return old, None
-        shape = old.shape if old and self.mode != "apply" else self.placement.shapes[group]
+        shape = old.shape if old and self.mode != "apply" else self.candidate.shapes[group]
         generation = (self.state.generation if self.state else 0) + 1
         fresh = Machine(group, index, generation, shape, self.spec.power, (Host(),) * shape.hosts)
         if old is None:
@@ -74,7 +74,7 @@ class MachinePlanner(Struct, frozen=True):
             return fresh, self._change("replace", "asked for with --replace", old, fresh)
         drift = self.state.drift_at(old.address(self.spec.name)) if self.state else []
         is_unready = any(off.kind == "not_ready" for off in drift) and self.spec.power == old.power == "running"
-        if is_unready and self.cloud.why_unstoppable(old.shape):
+        if is_unready and not self.cloud.capabilities(old.shape).can_stop:
             return fresh, self._change("replace", f"{_drifted(drift)}, and it cannot restart", old, fresh)
         old = replace(old, shape=self.state.live_shape(old)) if self.state else old
         effects = self.cloud.effects(old.shape, shape)
@@ -83,7 +83,7 @@ class MachinePlanner(Struct, frozen=True):
         if forcing := [name for name, effect in effects.items() if effect == "replace"]:
             return fresh, self._change("replace", f"{listed(forcing)} cannot change in place", old, fresh)
 
-        kept = replace(old, shape=shape if effects or drift else old.shape, power=self.spec.power, parked=False)
+        kept = replace(old, shape=shape if effects or drift else old.shape, power=self.spec.power, standby=False)
         rebooted = replace(kept, hosts=tuple(host.rebooted() for host in kept.hosts))
         changed = _drifted(drift) if drift else f"{listed(effects)} changed"
         if kept.power != old.power:
@@ -91,15 +91,16 @@ class MachinePlanner(Struct, frozen=True):
             return rebooted, self._change("start" if kept.power == "running" else "stop", reason, old, kept)
         if (is_unready or "restart" in effects.values()) and kept.power == "running":
             return rebooted, self._change("restart", changed, old, kept)
-        if effects or drift or (self.state and old.address(self.spec.name) in self.state.unsettled):
+        if effects or drift or (self.state and old.address(self.spec.name) in self.state.in_progress):
             return kept, self._change("update", changed if effects or drift else _UNFINISHED, old, kept)
-        return (kept, self._change("update", "it is wanted again", old, kept)) if old.parked else (old, None)
+        return (kept, self._change("update", "it is wanted again", old, kept)) if old.standby else (old, None)
 
     def _change(self, action: Action, reason: str, before: Machine | None, after: Machine | None) -> Change:
         subject = after or before
         assert subject
         risks: list[Risk] = []
-        if before and before.id and not (before.fault or before.shape.borrowed) and action in ("replace", "delete"):
+        has_disk = before and before.id and not before.fault and self.cloud.capabilities(before.shape).has_disk
+        if has_disk and action in ("replace", "delete"):
             risks.append("loses_disk")
         if after and after.power == "running" and action in ("create", "replace", "start"):
             is_billed = after.shape.hourly_cost != 0
@@ -166,5 +167,5 @@ def repairs(state: ClusterState, planned: list[Change]) -> Iterator[Change]:
 def unfinished_changes(state: ClusterState | None, planned: list[Change]) -> list[Change]:
     """Whatever an interrupted apply was changing is owed, even if the spec has gone back since."""
     covered = {change.address for change in planned}
-    unsettled = state.unsettled if state else {}
-    return [Change(at, kind, "update", _UNFINISHED, {}, {}) for at, kind in unsettled.items() if at not in covered]
+    in_progress = state.in_progress if state else {}
+    return [Change(at, kind, "update", _UNFINISHED, {}, {}) for at, kind in in_progress.items() if at not in covered]

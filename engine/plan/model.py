@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from muster.engine.plan.files import FileTree
+from muster.engine.files.file_tree import FileTree
 from muster.engine.state.model import FORMAT_VERSION, ClusterState, HostScript, Machine, Origin, StepInputs
 from muster.schemas.diagnostics import Diagnostic, MusterError
 from muster.schemas.spec import ClusterSpec, Value
-from muster.stacks.cloud import Placement, Resource, Site
+from muster.stacks.machines import Resource, Site
+from muster.stacks.provider import Candidate
 
 Action = Literal["create", "update", "restart", "replace", "delete", "stop", "start", "sync", "mount", "setup", "run"]
 Risk = Literal["loses_disk", "interrupts_job", "opens_to_world", "never_stops"]
@@ -20,7 +21,7 @@ ON_HOSTS = ("access", "ready", "checkout", "sync", "mount", "initialize", "conta
 """The types of change that are made over SSH. `settings` is only recorded, and the rest are Pulumi's."""
 
 
-class WorldMoved(MusterError):
+class StalePlan(MusterError):
     """A plan's state, or a machine, is no longer as it was planned from. Nothing has been changed."""
 
 
@@ -52,7 +53,7 @@ class ClusterPlan(Value, frozen=True):
     origin: Origin
     spec: ClusterSpec
     basis: str | None  # of the state that it was planned from
-    placements: tuple[Placement, ...]  # where it may land, in order
+    candidates: tuple[Candidate, ...] = field(name="placements")  # where it may be made, in order
     machines: tuple[Machine, ...]  # as they will be, in rank order; those to be made have no id
     resources: tuple[Resource, ...]
     changes: tuple[Change, ...]
@@ -71,16 +72,16 @@ class ClusterPlan(Value, frozen=True):
     wakes: bool = False  # autostop had powered it off
     recovers: bool = False  # its job is a preempted task's next try
     scripts: dict[str, StepInputs] = {}  # a service's, by GROUP/KIND
-    uses_kept_files: bool = False  # what it syncs comes from the store
+    uses_snapshot: bool = field(default=False, name="uses_kept_files")  # what it syncs comes from the store
     max_hourly_cost: float | None = None  # the cap on the whole store, which apply checks again
 
     @property
     def name(self) -> str:
         return self.spec.name
 
-    def machines_at(self, placement: Placement) -> tuple[Machine, ...]:
+    def machines_at(self, candidate: Candidate) -> tuple[Machine, ...]:
         return tuple(
-            replace(machine, shape=placement.shapes.get(machine.group, machine.shape)) for machine in self.machines
+            replace(machine, shape=candidate.shapes.get(machine.group, machine.shape)) for machine in self.machines
         )
 
     def inputs_of(self, group: str, kind: HostScript) -> StepInputs | None:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
+from muster.engine.files.withheld_files import leftovers
 from muster.engine.plan import machines as infrastructure
 from muster.engine.plan.costs import with_stored_prices
-from muster.engine.plan.leftovers import leftovers
 from muster.engine.plan.model import Change, ClusterPlan, Mode
 from muster.engine.plan.scripts import changed_paths
 from muster.engine.plan.steps import StepPlanner
@@ -16,7 +16,8 @@ from muster.engine.state.model import ClusterState, Machine, Manifest, Origin, h
 from muster.engine.state.step_fingerprints import access_fingerprint
 from muster.schemas.diagnostics import Diagnostic, counted, error, listed, note, raise_errors, warning
 from muster.schemas.spec import ClusterSpec
-from muster.stacks.cloud import Cloud, Placement, Proposal, Shape
+from muster.stacks.machines import Shape
+from muster.stacks.provider import Candidate, Catalog, Proposal
 
 STEPS = ("sync", "setup", "run")
 _WORK = (*STEPS, "checkout", "mount", "initialize", "container", "start")
@@ -35,16 +36,16 @@ class Request(Struct, frozen=True):
     withheld: frozenset[str] = frozenset()  # the credential files that are left out of `files`
 
 
-def make_plan(request: Request, state: ClusterState | None, cloud: Cloud) -> tuple[ClusterPlan, list[Diagnostic]]:
+def make_plan(request: Request, state: ClusterState | None, cloud: Catalog) -> tuple[ClusterPlan, list[Diagnostic]]:
     """Returns the plan with its warnings, or raises MusterError."""
     if request.files is not None and (once_sent := leftovers(request.spec, request.files, request.withheld, state)):
         request = replace(request, files=request.files | once_sent)
-    if state and state.dozing and request.mode == "apply" and request.spec.power == state.spec.power == "running":
-        plan, remarks = _plan(request, _as_if_awake(state), cloud)
+    if state and state.autostopped and request.mode == "apply" and request.spec.power == state.spec.power == "running":
+        plan, diagnostics = _plan(request, _as_if_awake(state), cloud)
         if all(change.type == "settings" for change in plan.changes):
-            remarks.append(note("Stopped by autostop", f"The next change to {state.name} starts it again."))
+            diagnostics.append(note("Stopped by autostop", f"The next change to {state.name} starts it again."))
             costs = {"cost_before": state.hourly_cost, "cost_after": state.hourly_cost}
-            return replace(plan, basis=state.basis(), machines=state.machines, **costs), remarks
+            return replace(plan, basis=state.basis(), machines=state.machines, **costs), diagnostics
     return _plan(request, state, cloud)
 
 
@@ -54,19 +55,19 @@ def _as_if_awake(state: ClusterState) -> ClusterState:
     return replace(state, machines=tuple(replace(m, id=m.id or m.key, power="running") for m in state.machines))
 
 
-def _plan(request: Request, state: ClusterState | None, cloud: Cloud) -> tuple[ClusterPlan, list[Diagnostic]]:
+def _plan(request: Request, state: ClusterState | None, cloud: Catalog) -> tuple[ClusterPlan, list[Diagnostic]]:
     spec, basis = request.spec, state.basis() if state else None
     if state and not state.established and request.mode == "apply":
         state = None  # nothing has run there, so apply clears it away and starts over
     proposal = with_stored_prices(_propose(request, state, cloud), state)
-    remarks = list(proposal.diagnostics)
-    raise_errors(remarks)
+    diagnostics = list(proposal.diagnostics)
+    raise_errors(diagnostics)
     if request.mode == "apply":
         spec = _with_default_checks(spec, proposal, state)
         request = replace(request, spec=spec)
-    placement = proposal.placements[0]
+    candidate = proposal.candidates[0]
     machines, changes = infrastructure.MachinePlanner(
-        spec, state, cloud, placement, request.mode, request.replace
+        spec, state, cloud, candidate, request.mode, request.replace
     ).plan()
     others = list(infrastructure.resource_changes(spec.name, state, proposal.resources))
     changes = changes + others if request.mode == "destroy" else others + changes
@@ -77,7 +78,7 @@ def _plan(request: Request, state: ClusterState | None, cloud: Cloud) -> tuple[C
     held: list[str] = []
     if request.mode != "destroy" and spec.power == "running":
         steps, held = _plan_steps(request, _as_left_by(changes, state), machines)
-        changes += _allowed_steps(request, steps, remarks)
+        changes += _allowed_steps(request, steps, diagnostics)
     changes += _settings_change(spec, state)
     resumes_job = bool(steps and steps.resumes_job)
     if state and state.job and state.job.live and not resumes_job:
@@ -87,16 +88,16 @@ def _plan(request: Request, state: ClusterState | None, cloud: Cloud) -> tuple[C
         changes = _with_service_risks(changes, state, machines)
     if held:
         detail = f"The detached job keeps the files that it started with: {listed(held)}."
-        remarks.append(note(f"{counted(len(held), 'changed file')} held", detail, "Send them with --rerun run."))
-    remarks += _objections(request, state, cloud, proposal, changes)
-    raise_errors(remarks)
+        diagnostics.append(note(f"{counted(len(held), 'changed file')} held", detail, "Send them with --rerun run."))
+    diagnostics += _objections(request, state, cloud, proposal, changes)
+    raise_errors(diagnostics)
     plan = ClusterPlan(
         mode=request.mode,
         cloud=cloud.name,
         origin=request.origin,
         spec=spec,
         basis=basis,
-        placements=proposal.placements,
+        candidates=proposal.candidates,
         machines=machines,
         resources=proposal.resources,
         changes=tuple(changes),
@@ -107,14 +108,14 @@ def _plan(request: Request, state: ClusterState | None, cloud: Cloud) -> tuple[C
         run=steps.run_inputs if steps else None,
         resumes_job=resumes_job,
         rechecks_job=bool(steps and steps.rechecks_job),
-        wakes=bool(state and state.dozing),
+        wakes=bool(state and state.autostopped),
         recovers=request.recovers,
-        uses_kept_files=request.recovers or bool(held and any(change.type == "sync" for change in changes)),
+        uses_snapshot=request.recovers or bool(held and any(change.type == "sync" for change in changes)),
         resends_files="sync" in request.rerun,
         cost_before=state.hourly_cost if state else 0.0,
         cost_after=hourly_cost(machines),
     )
-    return plan, remarks
+    return plan, diagnostics
 
 
 def _files_fingerprint(request: Request, steps: StepPlanner | None) -> str | None:
@@ -124,11 +125,11 @@ def _files_fingerprint(request: Request, steps: StepPlanner | None) -> str | Non
 
 
 def _shapes(state: ClusterState) -> dict[str, Shape]:
-    return {machine.group: machine.shape for machine in sorted(state.machines, key=lambda machine: not machine.parked)}
+    return {machine.group: machine.shape for machine in sorted(state.machines, key=lambda machine: not machine.standby)}
 
 
-def _propose(request: Request, state: ClusterState | None, cloud: Cloud) -> Proposal:
-    current = Placement(state.site, _shapes(state)) if state else None
+def _propose(request: Request, state: ClusterState | None, cloud: Catalog) -> Proposal:
+    current = Candidate(state.site, _shapes(state)) if state else None
     if state and current and (request.mode != "apply" or (request.recovers and state.machines)):
         return Proposal((current,), () if request.mode == "destroy" else state.resources)
     return cloud.propose(request.spec, current, state.spec if state else None)
@@ -172,11 +173,11 @@ def _plan_steps(
     return kept, [kept.scripts.short(path) for path in held]
 
 
-def _allowed_steps(request: Request, steps: StepPlanner, remarks: list[Diagnostic]) -> list[Change]:
+def _allowed_steps(request: Request, steps: StepPlanner, diagnostics: list[Diagnostic]) -> list[Change]:
     changes = steps.changes()
     job = steps.state.job if steps.state else None
     if request.mode == "start" and job and job.status == "failed" and steps.repeats_job:
-        remarks.append(
+        diagnostics.append(
             note("The job failed", f"Job {job.number} does not run again.", "Repeat it with `muster apply`.")
         )
         changes = [change for change in changes if change.type != "run"]
@@ -184,12 +185,12 @@ def _allowed_steps(request: Request, steps: StepPlanner, remarks: list[Diagnosti
     allowed = ("mount", "start", *["run"] * steps.repeats_job)
     if request.files is None and any(change.type in _WORK and change.type not in allowed for change in changes):
         detail = "The nodes lack files or steps of the spec, so nothing will run on them."
-        remarks.append(warning("An apply is still owed", detail, "Run `muster apply` with the spec."))
+        diagnostics.append(warning("An apply is still owed", detail, "Run `muster apply` with the spec."))
         return [change for change in changes if change.type not in _WORK]
     for name, script in (("setup", request.spec.setup), ("run", request.spec.run)):
         if request.files is not None and script and steps.scripts.watches_nothing(script):
             detail = f"No synced file matches watch.{name}, so no edit will repeat that step."
-            remarks.append(warning("Nothing is watched", detail, "Check the patterns.", at=("watch", name)))
+            diagnostics.append(warning("Nothing is watched", detail, "Check the patterns.", at=("watch", name)))
     return changes
 
 
@@ -231,12 +232,13 @@ def _interrupting(change: Change) -> Change:
 
 
 def _objections(
-    request: Request, state: ClusterState | None, cloud: Cloud, proposal: Proposal, changes: list[Change]
+    request: Request, state: ClusterState | None, cloud: Catalog, proposal: Proposal, changes: list[Change]
 ) -> Iterator[Diagnostic]:
     losses = [change for change in changes if "loses_disk" in change.risks]
     lost = [change.address for change in losses if change.type != "container"]
-    borrowed = {m.address(state.name) for m in state.machines if m.shape.borrowed} if state else set()
-    left = [c.address for c in changes if c.action in ("delete", "replace") and c.address in borrowed]
+    stored = state.machines if state else ()
+    shared = {m.address(request.spec.name) for m in stored if cloud.capabilities(m.shape).is_shared}
+    left = [c.address for c in changes if c.action in ("delete", "replace") and c.address in shared]
     emptied = [change.address for change in losses if change.type == "container"]
     harms = {"lose the disk of": lost, "leave": [] if lost else left, "lose what was written in": emptied}
     if request.spec.protect or (state and state.spec.protect):
@@ -245,8 +247,9 @@ def _objections(
             if victims:
                 yield error("Cluster is protected", f"This would {harm} {listed(victims)}.", fix, at=("protect",))
     stops = request.spec.power == "stopped" and request.mode != "destroy"
-    shapes = (shape for placement in proposal.placements for shape in placement.shapes.values())
-    if stops and (reason := next(filter(None, map(cloud.why_unstoppable, shapes)), None)):
+    shapes = (shape for candidate in proposal.candidates for shape in candidate.shapes.values())
+    reasons = (cloud.capabilities(shape).why_no_stop for shape in shapes)
+    if stops and (reason := next(filter(None, reasons), None)):
         yield error("Cannot stop", reason, "Use `muster destroy` instead.", at=("power",))
     gone = [change.address for change in changes if change.action in ("create", "replace")]
     if request.mode == "start" and gone:

@@ -9,20 +9,25 @@ from muster.engine.plan.model import ClusterPlan
 from muster.engine.plan.planner import Request, make_plan
 from muster.engine.state.model import ClusterState
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, error, note
-from muster.stacks.cloud import Cloud, Proposal
+from muster.stacks.provider import Catalog, Proposal
 
 
 class OutOfRetries(MusterError):
     """The task has come back as often as it may."""
 
 
-def plan_recovery(state: ClusterState, cloud: Cloud, budget: int) -> ClusterPlan | Diagnostic | None:
+def plan_recovery(state: ClusterState, cloud: Catalog, budget: int) -> ClusterPlan | Diagnostic | None:
     """`state` is the live view. Returns a plan, or a note on why there is none, or None if it is not on spot."""
     job = state.job
     if not (job and state.established and state.spec.may_use_spot):
         return None
     is_cut_short = job.status == "starting" and job.recoveries
-    if state.spec.power != "running" or state.dozing or job.interrupted or not (job.status == "lost" or is_cut_short):
+    if (
+        state.spec.power != "running"
+        or state.autostopped
+        or job.interrupted
+        or not (job.status == "lost" or is_cut_short)
+    ):
         return note("Nothing to recover", f"{state.name}: job {job.number} {_fate(state)}.")
     if job.recoveries >= budget:
         detail = f"{state.name} has been brought back {counted(job.recoveries, 'time')}."
@@ -33,22 +38,22 @@ def plan_recovery(state: ClusterState, cloud: Cloud, budget: int) -> ClusterPlan
         return plan
     elsewhere = []
     with contextlib.suppress(MusterError):  # the spec may have changed since, so the places are worked out again
-        reviewed = {placement.outline for placement in state.reviewed}
-        elsewhere = [found for found in cloud.propose(state.spec, None, None).placements if found.outline in reviewed]
+        reviewed = {candidate.outline for candidate in state.reviewed}
+        elsewhere = [found for found in cloud.propose(state.spec, None, None).candidates if found.outline in reviewed]
     pins = cloud.portable_pins(state.site)
     elsewhere = [replace(found, site=replace(found.site, pins=pins)) for found in elsewhere]
-    priced = costs.with_stored_prices(Proposal(tuple(elsewhere)), state).placements
-    return replace(plan, placements=(*plan.placements, *priced))
+    priced = costs.with_stored_prices(Proposal(tuple(elsewhere)), state).candidates
+    return replace(plan, candidates=(*plan.candidates, *priced))
 
 
-def plan_stopping_survivors(state: ClusterState, cloud: Cloud) -> ClusterPlan | None:
+def plan_stopping_survivors(state: ClusterState, cloud: Catalog) -> ClusterPlan | None:
     """Powers off what is left of a lost job's cluster, if all of that can stop and keep its disk.
 
     The spec stays as it was applied, so that a later recovery or apply starts them again.
     """
     survivors = [member.machine for member in state.members if member.running and not member.machine.fault]
     is_lost = state.job and state.job.status == "lost"
-    if not (survivors and is_lost) or any(cloud.why_unstoppable(machine.shape) for machine in state.machines):
+    if not (survivors and is_lost) or not all(cloud.capabilities(m.shape).can_stop for m in state.machines):
         return None
     request = Request(replace(state.spec, power="stopped"), state.origin, None, "stop")
     return replace(make_plan(request, state, cloud)[0], spec=state.spec)

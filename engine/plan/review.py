@@ -66,4 +66,4 @@ def _same(change: Change, shown: Change) -> bool:
 
 
 def _places(plan: ClusterPlan) -> set[object]:
-    return {placement.outline for placement in plan.placements}
+    return {candidate.outline for candidate in plan.candidates}

@@ -6,11 +6,11 @@ from typing import TypedDict
 
 from msgspec import Struct, convert, json
 
-from muster.engine.plan import files
+from muster.engine.files import file_tree
+from muster.engine.files.scanning import scan
 from muster.engine.plan.model import ClusterPlan, Plan
 from muster.engine.plan.saved_credentials import migrate_plan
-from muster.engine.plan.scanning import scan
-from muster.engine.state import documents, soundness
+from muster.engine.state import documents, validation
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
 
 FORMAT_VERSION = 1
@@ -31,10 +31,10 @@ class _Synced(TypedDict):
 
 
 def _check(saved: _SavedPlan) -> None:
-    soundness.require("\0" not in "".join((saved.state or "", *saved.spec_paths.values())), "A path holds a NUL")
+    validation.require("\0" not in "".join((saved.state or "", *saved.spec_paths.values())), "A path holds a NUL")
     for cluster in saved.clusters:
-        soundness.check_cluster(cluster.spec, cluster.origin, cluster.machines)
-        soundness.require(cluster.placements, f"{cluster.name} has no `placements`")
+        validation.check_cluster(cluster.spec, cluster.origin, cluster.machines)
+        validation.require(cluster.candidates, f"{cluster.name} has no `candidates`")
         for change in cluster.changes:
             for side in filter(None, (change.before, change.after)):
                 convert(side.get("accelerators", {}), dict[str, int])
@@ -46,7 +46,7 @@ def is_saved_plan(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as stream:
-        return files.starts_a_saved_plan(stream.peek())
+        return file_tree.starts_a_saved_plan(stream.peek())
 
 
 def write_plan(plan: Plan, path: Path) -> None:
@@ -68,9 +68,9 @@ def read_plan(path: Path) -> Plan:
     return Plan(clusters, saved.diagnostics, saved.state, paths, given_secrets=given)
 
 
-def tree_for(plan: Plan, cluster: ClusterPlan) -> files.FileTree | None:
+def tree_for(plan: Plan, cluster: ClusterPlan) -> file_tree.FileTree | None:
     """The local files as they are now, for a plan that read any."""
-    if cluster.files is None or cluster.uses_kept_files:
+    if cluster.files is None or cluster.uses_snapshot:
         return None
     known = plan.trees.get(cluster.name)
     return known or scan(cluster.spec, plan.spec_paths.get(cluster.name), cluster.origin.among_specs)

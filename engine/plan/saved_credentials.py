@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from muster.engine.plan.model import Change, ClusterPlan
 from muster.engine.state.credentials import Migration
-from muster.engine.state.machine_settings import edit_endpoints, edit_placements, edit_shapes
+from muster.engine.state.machine_settings import edit_candidates, edit_endpoints, edit_shapes
 from muster.engine.state.model import HOST_SCRIPTS, members_of
 from muster.schemas.inferred_secrets import split_envs
 from muster.schemas.machine_settings import Edit, edit_fields, edit_spec, hiding
@@ -41,12 +41,12 @@ def _with_settings_hidden(plan: ClusterPlan) -> tuple[ClusterPlan, dict[str, str
     found: dict[str, str] = {}
     hide = hiding(found)
     spec, machines = edit_spec(plan.spec, hide), edit_shapes(plan.machines, hide)
-    placements = edit_placements(plan.placements, hide)
+    candidates = edit_candidates(plan.candidates, hide)
     changes = tuple(_change_with_settings_hidden(change, hide) for change in plan.changes)
     if not found:
         return plan, {}
     machines = edit_endpoints(machines, hide)
-    return replace(plan, spec=spec, machines=machines, placements=placements, changes=changes), found
+    return replace(plan, spec=spec, machines=machines, candidates=candidates, changes=changes), found
 
 
 def _change_with_settings_hidden(change: Change, hide: Edit) -> Change:

@@ -21,7 +21,7 @@ R = TypeVar("R")
 
 TRIES = 7
 FIRST_PAUSE = 0.1
-PATIENCE = 60
+LOCK_TIMEOUT = 60
 """Seconds after which no new try starts, since one that stalls takes long."""
 _ADDRESS = re.compile(r"(\w+)://([a-z0-9][a-z0-9._-]+[a-z0-9])((?:/(?!\.\.?(?:/|$))[\w.=@+-]+)*)/?", re.ASCII)
 
@@ -181,7 +181,7 @@ def _retrying() -> tenacity.Retrying:
     """The pauses outgrow the second that Cloud Storage wants between two writes of one object."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(Unanswered),
-        stop=tenacity.stop_after_attempt(TRIES) | tenacity.stop_after_delay(PATIENCE),
+        stop=tenacity.stop_after_attempt(TRIES) | tenacity.stop_after_delay(LOCK_TIMEOUT),
         wait=tenacity.wait_exponential(multiplier=FIRST_PAUSE, max=4) + tenacity.wait_random(0, 3 * FIRST_PAUSE),
         reraise=True,
     )

@@ -6,7 +6,7 @@ from muster.engine.state import documents
 from muster.engine.state.credentials import migrate_state
 from muster.engine.state.machine_settings import with_settings_hidden
 from muster.engine.state.model import FORMAT_VERSION, ClusterState
-from muster.engine.state.soundness import check_state
+from muster.engine.state.validation import check_state
 from muster.schemas.diagnostics import MusterError
 
 

@@ -16,7 +16,7 @@ from muster.schemas.diagnostics import failure
 T = TypeVar("T")
 R = TypeVar("R")
 
-PATIENCE = 60.0
+LOCK_TIMEOUT = 60.0
 """Seconds to wait for another process's write, which is endless if that process was suspended in it."""
 
 
@@ -135,11 +135,11 @@ class FolderBlobs:
         try:
             tenacity.Retrying(
                 retry=tenacity.retry_if_exception_type(BlockingIOError),
-                stop=tenacity.stop_after_delay(PATIENCE),
+                stop=tenacity.stop_after_delay(LOCK_TIMEOUT),
                 wait=tenacity.wait_random(0, 0.01),
             )(fcntl.flock, guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except tenacity.RetryError:
-            detail = f"Another muster has been writing to {self._root} for {PATIENCE:g} s. It may be suspended."
+            detail = f"Another muster has been writing to {self._root} for {LOCK_TIMEOUT:g} s. It may be suspended."
             fix = f"Resume it or end it. On its machine, `fuser {shlex.quote(guard.name)}` gives its pid."
             raise failure("The state folder is busy", detail, fix) from None
 

@@ -21,7 +21,7 @@ from muster.schemas.diagnostics import MusterError, error
 
 RECORDING = "record"
 """An operation that holds the lock for one write, and so is worth waiting for."""
-_RECORDING_PATIENCE = 10
+_RECORDING_TIMEOUT = 10
 LEASE = 60.0
 """Seconds after its last renewal at which a lock may be taken over."""
 
@@ -101,7 +101,7 @@ class Lock:
                 with contextlib.suppress(Conflict), self._heartbeat.starting():
                     self._blobs.swap(self._key, stored, documents.encode(mine))
                     return
-            elif waited >= max(_RECORDING_PATIENCE * (holder.operation == RECORDING), timeout):
+            elif waited >= max(_RECORDING_TIMEOUT * (holder.operation == RECORDING), timeout):
                 raise Locked(self._cluster, holder)
 
     def wait_until_free(self, seconds: float) -> None:

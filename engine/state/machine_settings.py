@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from muster.engine.state.model import ClusterState, Host, Machine
 from muster.schemas.machine_settings import Edit, edit_fields, edit_spec, hiding
-from muster.stacks.backend import Endpoint
-from muster.stacks.cloud import Placement, Shape
+from muster.stacks.machines import Endpoint, Shape
+from muster.stacks.provider import Candidate
 
 
 def edit_shape(shape: Shape, edit: Edit) -> Shape:
@@ -16,18 +16,18 @@ def edit_shapes(machines: tuple[Machine, ...], edit: Edit) -> tuple[Machine, ...
     return tuple(replace(machine, shape=edit_shape(machine.shape, edit)) for machine in machines)
 
 
-def edit_placements(placements: tuple[Placement, ...], edit: Edit) -> tuple[Placement, ...]:
+def edit_candidates(candidates: tuple[Candidate, ...], edit: Edit) -> tuple[Candidate, ...]:
     return tuple(
-        replace(placement, shapes={group: edit_shape(shape, edit) for group, shape in placement.shapes.items()})
-        for placement in placements
+        replace(candidate, shapes={group: edit_shape(shape, edit) for group, shape in candidate.shapes.items()})
+        for candidate in candidates
     )
 
 
 def edit_endpoint(endpoint: Endpoint, edit: Edit) -> Endpoint:
     if endpoint.proxy_command:
         endpoint = replace(endpoint, proxy_command=edit("proxy_command", endpoint.proxy_command))
-    if (way := endpoint.way) and way.proxy_command:
-        endpoint = replace(endpoint, way=replace(way, proxy_command=edit("proxy_command", way.proxy_command)))
+    if (route := endpoint.route) and route.proxy_command:
+        endpoint = replace(endpoint, route=replace(route, proxy_command=edit("proxy_command", route.proxy_command)))
     return endpoint
 
 
@@ -43,7 +43,7 @@ def with_settings_hidden(state: ClusterState) -> tuple[ClusterState, dict[str, s
     found: dict[str, str] = {}
     hide = hiding(found)
     spec, machines = edit_spec(state.spec, hide), edit_shapes(state.machines, hide)
-    reviewed = edit_placements(state.reviewed, hide)
+    reviewed = edit_candidates(state.reviewed, hide)
     if not found:  # an endpoint only repeats the spec's command, with a machine's id that may look like a credential
         return state, {}
     return replace(state, spec=spec, machines=edit_endpoints(machines, hide), reviewed=reviewed), found

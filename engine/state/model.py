@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from muster.engine.state.fingerprints import fingerprint
 from muster.schemas.spec import ClusterSpec, Power, Value
-from muster.stacks.backend import Blueprint, Deviation, Endpoint, Identity, WantedMachine
-from muster.stacks.cloud import Placement, Resource, Shape, Site
+from muster.stacks.machines import Blueprint, Deviation, Endpoint, Identity, Resource, Shape, Site, WantedMachine
+from muster.stacks.provider import Candidate
 
 FORMAT_VERSION = 1
 
@@ -81,7 +81,7 @@ class Machine(Value, frozen=True):
     hosts: tuple[Host, ...]
     id: str | None = None  # None until it exists, and once it is gone
     fault: str | None = None  # why it will never run again, though it exists
-    parked: bool = False  # it is no longer wanted, and kept stopped in case it is again. Its hosts have no ranks.
+    standby: bool = msgspec.field(default=False, name="parked")  # stopped until it is wanted again, and has no ranks
 
     @property
     def key(self) -> str:
@@ -157,7 +157,7 @@ def members_of(machines: tuple[Machine, ...]) -> Iterator[Member]:
     hosts = (
         (machine, number, host)
         for machine in machines
-        if not machine.parked
+        if not machine.standby
         for number, host in enumerate(machine.hosts)
     )
     for rank, (machine, number, host) in enumerate(hosts):
@@ -186,7 +186,8 @@ class ClusterState(Value, frozen=True):
     resources: tuple[Resource, ...] = ()
     generation: int = 0
     established: bool = False  # its machines have all been up; until then it may still land elsewhere
-    unsettled: dict[str, str] = {}  # address to type, for what Pulumi was changing when last heard of
+    # Address to type, for what the provisioner was changing when last heard of.
+    in_progress: dict[str, str] = msgspec.field(default_factory=dict, name="unsettled")
     checkpoint_is_stale: bool = False
     files: str | None = None  # a key of manifests: what the last sync set out to send
     manifests: dict[str, Manifest] = {}
@@ -199,9 +200,9 @@ class ClusterState(Value, frozen=True):
     spent: float = 0.0  # US dollars, estimated, up to updated_at
     applied: Applied | None = None
     project: str = ""  # the git remote's path, if it had one
-    reviewed: tuple[Placement, ...] = ()  # where its first plan let it land
+    reviewed: tuple[Candidate, ...] = ()  # where its first plan let it land
     commits: dict[str, str] = {}  # what the checkout, by its fingerprint, was found to be
-    dozing: bool = False  # autostop has powered it off
+    autostopped: bool = msgspec.field(default=False, name="dozing")
     deviations: tuple[Deviation, ...] = ()  # drift that is still to be repaired
     former_basis: dict[str, str] = {}  # by basis: what it was while the document held credentials, for saved plans
 
@@ -254,7 +255,7 @@ class ClusterState(Value, frozen=True):
         def swapped(machine: Machine) -> Machine:
             key = machine.key
             new = tuple([hosts.get(_member_id(key, number), host) for number, host in enumerate(machine.hosts)])
-            return machine if machine.parked or new == machine.hosts else replace(machine, hosts=new)
+            return machine if machine.standby or new == machine.hosts else replace(machine, hosts=new)
 
         machines = tuple(map(swapped, self.machines)) if hosts else self.machines
         return replace(self, machines=machines)

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from muster.engine.state import documents, scrubbing, tracking
 from muster.engine.state.blobs import BELONGINGS
-from muster.engine.state.forwarding import Forwarding, forwarding_in
 from muster.engine.state.keys import read_keys, write_keys
 from muster.engine.state.model import FORMAT_VERSION, ClusterState
+from muster.engine.state.moved_marker import MovedMarker, moved_marker_in
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import failure
@@ -28,7 +28,7 @@ def move(name: str, source: Store, target: Store, *, lock_timeout: float) -> Clu
     with Transaction(source, name, "move", lock_timeout, repairing=True) as old:
         if old.document is None:
             raise source.no_such_cluster(name)
-        left = forwarding_in(old.document)
+        left = moved_marker_in(old.document)
         state = None if left and left.direction == "left" else source.decode(name, old.document)
         with Transaction(target, name, "move", lock_timeout, repairing=True) as new:
             if state:
@@ -44,11 +44,11 @@ def move(name: str, source: Store, target: Store, *, lock_timeout: float) -> Clu
     return arrived
 
 
-def _copy(old: Transaction, new: Transaction, state: ClusterState) -> Forwarding:
+def _copy(old: Transaction, new: Transaction, state: ClusterState) -> MovedMarker:
     """Returns the mark for the source."""
     name, source, target = old.name, old.store, new.store
     keys = read_keys(source, name)
-    found, entries = forwarding_in(new.document), target.history(name)
+    found, entries = moved_marker_in(new.document), target.history(name)
     first_entry = max(entries, default=0) + 1
     if found and found.direction == "arriving" and found.lineage == state.lineage:
         first_entry = found.first_entry
@@ -56,7 +56,7 @@ def _copy(old: Transaction, new: Transaction, state: ClusterState) -> Forwarding
         detail = f"{target.location} already has a {name}, of lineage {namesake.lineage}. Nothing was moved."
         raise failure("Name taken", detail, "Destroy that one first, or choose another store.")
 
-    left = Forwarding(
+    left = MovedMarker(
         format_version=FORMAT_VERSION + 1,
         direction="left",
         other_store=target.location,
@@ -84,8 +84,8 @@ def _copy(old: Transaction, new: Transaction, state: ClusterState) -> Forwarding
     return left
 
 
-def _activate(old: Transaction, new: Transaction, left: Forwarding) -> ClusterState:
-    arriving = forwarding_in(new.document)
+def _activate(old: Transaction, new: Transaction, left: MovedMarker) -> ClusterState:
+    arriving = moved_marker_in(new.document)
     if arriving and arriving.move == left.move and arriving.state:
         new.swap_document(documents.encode(arriving.state))  # unchanged, so it matches its newest history
         return arriving.state

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from muster.engine.state import documents
 from muster.engine.state.decoding import decode_state, setting_values_held_by
-from muster.engine.state.forwarding import Elsewhere
 from muster.engine.state.keys import add_setting_values, read_keys
 from muster.engine.state.model import ClusterState
+from muster.engine.state.moved_marker import StateMoved
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, listed, raise_errors
@@ -46,7 +46,7 @@ def unless_damaged(store: Store, name: str, content: bytes | None) -> ClusterSta
     try:
         return store.decode(name, content)
     except MusterError as problem:
-        if isinstance(problem, Elsewhere | documents.TooNew):
+        if isinstance(problem, StateMoved | documents.TooNew):
             raise
         return None
 
@@ -126,7 +126,7 @@ def _install(
             raise_errors(_losses(latest, wanted))
         # The next apply then runs Pulumi, which accounts for what this document does not know.
         forgotten = dict.fromkeys(_forgotten_machines(latest, wanted), "node") | _forgotten_resources(latest, wanted)
-        wanted = replace(wanted, unsettled=wanted.unsettled | latest.unsettled | forgotten)
+        wanted = replace(wanted, in_progress=wanted.in_progress | latest.in_progress | forgotten)
     # A number used twice would name a machine, or claim a job, that already exists.
     known = [wanted, *filter(None, [latest, *(entry.state for entry in entries)])]
     known = [state for state in known if state.lineage == wanted.lineage]

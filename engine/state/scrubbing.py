@@ -63,7 +63,7 @@ def _seal_settings(store: Store, name: str, put: Put) -> None:
         values |= held
     if not values:
         return
-    from muster.stacks.checkpoint_secrets import CheckpointEncrypter  # imports cryptography
+    from muster.stacks.pulumi.checkpoint_secrets import CheckpointEncrypter  # imports cryptography
 
     add_setting_values(store, name, values, put)
     encrypter = CheckpointEncrypter(read_keys(store, name).pulumi_passphrase, values.values())

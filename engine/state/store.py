@@ -11,9 +11,9 @@ from muster.engine.state import documents, known_clusters, projects
 from muster.engine.state.blobs import Blobs
 from muster.engine.state.credentials import masked_tails
 from muster.engine.state.decoding import credentials_held_by, decode_state
-from muster.engine.state.forwarding import Elsewhere, forwarding_in
 from muster.engine.state.lock import Lock
 from muster.engine.state.model import ClusterState
+from muster.engine.state.moved_marker import StateMoved, moved_marker_in
 from muster.engine.state.passphrase import VARIABLE, Passphrase
 from muster.engine.state.safe_copies import RestoringFolder
 from muster.schemas.diagnostics import MusterError, did_you_mean, error, failure, listed
@@ -73,7 +73,7 @@ class Store:
         def unless_gone(folder: str) -> ClusterState | None:
             try:
                 return self.read(folder.partition("~")[0])
-            except Elsewhere as elsewhere:
+            except StateMoved as elsewhere:
                 if elsewhere.forwarding.direction == "arriving":  # it may have no other home by now
                     raise
                 return None
@@ -107,8 +107,8 @@ class Store:
         try:
             state = decode_state(content, file, fix)
         except MusterError:
-            if forwarding := forwarding_in(content):
-                raise Elsewhere(name, self.location, file, forwarding) from None
+            if forwarding := moved_marker_in(content):
+                raise StateMoved(name, self.location, file, forwarding) from None
             raise
         if state.name != name:  # as after copying a cluster's folder: both would act on the same machines
             raise MusterError(error("Cannot read the state", f'It is that of "{state.name}".', fix, file=file))

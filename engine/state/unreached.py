@@ -24,7 +24,7 @@ class UnreachedMarks:
         self._blobs.map(lambda machine: self._blobs.write(self._key(machine), b"{}\n"), machines)
 
     def has(self, machine: Machine) -> bool:
-        if not machine.id or machine.shape.borrowed or any(host.host_key for host in machine.hosts):
+        if not machine.id or any(host.host_key for host in machine.hosts):
             return False
         return self._key(machine) in self._listed()
 

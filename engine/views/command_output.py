@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 from typing import IO
 
-from muster.engine.remote.masking import LONGEST_LINE
+from muster.engine.nodes.masking import LONGEST_LINE
 from muster.engine.views.inert import defused, in_github_actions
 
 

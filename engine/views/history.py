@@ -56,7 +56,7 @@ def _summary(state: ClusterState) -> StoredDocument:
         running_nodes=sum(member.running for member in members),
         job_number=job.number if job else None,
         job_status=job.status if job else None,
-        unfinished=sorted(state.unsettled),
+        unfinished=sorted(state.in_progress),
     )
 
 
@@ -67,7 +67,7 @@ def history_lines(report: HistoryReport) -> Iterator[str]:
             rows.append((entry.entry, *[None] * 6, "damaged"))
             continue
         job = f"{d.job_number} {d.job_status}" if d.job_status else None
-        remark = ", ".join(["current"] * entry.current + ["changing machines"] * bool(d.unfinished))
+        notes = ", ".join(["current"] * entry.current + ["changing machines"] * bool(d.unfinished))
         nodes = f"{d.running_nodes}/{d.nodes}"
-        rows.append((entry.entry, d.serial, d.lineage[:8], d.updated_at, d.updated_by, nodes, job, remark))
+        rows.append((entry.entry, d.serial, d.lineage[:8], d.updated_at, d.updated_by, nodes, job, notes))
     yield from table(rows)

@@ -25,9 +25,8 @@ from muster.engine.views.reports import (
 )
 from muster.schemas.diagnostics import Diagnostic, has_errors
 from muster.schemas.spec import ClusterSpec
-from muster.stacks.backend import Deviation
-from muster.stacks.cloud import HOURS_A_MONTH
-from muster.stacks.offers import Offer
+from muster.stacks.machines import HOURS_A_MONTH, Deviation
+from muster.stacks.pricing.offers import Offer
 
 
 def offers_report(found: Iterable[tuple[str, Offer]]) -> OffersReport:
@@ -79,13 +78,13 @@ def _planned(plan: ClusterPlan) -> PlannedCluster:
             bool(shape.attributes.get("use_spot")),
             shape.hourly_cost,
         )
-        for place in plan.placements
+        for place in plan.candidates
         if (shape := place.shapes.get(head))
     ]
     return PlannedCluster(
         name=plan.name,
         cloud=plan.cloud,
-        region=plan.placements[0].site.region,
+        region=plan.candidates[0].site.region,
         num_nodes=len(list(members_of(plan.machines))),
         instance_type=plan.machines[0].shape.instance_type if plan.machines else None,
         hourly_cost=Cost(plan.cost_before, plan.cost_after),
@@ -143,6 +142,6 @@ def cluster_status(state: ClusterState, locked_by: str | None) -> ClusterStatus:
         commit=state.applied.commit if state.applied else None,
         hourly_cost=state.hourly_cost,
         spent=round(state.spent_by(now()), 2),
-        autostopped=state.dozing,
-        parked=[machine.address(state.name) for machine in state.machines if machine.parked],
+        autostopped=state.autostopped,
+        parked=[machine.address(state.name) for machine in state.machines if machine.standby],
     )

@@ -49,7 +49,7 @@ def read_ray(document: Document, overrides: Overrides, settings: Settings) -> tu
     types = read_node_types(file, len(hosts[1:]), overrides, problems)
     machines, network = provider.read_machines(file, section, types, base.network)
     parks = section.nothing() if kind == "local" else section["cache_stopped_nodes"]
-    parks_removed = parks.flag if parks else kind == "aws"
+    keeps_standby = parks.flag if parks else kind == "aws"
     section.skip("type")
     for unread, suggestion in section.unread():
         unread.pass_over(f"muster does not read it for {kind}.", suggestion)
@@ -70,7 +70,7 @@ def read_ray(document: Document, overrides: Overrides, settings: Settings) -> tu
         envs=dict(sorted((mode | base.envs).items())),
         network=base.network if file.is_rehearsal else network,
         head_files=(*mounts.read_head_files(file, problems), *[roles.TOKEN_FILE] * roles.has_token(file)),
-        parks_removed=parks_removed,
+        keeps_standby=keeps_standby,
     )
     return spec, list(dict.fromkeys(problems))
 

@@ -61,7 +61,7 @@ def read_bucket(
             raise failure("Invalid value", detail, "End it with the folder's name.", at=source.path)
         uploads.append(Mount(text, f"{store}://{name}{inner}", ("file_mounts", str(field.path[-1]))))
     mount = BucketMount(target, store, name, prefix.strip("/"), mode, not url, persistent, read_only)
-    problems += _remarks(field, mount, uploads, fill(field["store"]).lower())
+    problems += _diagnostics(field, mount, uploads, fill(field["store"]).lower())
     return mount, uploads
 
 
@@ -72,7 +72,7 @@ def awaits_an_env(field: Field, variables: Variables) -> bool:
     return any(variables.awaits(variables.fill_path(part.text, part)) for part in parts)
 
 
-def _remarks(field: Field, mount: BucketMount, uploads: list[Mount], store: str) -> Iterator[Diagnostic]:
+def _diagnostics(field: Field, mount: BucketMount, uploads: list[Mount], store: str) -> Iterator[Diagnostic]:
     if mount.prefix and mount.mode != "COPY":
         detail = f"muster mounts {mount.prefix}/ alone, where SkyPilot takes a sub-path only to COPY it."
         yield warning("Part of a bucket is mounted", detail, at=field["source"].path)

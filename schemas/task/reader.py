@@ -10,7 +10,7 @@ from muster.schemas.diagnostics import Diagnostic, error
 from muster.schemas.document import Document, Field
 from muster.schemas.settings import Settings
 from muster.schemas.spec import MAX_NODES, ClusterSpec, Group, Overrides
-from muster.schemas.task import assumptions, config, hosts, unhonoured
+from muster.schemas.task import assumptions, config, hosts, unsupported
 from muster.schemas.task.checkout import read_checkout
 from muster.schemas.task.mounts import WORKDIR, read_mounts
 from muster.schemas.task.resources import collecting, read_nodes
@@ -23,7 +23,7 @@ def read_task(
 ) -> tuple[ClusterSpec, list[Diagnostic]]:
     """The spec means nothing if one of the diagnostics is an error."""
     root, problems = validation.check(document, "task.schema.json")
-    problems += unhonoured.verdicts(root)
+    problems += unsupported.verdicts(root)
     groups = _groups(root, overrides, problems)
     variables = read_variables(root, overrides, has_container or bool(groups[0].container), problems)
     mounts, buckets = read_mounts(root, variables, problems)

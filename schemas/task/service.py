@@ -18,7 +18,7 @@ def read_probe(service: Field, spec: ClusterSpec, variables: Variables, problems
     if not spec.run:
         problems.append(warning("Key has no effect", "There is no `run` to start a server.", at=section.path))
     elif port := _port(service, spec, variables, problems):
-        limits = {"patience": section["initial_delay_seconds"], "timeout": section["timeout_seconds"]}
+        limits = {"startup_timeout": section["initial_delay_seconds"], "timeout": section["timeout_seconds"]}
         return Probe(port, path, body, headers, **{name: float(limit.text) for name, limit in limits.items() if limit})
     return None
 

@@ -13,8 +13,8 @@ from muster.stacks import bucket_access
 from muster.stacks.aws.errors import DENIED, classify
 from muster.stacks.aws.names import LINEAGE_TAG
 from muster.stacks.aws.session import Session, code_of, ignoring
-from muster.stacks.backend import Blueprint
 from muster.stacks.bucket_access import Warn
+from muster.stacks.machines import Blueprint
 
 ABSENT = "absent"
 _PROFILE_KEY = "resources.instance_profile"

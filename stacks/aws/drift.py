@@ -6,8 +6,8 @@ from typing import Any
 from muster.stacks.aws import buckets, inventory, names, reachability
 from muster.stacks.aws.preflight import more_groups
 from muster.stacks.aws.session import Session, where
-from muster.stacks.backend import Blueprint, Deviation, Identity, WantedMachine
 from muster.stacks.drift import bucket_gone, machine_deviations, route_gone, rule_deviations
+from muster.stacks.machines import Blueprint, Deviation, Identity, WantedMachine
 from muster.stacks.resources import ANYWHERE, opening_from
 
 _INSIDE = "the cluster"

@@ -8,12 +8,13 @@ from muster.schemas.diagnostics import Diagnostic, failure, note
 from muster.stacks.aws import buckets, drift, errors, inventory, names, removal
 from muster.stacks.aws.preflight import Preflight
 from muster.stacks.aws.session import Session, translated
-from muster.stacks.backend import Blueprint, CloudError, Deviation, Identity, LiveMachine, Program, problems_observing
-from muster.stacks.cloud import Resource, Site
+from muster.stacks.errors import CloudError
+from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
+from muster.stacks.provider import Program, problems_observing
 
 
 class AwsBackend:
-    ssh_patience = 600.0
+    login_timeout = 600.0
 
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}

@@ -3,8 +3,8 @@
 import re
 
 from muster.schemas.diagnostics import error
-from muster.stacks.backend import CloudError, ErrorKind
-from muster.stacks.plugin_errors import GAVE_UP_WAITING, NO_ANSWER
+from muster.stacks.errors import CloudError, ErrorKind
+from muster.stacks.pulumi.plugin_errors import GAVE_UP_WAITING, NO_ANSWER
 
 _KINDS: dict[ErrorKind, str] = {
     "quota": "VcpuLimitExceeded InstanceLimitExceeded MaxSpotInstanceCountExceeded VolumeLimitExceeded "

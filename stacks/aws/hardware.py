@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from muster.schemas.accelerators import UNKNOWN_GPU
-from muster.stacks.catalog import Catalog, MachineType
+from muster.stacks.pricing.price_tables import MachineType, PriceTable
 
 # For each family: its accelerator, its GB for each vCPU, and how many accelerators each size has.
 _SINGLE = {"xlarge": 1, "2xlarge": 1, "4xlarge": 1, "8xlarge": 1}
@@ -61,7 +61,7 @@ _OTHER_MEMORY = {
 _ASSUMED = {r"(g|gr|p)[0-9]": UNKNOWN_GPU, r"inf[0-9]": "Inferentia", r"trn[0-9]": "Trainium"}
 
 
-def with_accelerated_types(catalog: Catalog) -> Catalog:
+def with_accelerated_types(catalog: PriceTable) -> PriceTable:
     """Adds the types that the catalog lacks, with no price, and the accelerators that it leaves out."""
     types = dict(catalog.types)
     for known in _accelerated_types():

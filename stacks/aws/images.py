@@ -6,8 +6,8 @@ from typing import Any
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
 from muster.stacks.aws import shapes
 from muster.stacks.aws.session import Session, where
-from muster.stacks.backend import CloudError
-from muster.stacks.cloud import Shape
+from muster.stacks.errors import CloudError
+from muster.stacks.machines import Shape
 
 _CANONICAL = "099720109477"
 _DEFAULT_IMAGES = {

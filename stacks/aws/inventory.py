@@ -7,7 +7,7 @@ from muster.schemas.spec import Power
 from muster.stacks.aws import names
 from muster.stacks.aws.errors import DENIED
 from muster.stacks.aws.session import Session, ignoring, tag, where
-from muster.stacks.backend import Endpoint, Identity, LiveMachine
+from muster.stacks.machines import Endpoint, Identity, LiveMachine
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2.type_defs import InstanceTypeDef

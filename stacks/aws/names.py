@@ -1,6 +1,6 @@
 """Names and tags. All carry the lineage, so that a namesake in the same account is never touched."""
 
-from muster.stacks.backend import Identity, WantedMachine
+from muster.stacks.machines import Identity, WantedMachine
 
 LINEAGE_TAG, CLUSTER_TAG, MACHINE_TAG = "muster:lineage", "muster:cluster", "muster:machine"
 

@@ -8,7 +8,7 @@ from muster.schemas.spec import Network
 from muster.stacks.aws import reachability
 from muster.stacks.aws.names import LINEAGE_TAG
 from muster.stacks.aws.session import Session, if_allowed, tag, where
-from muster.stacks.backend import CloudError
+from muster.stacks.errors import CloudError
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from muster.schemas.diagnostics import Diagnostic, error, failure, listed, note,
 from muster.stacks.aws import buckets, images, names
 from muster.stacks.aws.network_check import NetworkCheck
 from muster.stacks.aws.session import Session, if_allowed, ignoring, tag, where
-from muster.stacks.backend import Blueprint, CloudError
-from muster.stacks.cloud import Shape, Site
+from muster.stacks.errors import CloudError
+from muster.stacks.machines import Blueprint, Shape, Site
 
 # By the letters that a type's name starts with: the vCPU quota's code on demand, and for spot.
 _QUOTAS = {

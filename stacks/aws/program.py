@@ -11,8 +11,8 @@ from muster.stacks.aws import buckets, names
 from muster.stacks.aws.images import image_pin
 from muster.stacks.aws.preflight import more_groups
 from muster.stacks.aws.shapes import RESTARTING
-from muster.stacks.backend import Blueprint, WantedMachine
-from muster.stacks.pulumi_secrets import secret_if_needed
+from muster.stacks.machines import Blueprint, WantedMachine
+from muster.stacks.pulumi.secrets import secret_if_needed
 from muster.stacks.resources import ANYWHERE, NETWORK_RANGE, OWN_ROLE, SUBNET_RANGE, opening_from
 
 # The SDK loads each module at its first use, which two clusters' threads must not do at once.

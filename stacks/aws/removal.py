@@ -9,7 +9,7 @@ from muster.stacks.aws import names
 from muster.stacks.aws.errors import DENIED
 from muster.stacks.aws.inventory import MOST_FILTER_VALUES, instances_where, of_lineage
 from muster.stacks.aws.session import Session, ignoring, where
-from muster.stacks.backend import Identity
+from muster.stacks.machines import Identity
 
 _TERMINATION_TIMEOUT = 1200
 _POLLS_FOR_UNLISTED = 15

@@ -14,7 +14,7 @@ from botocore.parsers import ResponseParserError
 
 from muster.schemas.diagnostics import Diagnostic, error, failure, warning
 from muster.stacks.aws.errors import DENIED, classify
-from muster.stacks.backend import CloudError, NoAccess
+from muster.stacks.errors import CloudError, NoAccess
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2 import EC2Client

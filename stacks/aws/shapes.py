@@ -6,9 +6,10 @@ from typing import Any
 
 from muster.schemas.spec import Resources
 from muster.stacks.aws import hardware
-from muster.stacks.cloud import HOURS_A_MONTH, Effect, Shape, differences
-from muster.stacks.offers import Offer
-from muster.stacks.priced import DEFAULT_DISK_GB, keeps_plain_image, wants_ml_image
+from muster.stacks.machines import HOURS_A_MONTH, Shape, differences
+from muster.stacks.pricing.offers import Offer
+from muster.stacks.pricing.priced_catalog import DEFAULT_DISK_GB, keeps_plain_image, wants_ml_image
+from muster.stacks.provider import Effect
 
 GPU_IMAGE, PLAIN_IMAGE = "default (GPU drivers)", "default (Ubuntu)"
 _TIERS = {"low": (3000, 125), "medium": (3000, 125), "high": (7000, 500), "ultra": (16000, 1000), "best": (16000, 1000)}

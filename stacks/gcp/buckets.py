@@ -8,10 +8,10 @@ from urllib.parse import quote
 from muster.schemas.diagnostics import failure
 from muster.schemas.spec import BucketMount
 from muster.stacks import bucket_access
-from muster.stacks.backend import Blueprint
 from muster.stacks.bucket_access import Warn
 from muster.stacks.gcp.names import LINEAGE_LABEL
 from muster.stacks.gcp.session import Session, ignoring, retrying
+from muster.stacks.machines import Blueprint
 
 ABSENT, GRANTABLE, CLOSED = "absent", "grantable", "closed"
 _TO_GRANT, _TO_LIST, _TO_WRITE = "storage.buckets.setIamPolicy", "storage.objects.list", "storage.objects.create"

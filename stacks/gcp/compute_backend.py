@@ -3,26 +3,18 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from muster.schemas.diagnostics import Diagnostic, note
-from muster.stacks.backend import (
-    Blueprint,
-    CloudError,
-    Deviation,
-    Identity,
-    LiveMachine,
-    NoAccess,
-    Program,
-    problems_observing,
-)
-from muster.stacks.cloud import Resource, Site
+from muster.stacks.errors import CloudError, NoAccess
 from muster.stacks.gcp import buckets, drift, errors, inventory, power, removal
 from muster.stacks.gcp.preflight import Preflight
 from muster.stacks.gcp.session import Session
+from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
+from muster.stacks.provider import Program, problems_observing
 
 
 class GcpBackend:
     """A cluster's project is pinned, so whichever one the caller has set, it is looked for in its own."""
 
-    ssh_patience = 600.0
+    login_timeout = 600.0
 
     def __init__(self) -> None:
         self._session = Session()

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from muster.stacks.backend import Blueprint, Deviation
 from muster.stacks.drift import bucket_gone, machine_deviations, route_gone, rule_deviations
 from muster.stacks.gcp import buckets, firewall, inventory, names
 from muster.stacks.gcp.network_check import NetworkCheck
 from muster.stacks.gcp.session import Json, Session
+from muster.stacks.machines import Blueprint, Deviation
 
 
 def deviations(session: Session, blueprint: Blueprint) -> Iterator[Deviation]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from muster.schemas.accelerators import UNKNOWN_GPU
-from muster.stacks.catalog import Catalog, MachineType
+from muster.stacks.pricing.price_tables import MachineType, PriceTable
 
 TPU_VM = "TPU-VM"
 # The types that come with GPUs: which, how many, and the vCPUs and GB of the machine.
@@ -100,14 +100,14 @@ def key_of(machine_type: str, accelerators: dict[str, int] | dict[str, float]) -
     return machine_type + "".join(f"+{name}:{count:g}" for name, count in accelerators.items() if is_added)
 
 
-def combined(catalog: Catalog) -> Catalog:
+def combined(catalog: PriceTable) -> PriceTable:
     unpriced = {name: MachineType(name, {}, cpus, memory, {}) for name, (*_, cpus, memory) in _BUILT_IN.items()}
     types = unpriced | catalog.types
     machines = [*(whole for bare in types.values() for whole in _equipped(bare, catalog)), *_tpus(catalog)]
-    return Catalog({key_of(machine.name, machine.accelerators): machine for machine in machines}, catalog.is_full)
+    return PriceTable({key_of(machine.name, machine.accelerators): machine for machine in machines}, catalog.is_full)
 
 
-def _equipped(machine: MachineType, catalog: Catalog) -> Iterator[MachineType]:
+def _equipped(machine: MachineType, catalog: PriceTable) -> Iterator[MachineType]:
     def adding(gpu: str, count: float) -> MachineType:
         card = catalog.accelerators.get(f"{gpu}:{count:g}")
         if not card and (single := catalog.accelerators.get(f"{gpu}:1")):
@@ -131,7 +131,7 @@ def _equipped(machine: MachineType, catalog: Catalog) -> Iterator[MachineType]:
         yield from (replace(adding(gpu, n), is_attached=True) for n, most in limits.items() if machine.cpus <= most)
 
 
-def _tpus(catalog: Catalog) -> Iterator[MachineType]:
+def _tpus(catalog: PriceTable) -> Iterator[MachineType]:
     rows = {tpu: row for row in catalog.accelerators.values() if (tpu := tpu_of(row.accelerators))}
     for generation, (*_, sizes) in () if catalog.is_full else _TPUS.items():
         for smaller, size in itertools.pairwise(sizes):

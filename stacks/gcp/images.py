@@ -3,9 +3,9 @@
 import re
 
 from muster.schemas.diagnostics import failure
-from muster.stacks.cloud import Shape
 from muster.stacks.gcp import names, shapes
 from muster.stacks.gcp.session import Json, Session
+from muster.stacks.machines import Shape
 
 _UBUNTU = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-{}"
 

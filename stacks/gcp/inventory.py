@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from muster.schemas.spec import Power
-from muster.stacks.backend import Endpoint, Identity, LiveMachine
 from muster.stacks.gcp import hardware, names
 from muster.stacks.gcp.session import Json, Session, ignoring
+from muster.stacks.machines import Endpoint, Identity, LiveMachine
 
 _GOING_OFF = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING", "HIDING")
 _OFF = (*_GOING_OFF, "STOPPED", "SUSPENDED", "TERMINATED", "HIDDEN")

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from muster.stacks.backend import Identity
+from muster.stacks.machines import Identity
 
 LINEAGE_LABEL, CLUSTER_LABEL = "muster-lineage", "muster-cluster"
 MACHINE_KEY = "muster-machine"  # in the metadata, since a label could not hold every key

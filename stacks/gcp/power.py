@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from muster.schemas.spec import Power
-from muster.stacks.backend import CloudError
+from muster.stacks.errors import CloudError
 from muster.stacks.gcp import inventory
 from muster.stacks.gcp.session import Session, patiently, unless_busy
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, failure, listed, warning
-from muster.stacks.backend import Blueprint, CloudError
-from muster.stacks.cloud import Shape, Site
+from muster.stacks.errors import CloudError
 from muster.stacks.gcp import buckets, hardware, images, inventory, names, shapes
 from muster.stacks.gcp.network_check import NetworkCheck
 from muster.stacks.gcp.session import Json, Refused, Session, if_allowed
+from muster.stacks.machines import Blueprint, Shape, Site
 
 _ALL_GPUS = "GPUS_ALL_REGIONS"
 

@@ -6,10 +6,10 @@ from typing import Any
 import pulumi
 import pulumi_gcp as gcp
 
-from muster.stacks.backend import Blueprint, WantedMachine
 from muster.stacks.gcp import buckets, firewall, hardware, inventory, names, shapes
 from muster.stacks.gcp.images import image_pin
-from muster.stacks.pulumi_secrets import secret_if_needed
+from muster.stacks.machines import Blueprint, WantedMachine
+from muster.stacks.pulumi.secrets import secret_if_needed
 from muster.stacks.resources import OWN_ROLE, SUBNET_RANGE
 
 # The SDK loads each module at its first use, which two clusters' threads must not do at once.

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from muster.stacks.backend import Identity, LiveMachine
 from muster.stacks.gcp import firewall, names
 from muster.stacks.gcp.inventory import network_of, own_rules, service_of
 from muster.stacks.gcp.session import Session, ignoring
+from muster.stacks.machines import Identity, LiveMachine
 
 
 def delete_machines(session: Session, machines: Sequence[LiveMachine]) -> None:

@@ -17,7 +17,7 @@ import requests
 import tenacity
 
 from muster.schemas.diagnostics import Diagnostic, error, listed, warning
-from muster.stacks.backend import BUSY_PATIENCE, CloudError, NoAccess, busy_pause
+from muster.stacks.errors import BUSY_TIMEOUT, CloudError, NoAccess, busy_pause
 from muster.stacks.gcp import errors, names
 
 Json = dict[str, Any]
@@ -151,11 +151,11 @@ def retrying() -> tenacity.Retrying:
 
 def patiently(subject: str) -> Iterator[None]:
     """A loop with growing pauses, which raises at the deadline."""
-    deadline, tries = time.monotonic() + BUSY_PATIENCE, 0
+    deadline, tries = time.monotonic() + BUSY_TIMEOUT, 0
     while time.monotonic() < deadline:
         yield
         time.sleep(busy_pause(tries := tries + 1) * (tries > 1))
-    detail = f"{subject} was still in the middle of an operation after {BUSY_PATIENCE:g} s."
+    detail = f"{subject} was still in the middle of an operation after {BUSY_TIMEOUT:g} s."
     raise CloudError("busy", error("Still busy", detail, "Nothing was deleted for it. Run the same command again."))
 
 

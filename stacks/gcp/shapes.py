@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from muster.schemas.spec import ClusterSpec, Resources
-from muster.stacks.cloud import HOURS_A_MONTH, Effect, Shape, differences
 from muster.stacks.gcp import hardware
-from muster.stacks.offers import Offer
-from muster.stacks.priced import DEFAULT_DISK_GB, keeps_plain_image, wants_ml_image
+from muster.stacks.machines import HOURS_A_MONTH, Shape, differences
+from muster.stacks.pricing.offers import Offer
+from muster.stacks.pricing.priced_catalog import DEFAULT_DISK_GB, keeps_plain_image, wants_ml_image
+from muster.stacks.provider import Effect
 from muster.stacks.resources import OWN_ROLE
 
 GPU_IMAGE, PLAIN_IMAGE = "default (Deep Learning)", "default (Ubuntu)"

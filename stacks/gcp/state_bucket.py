@@ -11,7 +11,7 @@ from urllib.parse import quote, urlsplit
 import requests
 
 from muster.schemas.diagnostics import MusterError
-from muster.stacks.backend import NoAccess
+from muster.stacks.errors import NoAccess
 from muster.stacks.gcp.session import Refused, Session
 from muster.stacks.state_bucket import (
     ABSENT,

@@ -16,8 +16,8 @@ import msgspec
 
 from muster.schemas.diagnostics import failure
 from muster.stacks import toolchain
-from muster.stacks.backend import Endpoint
 from muster.stacks.local import podman, sandbox, sshd
+from muster.stacks.machines import Endpoint
 from muster.stacks.processes import ProcessId, kill_marked, kill_trees
 
 _MARK = "MUSTER_LOCAL_NODE"

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from muster.stacks import toolchain
-from muster.stacks.backend import Endpoint
 from muster.stacks.local import sandbox
+from muster.stacks.machines import Endpoint
 
 _CONFIG, _HOME = sandbox.CONFIG.lstrip("/"), sandbox.HOME.lstrip("/")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

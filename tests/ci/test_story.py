@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.aws.conftest import aws  # noqa: F401
+from tests.stacks.aws.conftest import aws  # noqa: F401
 from tests.support.github.hub import GitHub
 from tests.support.lab import eventually
 

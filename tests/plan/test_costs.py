@@ -18,7 +18,7 @@ from muster.schemas.diagnostics import failure
 from muster.stacks import registry
 from tests.support.model import plan_for, state_after
 
-AWS = registry.open_cloud("aws")
+AWS = registry.open_catalog("aws")
 T4 = {"cloud": "aws", "accelerators": "T4", "disk_size": 730}  # $0.606, of which $0.08 is the disk
 SPOT = {"resources": T4 | {"use_spot": True}, "run": "r"}  # for which the built-in catalog has no price
 
@@ -32,7 +32,7 @@ def applied_with_the_full_catalog(keys, job_status="running"):
     """At $0.30 a machine, and $0.50 in the other places that its plan listed."""
     reviewed = tuple(
         replace(place, shapes={"node": replace(place.shapes["node"], hourly_cost=0.5 if number else 0.3)})
-        for number, place in enumerate(plan_for(keys, {}, cloud=AWS).placements)
+        for number, place in enumerate(plan_for(keys, {}, cloud=AWS).candidates)
     )
     return replace(priced(state_after(keys, {}, job_status, cloud=AWS), 0.3), reviewed=reviewed)
 
@@ -58,7 +58,7 @@ def test_a_recovery_counts_the_prices_that_its_first_plan_had(here):
     state = without_machines(applied_with_the_full_catalog(SPOT, "lost"), 0)
     save(state)
     recovery = plan_recovery(state, AWS, 20)
-    assert len({place.site.region for place in recovery.placements}) > 1
+    assert len({place.site.region for place in recovery.candidates}) > 1
     assert_costs(recovery, 0.5)
 
 
@@ -90,7 +90,7 @@ def test_survivors_that_cannot_stop_are_left_running_and_billed():
 
 def test_the_bill_tells_of_machines_in_doubt_and_of_a_timer_that_is_not_armed():
     state = state_after({"resources": T4 | {"autostop": 5}, "num_nodes": 2}, {}, cloud=AWS)
-    in_doubt = replace(without_machines(state, 1), unsettled={"train.node[1]": "node"})
+    in_doubt = replace(without_machines(state, 1), in_progress={"train.node[1]": "node"})
     assert "may be running, at up to $1.21 an hour" in bills.bill_of(in_doubt).detail
     member = state.members[1]
     unarmed = state.with_hosts({member.id: replace(member.host, access=None)})
@@ -122,7 +122,7 @@ def test_an_apply_that_fails_before_it_has_a_plan_ends_with_the_bill_too(here, m
     def signed_out(cloud):
         raise failure("No AWS credentials")
 
-    monkeypatch.setattr(registry, "open_backend", signed_out)
+    monkeypatch.setattr(registry, "open_provisioner", signed_out)
     for command, ends_with_bill in ((["apply", "-y"], True), (["plan", "--refresh"], False)):
         monkeypatch.setattr(sys, "argv", ["muster", *command, "train.yaml"])
         monkeypatch.setenv("MUSTER_STATE", "store")

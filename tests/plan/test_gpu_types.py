@@ -10,17 +10,17 @@ from msgspec.structs import replace
 
 import muster
 from muster import MusterError
+from muster.engine.nodes.gpu_count import gpu_count_exports
 from muster.engine.plan.machines import with_planned_accelerators
-from muster.engine.remote.gpu_count import gpu_count_exports
 from muster.engine.state.fingerprints import fingerprint
 from muster.stacks import registry
-from muster.stacks.catalog import Catalog, MachineType, store_catalog
-from muster.stacks.cloud import Shape
+from muster.stacks.machines import Shape
+from muster.stacks.pricing.price_tables import MachineType, PriceTable, store_price_table
 from tests.support.model import plan_for, state_after
 
 
 def cloud_of(instance_type):
-    return registry.open_cloud("aws" if "." in instance_type else "gcp")
+    return registry.open_catalog("aws" if "." in instance_type else "gcp")
 
 
 def planned(instance_type, **resources):
@@ -67,7 +67,7 @@ def test_every_accelerated_type_that_ec2s_api_names_has_its_accelerators():
     names = botocore.session.get_session().get_service_model("ec2").shape_for("InstanceType").enum
     accelerated = {name for name in names if re.match(r"(c?g|gr|p|dl|inf|trn)[0-9]", name)}
     unknown = accelerated - {
-        name for name, kind in registry.open_cloud("aws").catalog.types.items() if kind.accelerators
+        name for name, kind in registry.open_catalog("aws").catalog.types.items() if kind.accelerators
     }
     assert {name[:2] for name in unknown if not name.startswith("trn3")} <= {"p7"}  # whose sizes are not published
     assert all(planned(name).machines[0].shape.accelerators for name in unknown)
@@ -90,8 +90,8 @@ def test_accelerators_find_a_type_that_has_no_price(cloud, gpus, instance_type, 
     if is_full:  # which lists one of the types without its GPUs
         region = {"aws": "us-east-1", "gcp": "us-central1"}[cloud]
         rows = [MachineType(name, {}, 48, 180, {region: 1.0}) for name in ("p5en.48xlarge", "g4-standard-48")]
-        store_catalog(cloud, Catalog({row.name: row for row in rows}, is_full=True))
-    plan = plan_for({"resources": {"accelerators": gpus}}, {}, cloud=registry.open_cloud(cloud))
+        store_price_table(cloud, PriceTable({row.name: row for row in rows}, is_full=True))
+    plan = plan_for({"resources": {"accelerators": gpus}}, {}, cloud=registry.open_catalog(cloud))
     assert plan.machines[0].shape.instance_type == instance_type
     assert (plan.cost_after is None) == (instance_type != "p5en.48xlarge")
 

@@ -16,7 +16,7 @@ T4 = {"resources": {"cloud": "aws", "accelerators": "T4", "disk_size": 730}}  # 
 
 
 def test_the_cap_counts_the_whole_store_and_the_dearest_place_and_lets_a_cluster_shrink(lab):
-    state = state_after(T4 | {"name": "other", "num_nodes": 3}, {}, cloud=registry.open_cloud("aws"))
+    state = state_after(T4 | {"name": "other", "num_nodes": 3}, {}, cloud=registry.open_catalog("aws"))
     with Transaction(Store(str(lab.project / ".muster")), "other", "test") as transaction:
         transaction.save(replace(state, name="other"))
     lab.spec(**T4)
@@ -32,7 +32,7 @@ def test_the_cap_counts_the_whole_store_and_the_dearest_place_and_lets_a_cluster
 
 
 def test_spend_follows_the_machines_power():
-    state = replace(state_after(T4, {}, cloud=registry.open_cloud("aws")), updated_at="2026-01-01T00:00:00Z", spent=1)
+    state = replace(state_after(T4, {}, cloud=registry.open_catalog("aws")), updated_at="2026-01-01T00:00:00Z", spent=1)
     assert state.spent_by("2026-01-01T10:00:00Z") == pytest.approx(1 + 6.06)
     stopped = replace(state, machines=tuple(replace(machine, power="stopped") for machine in state.machines))
     assert stopped.spent_by("2026-01-01T10:00:00Z") == pytest.approx(1 + 0.8)
@@ -75,9 +75,9 @@ def test_the_rules_for_ci(here, monkeypatch, text, state, said):
 def test_autostop_never_deletes_a_disk_unasked_or_bills_on(cloud, resources, said):
     if said:
         with pytest.raises(MusterError, match=said):
-            plan_for({"resources": resources}, {}, cloud=registry.open_cloud(cloud))
+            plan_for({"resources": resources}, {}, cloud=registry.open_catalog(cloud))
     else:
-        plan = plan_for({"resources": resources}, {}, cloud=registry.open_cloud(cloud))
+        plan = plan_for({"resources": resources}, {}, cloud=registry.open_catalog(cloud))
         assert plan.change("node").risks == () and "autostop" in plan.change("access").after
 
 

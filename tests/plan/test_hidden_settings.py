@@ -22,10 +22,10 @@ from muster.schemas.diagnostics import MusterError
 from muster.schemas.machine_settings import edit_spec, hiding, revealing
 from muster.schemas.spec import Network
 from muster.stacks import registry
-from muster.stacks.backend import Endpoint
+from muster.stacks.machines import Endpoint
+from tests.plan.test_planner_model import carried_out
 from tests.support.model import ORIGIN
 from tests.support.proxy_token import MARKER, files_with_marker
-from tests.torture.test_model import carried_out
 
 pytestmark = pytest.mark.usefixtures("here")
 NETWORK = {"ssh_proxy_command": f"tunnel --token {MARKER} %h"}
@@ -52,7 +52,7 @@ def cloud(request, here):
     """Writes the spec, and returns its cloud."""
     name, keys = CASES[request.param]
     Path("train.yaml").write_text(yaml.safe_dump(keys))
-    return registry.open_cloud(name)
+    return registry.open_catalog(name)
 
 
 def plan_today(cloud, state):
@@ -69,7 +69,7 @@ def store_as_released(cloud, folder):
     store, state = Store(str(folder)), carried_out(plan_as_released(cloud, None), None, {}, None)
     endpoint = Endpoint("me", "192.0.2.1", 22, "192.0.2.1", state.spec.network.ssh_proxy_command)
     state = state.with_hosts({member.id: replace(member.host, endpoint=endpoint) for member in state.members})
-    state = replace(state, serial=1, reviewed=plan_as_released(cloud, None).placements)
+    state = replace(state, serial=1, reviewed=plan_as_released(cloud, None).candidates)
     with Transaction(store, "train", "apply") as transaction:
         create_keys(transaction)
     for item in ("state.json", history_item(1)):
@@ -101,7 +101,7 @@ def test_a_plan_hides_them_and_a_saved_one_takes_them_from_the_spec_the_environm
             patch.setenv(name, value)
             assert secure_setting_values(cluster, transaction, None, {}) == values
         create_keys(transaction, values)
-        transaction.save(cluster.first_state("lineage", cluster.placements[0].site))
+        transaction.save(cluster.first_state("lineage", cluster.candidates[0].site))
         assert secure_setting_values(cluster, transaction, None, {}) == values
     assert files_with_marker(Path("store")) == []
 

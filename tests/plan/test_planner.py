@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from muster import MusterError
-from muster.stacks.local.cloud import LocalCloud
+from muster.stacks.local.catalog import LocalCatalog
 from tests.support.model import plan_for, state_after
 
 BASE = {"num_nodes": 2, "resources": {"accelerators": "T4", "disk_size": 100}, "workdir": ".", "setup": "s", "run": "r"}
@@ -97,7 +97,7 @@ def test_growing_prepares_the_new_nodes_only():
 
 
 def test_an_interrupted_change_is_owed_even_if_the_spec_went_back():
-    state = replace(state_after(BASE, FILES), unsettled={"train.node[1]": "node"})
+    state = replace(state_after(BASE, FILES), in_progress={"train.node[1]": "node"})
     assert summary(plan_for(BASE, FILES, state)) == "update[1]"
 
 
@@ -119,7 +119,7 @@ def test_protection_holds_for_a_container_until_it_has_been_lifted():
 @pytest.mark.parametrize(("confined", "target"), [(False, "/data"), (True, "/usr/lib/x")])
 def test_local_nodes_refuse_mounts_that_would_reach_this_machine(confined, target):
     with pytest.raises(MusterError, match=target):
-        plan_for({"file_mounts": {target: "."}}, {}, cloud=LocalCloud(confined))
+        plan_for({"file_mounts": {target: "."}}, {}, cloud=LocalCatalog(confined))
 
 
 @given(st.lists(st.tuples(st.integers(1, 6), st.sets(st.integers(0, 5), max_size=2), st.integers(1, 2)), max_size=4))

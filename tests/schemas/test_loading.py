@@ -265,7 +265,9 @@ def test_any_document_gives_a_spec_or_placed_diagnostics(top, resources):
 def test_an_empty_spec_is_warned_of(here, text):
     (here / "train.yaml").write_text(text)
     (file,) = muster.load("train.yaml")
-    assert [(remark.summary, remark.file) for remark in file.warnings] == [("The spec is empty", "train.yaml")]
+    assert [(diagnostic.summary, diagnostic.file) for diagnostic in file.warnings] == [
+        ("The spec is empty", "train.yaml")
+    ]
 
 
 @pytest.mark.parametrize(

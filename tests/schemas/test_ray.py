@@ -19,7 +19,7 @@ from muster.schemas.settings import Settings
 from muster.schemas.spec import Container, Mount, Network, Opening, Overrides, Resources, SshHost
 from muster.schemas.yaml_reader import read_yaml
 from muster.stacks import registry
-from muster.stacks.cloud import Site
+from muster.stacks.machines import Site
 from tests.support.mirror import CHECKOUT
 
 AWS = yaml.safe_load("""
@@ -168,9 +168,9 @@ def test_an_aws_file_is_translated_field_by_field():
         openings=(Opening("udp", 9000, 9010, "0.0.0.0/0"),),
         proxy_takes_id=True,
     )
-    proposal = registry.open_cloud("aws").propose(spec, None, None)
+    proposal = registry.open_catalog("aws").propose(spec, None, None)
     assert proposal.resources[0].open_to_world == ("udp 9000-9010",)
-    assert proposal.placements[0].shapes[gpu.name].accelerators == {"A10G": 1}
+    assert proposal.candidates[0].shapes[gpu.name].accelerators == {"A10G": 1}
 
 
 def test_commands_files_and_containers_follow_rays_rules():
@@ -194,31 +194,31 @@ def test_commands_files_and_containers_follow_rays_rules():
         Mount("app.ini", "/etc/app.ini", ("file_mounts", "/etc/app.ini"), *rules),
         Mount("./src", "~/code", ("file_mounts", "code/"), *rules, takes_name=True),
     )
-    assert (spec.head_files, spec.parks_removed, spec.protect, len(spec.ready)) == (("~/made",), True, True, 1)
+    assert (spec.head_files, spec.keeps_standby, spec.protect, len(spec.ready)) == (("~/made",), True, True, 1)
     assert (spec.envs, spec.secrets) == ({"RAY_AUTH_MODE": "disabled", "VERSION": "3.10"}, ("TOKEN",))
 
 
 def test_a_gcp_file_plans_three_kinds_of_machine_and_stays_in_its_project():
-    spec, cloud = valid(GCP), registry.open_cloud("gcp")
+    spec, cloud = valid(GCP), registry.open_catalog("gcp")
     proposal = cloud.propose(spec, None, None)
-    (placement,) = proposal.placements
-    head, gpu, pod = (shape.fields for shape in placement.shapes.values())
+    (candidate,) = proposal.candidates
+    head, gpu, pod = (shape.fields for shape in candidate.shapes.values())
     assert (head["instance_type"], head["scopes"], head["login"]) == ("n2-standard-4", ["storage-ro"], "ubuntu")
     assert (gpu["accelerators"], gpu["disk_size"], gpu["disk_type"]) == ({"T4": 2}, 120, "pd-ssd")
     assert (gpu["use_spot"], gpu["metadata"], gpu["network_tags"]) == (True, {"startup-script": "true"}, ["web"])
-    assert (pod["accelerators"], placement.shapes["pod"].hosts) == ({"tpu-v2-32": 1}, 4)
-    assert (spec.network.subnets, spec.parks_removed, placement.site.zone) == (("ml",), False, "us-central1-b")
+    assert (pod["accelerators"], candidate.shapes["pod"].hosts) == ({"tpu-v2-32": 1}, 4)
+    assert (spec.network.subnets, spec.keeps_standby, candidate.site.zone) == (("ml",), False, "us-central1-b")
     (waits_for_driver,) = cloud.propose(valid(GCP, workers={"pod": 0}), None, None).ready
     assert " || { nvidia-smi" in waits_for_driver.target  # which the head, with no GPU, passes
-    elsewhere = replace(placement, site=Site("us-central1", "us-central1-b", {"project": "another"}))
+    elsewhere = replace(candidate, site=Site("us-central1", "us-central1-b", {"project": "another"}))
     with pytest.raises(muster.MusterError, match="cannot move"):
         cloud.propose(spec, elsewhere, spec)
 
 
 def test_a_cluster_goes_only_where_all_its_machines_are():
     keys = edited(edited(OLDER, "provider", {"type": "aws"}), "worker_nodes", {"InstanceType": "p4de.24xlarge"})
-    placements = registry.open_cloud("aws").propose(valid(keys), None, None).placements
-    assert [placement.site.region for placement in placements[:2]] == ["us-east-1", "us-west-2"]
+    candidates = registry.open_catalog("aws").propose(valid(keys), None, None).candidates
+    assert [candidate.site.region for candidate in candidates[:2]] == ["us-east-1", "us-west-2"]
 
 
 def test_defaults_fill_only_the_top_level_and_a_lone_head_is_announced():
@@ -245,7 +245,7 @@ def test_own_hosts_are_a_group_each_so_that_one_can_leave_alone():
     spec = valid(OWN)
     assert spec.first_choice == Resources("ssh", host=SshHost("gate", "me", None, "10.0.0.1", "~/.ssh/lab"))
     assert [group.role.name for group in spec.groups] == ["head", "worker", "worker", "worker"]
-    assert len(counts(spec)) == 4 and not spec.parks_removed
+    assert len(counts(spec)) == 4 and not spec.keeps_standby
     fewer = valid(edited(OWN, "provider|worker_ips", ["10.0.0.2", "fe80::1"]))
     assert fewer.groups == (*spec.groups[:2], spec.groups[3])
     assert valid(OWN | {"max_workers": 1}).groups == valid(OWN, workers={"worker": 1}).groups == spec.groups[:2]
@@ -260,7 +260,7 @@ def test_flags_beat_the_file_and_any_file_can_be_rehearsed():
         for cloud in ("local", "aws" if keys is GCP else "gcp"):
             spec = valid(keys, cloud=cloud, gpus="T4")
             assert spec.network == Network() and {choice.cloud for choice in spec.choices} == {cloud}
-            shapes = registry.open_cloud(cloud).propose(spec, None, None).placements[0].shapes
+            shapes = registry.open_catalog(cloud).propose(spec, None, None).candidates[0].shapes
             assert [shape.accelerators for shape in shapes.values()] == [{"T4": 1}] * len(spec.groups)
 
 
@@ -322,7 +322,7 @@ def test_no_value_anywhere_gives_a_traceback(place, value):
     assert all(problem.line for problem in problems)
     if not has_errors(problems) and spec.first_choice.cloud != "ssh":
         with contextlib.suppress(muster.MusterError):
-            registry.open_cloud(spec.first_choice.cloud).propose(spec, None, None)
+            registry.open_catalog(spec.first_choice.cloud).propose(spec, None, None)
 
 
 def test_a_file_is_recognised_and_the_planners_errors_point_into_it(here):

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from muster.schemas.json_schemas import surely_meets
-from muster.schemas.mistakes import mistakes_in
 from muster.schemas.patterns import Patterns
+from muster.schemas.schema_errors import mistakes_in
+from tests.cli.test_damaged_input import SPECS, reshaped
 from tests.support.mirror import CHECKOUT
-from tests.torture.test_fuzz import SPECS, reshaped
 
 
 @pytest.mark.parametrize(

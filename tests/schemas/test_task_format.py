@@ -182,7 +182,7 @@ def test_an_env_file_stands_between_the_flag_and_the_spec():
 )
 def test_gpus_by_memory_get_the_cheapest_machine_that_has_it(typed, machine):
     cluster = planned(f"resources:\n  cloud: aws\n  accelerators: {typed}")
-    assert cluster.placements[0].shapes["node"].instance_type == machine
+    assert cluster.candidates[0].shapes["node"].instance_type == machine
 
 
 def test_a_gcp_network_holds_only_on_gcp():

@@ -10,7 +10,7 @@ from muster.engine.state import keys, lock
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
 from muster.stacks import registry
-from muster.stacks.backend import CloudError, NoAccess
+from muster.stacks.errors import CloudError, NoAccess
 from muster.stacks.state_bucket import Unanswered
 from tests.support.lab import eventually
 
@@ -55,7 +55,7 @@ def test_runners_that_share_only_the_bucket_apply_plan_and_destroy(place, lab):
         latest = pending["checkpoint"]["latest"]
         latest["pending_operations"] = [{"resource": latest["resources"][-1], "type": "creating"}]
         transaction.put("pulumi/.pulumi/stacks/muster/cluster.json", json.dumps(pending).encode())
-        transaction.update(unsettled={"train.node[0]": "node"})
+        transaction.update(in_progress={"train.node[0]": "node"})
     lab.run("destroy", "train", "-y", env=runner("third"))
     assert not node.exists() and not (lab.project / ".muster").exists()
     assert [key for key in place.stored_keys() if "/train/history/" not in key] == ["ml/muster/muster-store"]

@@ -22,7 +22,7 @@ def test_a_state_opens_whole_and_a_newer_muster_makes_no_diff(folder):
     assert json.loads(documents.encode(state)) == json.loads(content)
     spec = muster.load(folder / "train.yaml")[0].spec.in_store("s3")
     request = Request(spec, state.origin, state.manifests[state.files])
-    assert make_plan(request, state, registry.open_cloud("aws"))[0].changes == ()
+    assert make_plan(request, state, registry.open_catalog("aws"))[0].changes == ()
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

@@ -96,7 +96,7 @@ def test_forgetting_a_machine_or_a_running_job_takes_force_and_leaves_work_for_t
     change(store, machines=grown.machines, job=replace(grown.job, number=5))
     with pytest.raises(MusterError, match=r"(?s)train\.node\[1\].*job 5"):
         restore(store, "2")
-    assert restore(store, "2", force=True).unsettled == {"train.node[1]": "node"}
+    assert restore(store, "2", force=True).in_progress == {"train.node[1]": "node"}
 
 
 @on_a_folder

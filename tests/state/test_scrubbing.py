@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from muster.engine.drift.recording import store_job
+from muster.engine.observe.recording import store_job
 from muster.engine.state import documents
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction

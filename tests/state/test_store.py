@@ -62,7 +62,7 @@ def test_a_failed_write_leaves_the_old_document(stored, monkeypatch):
 
 
 def test_a_process_suspended_in_mid_write_is_a_named_cause_and_no_hang(stored, here, monkeypatch):
-    monkeypatch.setattr("muster.engine.state.folder_blobs.PATIENCE", 0.05)
+    monkeypatch.setattr("muster.engine.state.folder_blobs.LOCK_TIMEOUT", 0.05)
     with Transaction(stored, "train", "apply") as transaction:
         lock = stored.lock("train")
         with hold_file_lock(here / ".muster" / STORE_MARKER):

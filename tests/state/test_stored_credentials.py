@@ -14,8 +14,8 @@ from muster.engine.plan.planner import Request, make_plan
 from muster.engine.state import documents
 from muster.engine.state.decoding import decode_state
 from muster.stacks import registry
+from tests.plan.test_planner_model import carried_out
 from tests.support.model import ORIGIN
-from tests.torture.test_model import carried_out
 
 pytestmark = pytest.mark.usefixtures("here")
 MARKER = "marker0123456789marker0123456789ab"
@@ -42,7 +42,7 @@ each_spec = pytest.mark.parametrize(
 def plan_today(keys, state):
     Path("train.yaml").write_text(yaml.safe_dump(keys))
     spec = muster.load("train.yaml")[0].spec.on_cloud("aws", "s3")
-    return make_plan(Request(spec, ORIGIN, {}), state, registry.open_cloud("aws"))[0]
+    return make_plan(Request(spec, ORIGIN, {}), state, registry.open_catalog("aws"))[0]
 
 
 def plan_as_released(keys, state):

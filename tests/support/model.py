@@ -12,10 +12,10 @@ from muster.engine.plan.steps import buckets_fingerprint
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import ClusterState, Host, Job, Origin, SetupRecord
 from muster.engine.state.step_fingerprints import access_fingerprint
-from muster.stacks.local.cloud import LocalCloud
+from muster.stacks.local.catalog import LocalCatalog
 
 ORIGIN = Origin("train.yaml", ".", "train")
-LOCAL = LocalCloud(can_confine=True)
+LOCAL = LocalCatalog(can_confine=True)
 
 
 def spec_from(keys):
@@ -44,7 +44,7 @@ def state_after(keys, files, job_status="succeeded", state=None, cloud=LOCAL, **
     plan = plan_for(keys, files, state, cloud, **request)
     machines = tuple(replace(machine, id=machine.key) for machine in plan.machines)
     key, setup = fingerprint(manifest(files)), fingerprint(plan.setup)
-    state = ClusterState(1, "train", "lineage", 1, cloud.name, ORIGIN, plan.spec, plan.placements[0].site, machines)
+    state = ClusterState(1, "train", "lineage", 1, cloud.name, ORIGIN, plan.spec, plan.candidates[0].site, machines)
     host = Host(
         access=access_fingerprint(plan.spec, state.members),
         ready=fingerprint(plan.spec.ready),

@@ -4,8 +4,8 @@ import fnmatch
 import sys
 
 from muster.engine.cli.main import main
-from muster.engine.remote.link import ConnectionFailed
-from muster.engine.remote.node import Node
+from muster.engine.nodes.node import Node
+from muster.stacks.transport.link import ConnectionFailed
 
 
 def refusing(pattern, *, wait=False):
@@ -17,11 +17,11 @@ if __name__ == "__main__":
     _, pattern, manner, *sys.argv = sys.argv
     real_dial = Node._dial
 
-    def dial(node, endpoint, patience):
+    def dial(node, endpoint, login_timeout):
         if fnmatch.fnmatch(node.member.machine.key, pattern):
             print("refused a login", file=sys.stderr, flush=True)
             raise ConnectionFailed("SSH connection refused", "", final=manner == "give-up")
-        return real_dial(node, endpoint, patience)
+        return real_dial(node, endpoint, login_timeout)
 
     Node._dial = dial
     main()

@@ -1,0 +1,53 @@
+"""The handle through which a command reaches one cluster."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from muster.engine.nodes.logins import Logins
+from muster.engine.state.keys import ClusterKeys, read_keys
+from muster.engine.state.live_machines import with_live_machines
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store
+from muster.engine.state.unreached import UnreachedMarks
+from muster.stacks import registry
+from muster.stacks.provider import Backend, Catalog
+
+if TYPE_CHECKING:
+    from muster.engine.nodes.fleet import Fleet
+
+
+class Cluster:
+    """A cluster's store, keys, cloud and connections. It holds no state: the document may not exist yet.
+
+    Handles that share `logins` log in to each node once between them.
+    """
+
+    def __init__(self, store: Store, name: str, cloud: str, logins: Logins | None = None) -> None:
+        self.store, self.name, self.cloud, self.logins = store, name, cloud, logins
+
+    @classmethod
+    def of(cls, store: Store, state: ClusterState, logins: Logins | None = None) -> "Cluster":
+        return cls(store, state.name, state.cloud, logins)
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return registry.open_catalog(self.cloud)
+
+    @cached_property
+    def provisioner(self) -> Backend:
+        return registry.open_provisioner(self.cloud)
+
+    def read_keys(self) -> ClusterKeys:
+        return read_keys(self.store, self.name)
+
+    def refresh_machines(self, state: ClusterState) -> ClusterState:
+        """Returns the state with the machines' ids, power and addresses as the cloud has them now."""
+        return with_live_machines(state, self.provisioner.observe(state.identity))
+
+    def connect(self, state: ClusterState, login_timeout: float | None = None) -> "Fleet":
+        """Returns the hosts of `state`, which the caller closes. Each is logged in to when it is first used."""
+        from muster.engine.nodes.fleet import Fleet
+
+        marks = UnreachedMarks(self.store, self.name, state.lineage)
+        keys = self.read_keys()
+        return Fleet(state, keys, self.catalog, self.provisioner, login_timeout, self.logins, marks.on_login)

@@ -1,0 +1,1 @@
+"""Local files: scanning, ignore rules, archives and snapshots."""

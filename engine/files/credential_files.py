@@ -1,0 +1,83 @@
+"""Picks the credential files that a sync withholds: those that git would ignore, and those that CI wrote."""
+
+import os
+import re
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+
+from muster.engine.files import credential_names
+from muster.engine.files.file_tree import in_bucket
+from muster.engine.files.git_ignores import GitIgnores
+from muster.engine.plan.guards import in_ci
+from muster.schemas.patterns import Patterns
+from muster.schemas.spec import Mount
+
+_LOGIN_VARIABLES = (
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AZURE_FEDERATED_TOKEN_FILE",
+    "CLOUDSDK_AUTH_CREDENTIAL_FILE_OVERRIDE",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "KUBECONFIG",
+)
+_LIBRARY_FOLDERS = {"site-packages", "node_modules"}  # whose sample keys are nobody's
+
+
+class CredentialFiles:
+    """For one of a spec's `mounts`."""
+
+    def __init__(self, mount: Mount, mounts: Collection[Mount]) -> None:
+        self._source = _resolved(mount.source)
+        # A file that the spec sends to the nodes is not thereby meant for a bucket.
+        self._alike = [other for other in mounts if in_bucket(other.target) == in_bucket(mount.target)]
+        paths = (os.environ.get(name) for name in _LOGIN_VARIABLES) if in_ci() else ()
+        self._runners_logins = {_resolved(path) for path in paths if path}
+
+    @cached_property
+    def _git(self) -> GitIgnores:
+        return GitIgnores(self._source)
+
+    def withheld(self, prefix: str, names: Collection[str]) -> list[str]:
+        """Of the files in one folder. `prefix` is that folder's path from the source."""
+        folders = prefix.split("/")
+        # To mount ~/.aws or ./secrets is to ask for what is in it.
+        if credential_names.is_credential_folder(self._source.name) or not _LIBRARY_FOLDERS.isdisjoint(folders):
+            return []
+        in_credential_folder = any(map(credential_names.is_credential_folder, folders))
+        suspects = set(names) if in_credential_folder else credential_names.with_a_clue(names)
+        logins = [file for file in self._runners_logins if file.name in names]
+        if not (suspects or logins):
+            return []
+        folder = self._source / prefix
+        ignored = self._git.listed(folder, suspects)
+        found = credential_names.credentials_among(folder, ignored, in_credential_folder=in_credential_folder)
+        found.update(file.name for file in logins if file.parent == folder)
+        found = {name for name in found if not self._git.tracks(folder / name)}
+        found.update(filter(credential_names.is_written_by_ci, suspects))
+        return sorted(name for name in found if not self._is_named(folder / name))
+
+    def _is_named(self, file: Path) -> bool:
+        """A `.skyignore` names a file with a line such as `!.env` or `!*.pem`, but not with `!*` or `!src/`."""
+        if any(file == _resolved(mount.source) for mount in self._alike):
+            return True
+        for folder in file.parents[: len(file.relative_to(self._source).parts)]:
+            if (skyignore := folder / ".skyignore").is_file():
+                path = str(file.relative_to(folder))
+                lines = skyignore.read_text("utf-8-sig", errors="surrogateescape").splitlines()
+                if any(_names(line[1:].strip(), path) for line in lines if line.startswith("!")):
+                    return True
+        return False
+
+
+def _resolved(path: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
+def _names(pattern: str, path: str) -> bool:
+    patterns, last = Patterns([pattern]), pattern.rstrip("*/").rpartition("/")[2]
+    if credential_names.is_credential_folder(last):
+        return patterns.cover(path)
+    plain = re.sub(r"[*?]", "", last)
+    is_specific = plain == pattern.rpartition("/")[2] or bool(credential_names.with_a_clue([plain]))
+    return is_specific and bool(patterns.verdict(path, False))

@@ -1,0 +1,177 @@
+"""A sealed copy of the synced files in the store, for work that must not depend on any checkout.
+
+`files/FINGERPRINT` is the index of one manifest. It lists bundles: tar streams, stored in parts, and named by what is
+in them, so that an apply uploads only the bundles that have changed. The index is written last.
+"""
+
+import contextlib
+import io
+import os
+import posixpath
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+
+from muster.engine.files import git_folders, snapshot_parts
+from muster.engine.files.archive import Archive
+from muster.engine.files.credential_names import is_written_by_ci
+from muster.engine.files.file_tree import Entry, FileTree, in_bucket, stamp_of
+from muster.engine.files.snapshot_specs import without_secret_specs
+from muster.engine.state.fingerprints import fingerprint
+from muster.engine.state.keys import ClusterKeys
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store, key_of
+from muster.engine.state.transaction import Transaction
+from muster.schemas.diagnostics import failure
+
+_HEADER_START = b"muster-files "  # format 1 has no header, and starts with a random nonce
+_Listed = tuple[str, str, bool]  # path, signature, and whether it counts
+
+
+class _Bundle(msgspec.Struct):
+    """Its members are numbered, in the order of `entries`."""
+
+    parts: list[str]
+    entries: list[_Listed]
+
+
+class _Index(msgspec.Struct):
+    format_version: int
+    roots: list[str]
+    bundles: list[_Bundle] = []
+    entries: list[_Listed] = []  # in format 1, of the one archive, which follows the index
+
+
+def has(transaction: Transaction, tree: FileTree) -> bool:
+    return fingerprint(tree.manifest) in _stored(transaction)
+
+
+def keep(transaction: Transaction, keys: ClusterKeys, tree: FileTree, scratch: Path, *, anew: bool = False) -> None:
+    """Stores the tree with its `.git` as it is now. With `anew`, nothing that is stored already is trusted."""
+    seal, index = snapshot_parts.Seal(keys), _Index(2, tree.roots)
+    stored = set() if anew else set(_stored(transaction))
+    for entries in _bundles(without_secret_specs(tree.for_nodes)):
+        listed = [(path, entry.signature, entry.counts) for path, entry in entries.items()]
+        name = seal.name_for(msgspec.json.encode(listed))
+        if not (parts := _whole_bundle(name, stored)):
+            parts = _store_bundle(transaction, seal, name, entries.values(), scratch)
+        index.bundles.append(_Bundle(parts, listed))
+    name = fingerprint(tree.manifest)
+    header = _HEADER_START + " ".join(part for bundle in index.bundles for part in bundle.parts).encode()
+    transaction.put(f"files/{name}", header + b"\n" + seal.close(name, msgspec.json.encode(index)))
+    _drop_all_but(transaction, {name, transaction.state.files})
+
+
+def drop_unused(transaction: Transaction) -> None:
+    _drop_all_but(transaction, {transaction.state.files})
+
+
+def restore(store: Store, state: ClusterState, keys: ClusterKeys, scratch: Path) -> FileTree:
+    """What goes to buckets is there already, so it is listed and has no source."""
+    manifest = state.manifests.get(state.files or "", {})
+    tree = FileTree({path: Entry("", signature, True, ()) for path, signature in manifest.items() if in_bucket(path)})
+    try:
+        if state.files:
+            _unpack(store, state.name, state.files, snapshot_parts.Seal(keys), scratch, tree)
+    except InvalidTag:
+        detail = f"The store has no sound copy of the files that {state.name} was last applied with."
+        raise failure("The files are not kept", detail, "Apply its spec with --rerun sync.") from None
+    sent = {path for path, entry in tree.entries.items() if entry.counts}
+    tree.leftovers = {path: signature for path, signature in manifest.items() if path not in sent}
+    return tree
+
+
+def _stored(transaction: Transaction) -> list[str]:
+    return transaction.store.blobs.children(key_of(transaction.name, "files"))
+
+
+def _bundles(entries: dict[str, Entry]) -> Iterator[dict[str, Entry]]:
+    """Keeps apart what changes at different times: each large file, the other files, and `.git`."""
+    small: dict[bool, dict[str, Entry]] = {True: {}, False: {}}
+    sizes = {True: 0, False: 0}
+    for path, entry in entries.items():
+        if (size := entry.stamp[1]) >= snapshot_parts.PART_BYTES // 4:
+            yield {path: entry}
+            continue
+        small[entry.counts][path] = entry
+        sizes[entry.counts] += size + tarfile.BLOCKSIZE
+        if sizes[entry.counts] >= snapshot_parts.PART_BYTES // 2:
+            yield small[entry.counts]
+            small[entry.counts], sizes[entry.counts] = {}, 0
+    yield from filter(None, small.values())
+
+
+def _whole_bundle(name: str, stored: set[str]) -> list[str]:
+    """Returns the bundle's parts, if all are stored. Each is called NAME.NUMBER-of-COUNT."""
+    for first in (part for part in stored if part.startswith(f"{name}.1-of-")):
+        if stored.issuperset(parts := _part_names(name, int(first.rpartition("-")[2]))):
+            return parts
+    return []
+
+
+def _part_names(name: str, count: int) -> list[str]:
+    return [f"{name}.{number}-of-{count}" for number in range(1, count + 1)]
+
+
+def _store_bundle(
+    transaction: Transaction, seal: snapshot_parts.Seal, name: str, entries: Iterable[Entry], scratch: Path
+) -> list[str]:
+    archive = Archive(scratch / "kept.tar", {str(number): entry for number, entry in enumerate(entries)}, (0, 0))
+    parts = _part_names(name, -(-archive.size // snapshot_parts.PART_BYTES))
+    for part, content in zip(parts, snapshot_parts.in_parts(archive), strict=True):
+        transaction.put(f"files/{part}", seal.close(part, content))
+    return parts
+
+
+def _drop_all_but(transaction: Transaction, indexes: set[str | None]) -> None:
+    stored = set(_stored(transaction))
+    used = {name for name in indexes if name in stored}
+    if any("." in name for name in stored):  # so that an archive of format 1 is not fetched for nothing
+        for name in list(used):
+            index = transaction.store.blobs.read(key_of(transaction.name, f"files/{name}")) or b""
+            if index.startswith(_HEADER_START):
+                used.update(index.partition(b"\n")[0].decode(errors="replace").split())
+    for name in sorted(stored - used, key=len):  # indexes first, so that none is left without its parts
+        transaction.put(f"files/{name}", None)
+
+
+def _unpack(store: Store, cluster: str, name: str, seal: snapshot_parts.Seal, scratch: Path, tree: FileTree) -> None:
+    def read(item: str) -> bytes:
+        return store.blobs.read(key_of(cluster, f"files/{item}")) or b""
+
+    stored = read(name)
+    sealed = stored.partition(b"\n")[2] if stored.startswith(_HEADER_START) else stored
+    encoded, _, packed = seal.open(name, sealed).partition(b"\n")
+    index = msgspec.json.decode(encoded, type=_Index)
+    tree.roots = index.roots
+    if index.format_version == 1:
+        tree.entries |= _without_credentials(_extract(io.BytesIO(packed), index.entries, scratch))
+    for number, bundle in enumerate(index.bundles):
+        stream = snapshot_parts.PartReader(seal.open(part, read(part)) for part in bundle.parts)
+        tree.entries |= _extract(stream, bundle.entries, scratch / str(number))
+
+
+def _extract(stream: IO[bytes], listed: list[_Listed], folder: Path) -> dict[str, Entry]:
+    with tarfile.open(fileobj=stream, mode="r|") as archive:
+        archive.extraction_filter = lambda member, _: member  # muster's own, and flat, so links may point anywhere
+        archive.extractall(folder)
+    entries = {}
+    for number, (path, signature, counts) in enumerate(listed):
+        with contextlib.suppress(FileNotFoundError):  # git had tidied it away before it was packed
+            source = str(folder / str(number))
+            entries[path] = Entry(source, signature, counts, stamp_of(os.lstat(source)))
+    return entries
+
+
+def _without_credentials(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Format 1 held `.git` as it was, and what CI had written."""
+    for path, entry in list(entries.items()):
+        if is_written_by_ci(posixpath.basename(path)):
+            del entries[path]
+        elif "/.git/" in path and (cleaned := git_folders.without_credentials(path, entry)):
+            entries[path] = cleaned
+    return entries

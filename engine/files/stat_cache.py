@@ -1,0 +1,132 @@
+"""Remembers files' signatures in the user's cache, so that a plan reads only the files that have changed.
+
+A file is taken as unchanged if its device, inode, size, mtime and ctime are. No program can set a ctime, so that holds
+once the file is too old for another edit to get the same one, and where the ctime is this machine's own.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import time
+from collections.abc import Iterable
+from itertools import compress
+from pathlib import Path
+
+from msgspec import DecodeError, Struct, msgpack
+
+from muster.engine.files.file_tree import CTIME, DEVICE, Listing, Stamp, read_file, stamp_of
+from muster.schemas.spec import Mount
+from muster.stacks.toolchain import cache_folder
+
+SETTLING_SECONDS = 2.0  # the coarsest of these file systems counts whole seconds
+MOST_BYTES = 256 << 20
+MOST_TREES = 100
+_FORMAT = 1
+_MOUNTS = Path("/proc/self/mountinfo")
+_TRUSTED_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
+_CHECKSUM_BYTES = 32
+
+
+class _Folder(Struct, array_like=True):
+    packed: bytes  # its files' names and stamps, so that one comparison finds them all unchanged
+    signatures: list[str | None]
+
+    def unpacked(self) -> dict[tuple[str, Stamp], tuple[Stamp, str | None]]:
+        names, stamps = msgpack.decode(self.packed, type=tuple[list[str], list[Stamp]])
+        return dict(zip(zip(names, stamps, strict=True), zip(stamps, self.signatures, strict=True), strict=True))
+
+
+class StatCache:
+    """For one walk of one mount. Whatever is wrong with the cache, the files are simply read."""
+
+    def __init__(self, source: Path, mount: Mount) -> None:
+        self.folder = os.path.realpath(cache_folder() / "signatures")
+        key = ascii((_FORMAT, str(source), mount.ignore_files, mount.excludes))
+        self._path = Path(self.folder, hashlib.sha256(key.encode()).hexdigest()[:32])
+        self._settled_before = time.time_ns() - int(SETTLING_SECONDS * 1e9)
+        self._is_trusted = functools.cache(_keeps_own_ctime)
+        self._known = self._load()
+        self._kept: dict[str, _Folder] = {}
+
+    def signed(self, listing: Listing) -> Iterable[tuple[str, Stamp, str | None]]:
+        """For each item, all of which are files: its name, and what `read_file` would return."""
+        names, at = list(listing.items), listing.descriptor
+        if not (known := self._known.get(listing.path)):
+            found = [read_file(name, at) for name in names]
+        else:
+            stamps = [stamp_of(file.stat(follow_symlinks=False)) for file in listing.items.values()]
+            if known.packed == _packed(names, stamps):
+                self._kept[listing.path] = known
+                return zip(names, stamps, known.signatures, strict=True)
+            old = known.unpacked()
+            found = [old.get(pair) or read_file(pair[0], at) for pair in zip(names, stamps, strict=True)]
+        stamps, signatures = [stamp for stamp, _ in found], [signature for _, signature in found]
+        self._keep(listing.path, names, stamps, signatures)
+        return zip(names, stamps, signatures, strict=True)
+
+    def save(self) -> None:
+        """Forgets the folders that were not asked about. Of two that save at once, one wins whole."""
+        with contextlib.suppress(OSError, UnicodeError):
+            if self._kept != self._known:
+                self._write(msgpack.encode(self._kept))
+            elif self._kept:
+                os.utime(self._path)  # it is the least recently used that go
+
+    def _keep(self, folder: str, names: list[str], stamps: list[Stamp], signatures: list[str | None]) -> None:
+        before, trusted = self._settled_before, set(filter(self._is_trusted, {stamp[DEVICE] for stamp in stamps}))
+        sure = [stamp[CTIME] < before and stamp[DEVICE] in trusted for stamp in stamps]
+        if any(sure) and (packed := _packed([*compress(names, sure)], [*compress(stamps, sure)])):
+            self._kept[folder] = _Folder(packed, [*compress(signatures, sure)])
+
+    def _load(self) -> dict[str, _Folder]:
+        with contextlib.suppress(OSError, DecodeError):
+            stored = memoryview(self._path.read_bytes())
+            checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+            if hashlib.sha256(content).digest() == checksum:
+                return msgpack.decode(content, type=dict[str, _Folder])
+        return {}
+
+    def _write(self, content: bytes) -> None:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self._path.with_suffix(f".{os.urandom(8).hex()}")
+        try:
+            with draft.open("xb") as stream:
+                stream.writelines((hashlib.sha256(content).digest(), content))
+            draft.replace(self._path)
+        finally:
+            draft.unlink(missing_ok=True)
+        _trim(self._path.parent)
+
+
+def _packed(names: list[str], stamps: list[Stamp]) -> bytes:
+    try:
+        return msgpack.encode((names, stamps))
+    except (OverflowError, UnicodeError):  # an mtime centuries away, or a name that the locale cannot spell
+        return b""
+
+
+def _keeps_own_ctime(device: int) -> bool:
+    """Network file systems go by another clock, and FAT and most of FUSE have no ctime."""
+    try:
+        mounts = [line.partition(b" - ") for line in _MOUNTS.read_bytes().splitlines()]
+    except OSError:
+        return False
+    number = f"{os.major(device)}:{os.minor(device)}".encode()
+    # The devices of btrfs's subvolumes and of overlays' layers are not listed.
+    return all(what.split()[0].decode() in _TRUSTED_FILE_SYSTEMS for at, _, what in mounts if at.split()[2] == number)
+
+
+def _trim(folder: Path) -> None:
+    """This also takes the drafts that killed processes have left."""
+    stored = []
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            stored.append((status.st_mtime_ns, status.st_size, path))
+    total = 0
+    for count, (_, size, path) in enumerate(sorted(stored, reverse=True), 1):
+        if count > MOST_TREES or total + size > MOST_BYTES:
+            path.unlink(missing_ok=True)
+        else:
+            total += size

@@ -1,0 +1,1 @@
+"""Jobs: their records, and starting, following and cancelling them."""

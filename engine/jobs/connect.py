@@ -1,0 +1,40 @@
+"""Reaches the nodes of a cluster that exists, outside an apply."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from muster.engine.cluster import Cluster
+from muster.engine.nodes.environment import Environment
+from muster.engine.nodes.fleet import Fleet, in_parallel, succeeded
+from muster.engine.nodes.node import Node
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store
+from muster.engine.state.unreached import UnreachedMarks
+from muster.schemas.diagnostics import failure
+
+
+@contextlib.contextmanager
+def connected(store: Store, state: ClusterState) -> Iterator[Fleet]:
+    """A fleet at the machines' addresses of today."""
+    cluster = Cluster.of(store, state)
+    with contextlib.closing(cluster.connect(cluster.refresh_machines(state))) as fleet:
+        yield fleet
+
+
+def allow_own_logins(store: Store, state: ClusterState) -> None:
+    """Keeps these machines from being removed as empty, since a person may now log in without muster."""
+    marks = UnreachedMarks(store, state.name, state.lineage)
+    for machine in state.machines:
+        marks.clear(machine)
+
+
+def running_nodes(fleet: Fleet, ranks: Sequence[int] | None) -> list[Node]:
+    """Nodes that are ready for a login. One whose address has changed behind muster's back is brought up to date."""
+    nodes, name = fleet.select(ranks), fleet.state.name
+    for node in nodes:
+        if not node.member.running:
+            fix = f"Run `muster start {name}`." if node.member.machine.id else "Run `muster apply` with the spec."
+            raise failure("Node is not running", f"Rank {node.rank} of {name} is stopped or gone.", fix)
+    if outdated := [node for node in nodes if node.member.host.access is None]:
+        succeeded(in_parallel(outdated, Environment(fleet).configure))
+    return nodes

@@ -1,0 +1,156 @@
+"""A job: one step on every rank, which stands or falls together."""
+
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from muster.engine.events import Output, Progress, Report
+from muster.engine.nodes import node_scripts
+from muster.engine.nodes.fleet import Fleet, in_parallel, succeeded
+from muster.engine.nodes.node import Node, Unreachable
+from muster.engine.nodes.node_scripts import StepStatus
+from muster.engine.state.lock import now
+from muster.engine.state.model import ClusterState, Job
+from muster.schemas.diagnostics import MusterError
+
+_FAN_OUT = 32
+_PEER_TIMEOUT = 300
+# For these seconds a client that follows a job watches over it alone, and the nodes do not log in to each other.
+_PEER_DELAY = 2
+_SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
+
+
+def peer_timeout(state: ClusterState) -> int:
+    return state.spec.seconds("MUSTER_PEER_TIMEOUT", _PEER_TIMEOUT)
+
+
+@dataclass(frozen=True)
+class JobObservation:
+    job: Job
+    tails: list[str]  # by rank
+
+
+class Gang:
+    def __init__(self, fleet: Fleet, job: Job) -> None:
+        self._fleet, self.job = fleet, job
+        by_id = {node.member.id: node for node in fleet.nodes}
+        self._ranks = [by_id.get(member) for member in job.members]
+        self._nodes = [node for node in self._ranks if node and node.member.running]
+
+    def launch(self, environment: str, secrets: dict[str, str], *, is_followed: bool) -> None:
+        """On a failure, the ranks that did start are stopped, and `job` becomes failed.
+
+        After an interrupt, or with no rank in reach, the job may be running well. It stays as starting, so that the
+        next apply takes it up and does not run it again.
+        """
+        job = self.job
+        timeout = peer_timeout(self._fleet.state)
+        delay = _PEER_DELAY if is_followed else 0
+
+        def start(node: Node) -> None:
+            parent = job.members[(node.rank - 1) // _FAN_OUT] if node.rank else "-"
+            children = job.members[node.rank * _FAN_OUT + 1 : (node.rank + 1) * _FAN_OUT + 1]
+            tree = " ".join([str(delay), str(timeout), parent, *children]) if len(job.members) > 1 else ""
+            node_scripts.launch(node, job.step_id, job.inputs.script, environment, secrets.values(), tree)
+
+        results = in_parallel(self._nodes, start)
+        if any(results) and not self._fleet.is_closed:
+            outcomes = zip(self._nodes, results, strict=True)
+            stops = self.stop("stopped", [node for node, result in outcomes if not isinstance(result, Unreachable)])
+            if not (self._fleet.is_closed or all(isinstance(result, Unreachable) for result in stops)):
+                self.job = replace(job, status="failed", ended_at=now())
+        succeeded(results)
+
+    def stop(self, why: str, among: list[Node] | None = None) -> list[MusterError | None]:
+        return in_parallel(
+            self._nodes if among is None else among, lambda n: node_scripts.stop(n, self.job.step_id, why)
+        )
+
+    def follow(self, report: Report, *, recent_only: bool = False) -> JobObservation:
+        """Returns when every rank has ended. The nodes stop a failed gang too, but may lack an SSH client."""
+        cluster, stopping = self._fleet.state.name, threading.Lock()
+
+        def watch(node: Node) -> tuple[StepStatus, str]:
+            tail = node_scripts.Tail()
+
+            def on_line(text: str, transient: bool) -> None:
+                tail.add(text, transient)
+                report(Output(cluster, node.rank, text, transient))
+
+            status = _lost_if_down(
+                lambda: node_scripts.follow(node, self.job.step_id, on_line, recent_only=recent_only)
+            )
+            report(
+                Progress(cluster, node.rank, "run", "done" if status.ok else "failed", "" if status.ok else str(status))
+            )
+            if not status.ok and stopping.acquire(blocking=False):
+                self.stop("cancelled" if status.kind == "cancelled" else "stopped")
+            return status, tail.text(status)
+
+        ends = succeeded(in_parallel(self._nodes, watch))
+        if sum(status.ok for status, _ in ends) < len(self._ranks):
+            return self.inspect()
+        if len(self._nodes) > 1:  # one that misses this hears it from its peers
+            in_parallel(self._nodes, lambda node: node.call("give_verdict", self.job.step_id))
+        return JobObservation(judge(self.job, []), [tail for _, tail in ends])
+
+    def inspect(self) -> JobObservation:
+        """The job as the nodes tell it. Raises if it takes an unreachable node to know."""
+        tails = [""] * len(self._ranks)
+
+        def look(rank: int) -> StepStatus:
+            def read(node: Node) -> StepStatus:
+                status, tails[rank] = node_scripts.inspect(node, self.job.step_id)
+                return status
+
+            node = self._ranks[rank]
+            return _lost_if_down(lambda: read(node)) if node and node.member.running else StepStatus("lost")
+
+        results = in_parallel(range(len(self._ranks)), look)
+        job = judge(self.job, [StepStatus("running") if isinstance(r, MusterError) else r for r in results])
+        if job.live:
+            succeeded(results)
+        elif job.status == "lost":  # a survivor may know that all ranks had finished before that machine went
+            finished = (
+                node for node, r in zip(self._ranks, results, strict=True) if isinstance(r, StepStatus) and r.ok
+            )
+            if (witness := next(finished, None)) and witness.call("gang_verdict", job.step_id) == b"succeeded":
+                job = judge(self.job, [])
+        return JobObservation(job, tails)
+
+
+def _lost_if_down(action: Callable[[], StepStatus]) -> StepStatus:
+    try:
+        return action()
+    except Unreachable as problem:
+        if problem.down:
+            return StepStatus("lost")
+        raise
+
+
+def as_exited(job: Job) -> Job | None:
+    """Returns a job that was read from the disks after a power-off, if it had exited before that."""
+    if not job.has_exited or job.exit_code in _SHUTDOWN_CODES:
+        return None
+    return replace(job, failed_rank=job.failed_rank if job.exit_code else None, interrupted=False, reported=False)
+
+
+def judge(job: Job, statuses: list[StepStatus]) -> Job:
+    """The first thing that went wrong decides. A lost machine comes first: it is why its peers fail."""
+    if all(status.ok for status in statuses):
+        return replace(job, status="succeeded", exit_code=0, ended_at=now())
+    ended = [(status, rank) for rank, status in enumerate(statuses) if not status.ok and status.kind != "running"]
+    if job.status == "starting":
+        ended = [(status, rank) for status, rank in ended if status.kind != "absent"]
+    if not ended:
+        return job if any(status.kind == "absent" for status in statuses) else replace(job, status="running")
+    precedence = {"lost": 0, "absent": 0, "exited": 1, "cancelled": 1, "stopped": 2}
+    first, rank = min(ended, key=lambda pair: (precedence[pair[0].kind], pair[0].time, pair[1]))
+    if first.kind == "cancelled":
+        return replace(job, status="cancelled", ended_at=now())
+    if first.kind == "exited":
+        return replace(job, status="failed", failed_rank=rank, exit_code=first.code, ended_at=now())
+    return replace(job, status="lost", failed_rank=None if first.kind == "stopped" else rank, ended_at=now())

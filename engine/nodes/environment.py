@@ -1,0 +1,122 @@
+"""The variables, keys and peers that scripts and logins find on a node."""
+
+import hashlib
+import json
+import os
+import shlex
+from collections.abc import Collection, Mapping
+from functools import cached_property
+
+from muster.engine.nodes import autostop, container
+from muster.engine.nodes.calls import agent_text
+from muster.engine.nodes.fleet import Fleet
+from muster.engine.nodes.gpu_count import gpu_count_exports
+from muster.engine.nodes.node import Call, Node
+from muster.engine.state.lock import user_name
+
+
+def exports(variables: Mapping[str, str]) -> str:
+    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
+
+
+def without_secrets(envs: Mapping[str, str], secrets: Collection[str]) -> dict[str, str]:
+    """An env that holds a credential is a secret, and has only a placeholder among the envs."""
+    return {name: value for name, value in envs.items() if name not in secrets}
+
+
+class Environment:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._state, self._cloud = fleet, fleet.state, fleet.catalog
+
+    def configure(self, node: Node) -> None:
+        node.call_in_turn(self.calls_for(node))
+
+    def calls_for(self, node: Node) -> list[Call]:
+        """What the node has been given since its boot is not sent again, but for muster's lines in the user's files."""
+        keys, spec, facts = self._fleet.keys, self._state.spec, node.facts
+        # A container has a home of its own, so the shell fills it in.
+        folder = '"$HOME"' * spec.script_folder.startswith("~") + shlex.quote(spec.script_folder.removeprefix("~"))
+        # The folder comes first, since the spec's envs may replace PATH.
+        shell = f"cd {folder} 2>/dev/null || {{ mkdir -p {folder} && cd {folder}; }} || exit 1\n"
+        shell += exports(self._variables(node) | without_secrets(spec.envs, spec.secrets))
+        shell += gpu_count_exports(node.member.machine.shape, spec.envs)
+        timer = autostop.timer_config(self._state, node, self._cloud)
+        wanted = hashlib.sha256(os.fsencode("\0".join([shell, timer, facts.boot, self._shared_digest]))).hexdigest()
+        admitted = [keys.client.public, container.peer_key_options(node, spec) + keys.peer.public, *spec.ssh_keys]
+        admitting = ["admit", "\n".join(admitted)]
+        if facts.configured == wanted:
+            return [admitting]
+        # The identity file differs from host to host only by this prefix.
+        peers = self._peers.replace("\0", f"{facts.home}/{node.folder}".replace("%", "%%"))
+        return [["configure", wanted, shell, keys.peer.private(), peers, timer], admitting]
+
+    def for_step(self, step: str, secrets: Mapping[str, str]) -> str:
+        """What setup or run gets beyond a login."""
+        secrets = {name: value for name, value in secrets.items() if name in self._state.spec.secrets}
+        if self._state.spec.is_service:  # as under Ray's own launcher
+            usual = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+            return exports(
+                {name: value for name, value in usual.items() if name not in self._state.spec.envs} | {**secrets}
+            )
+        if step == "setup":
+            names = ("NODE_RANK", "NODE_IPS", "NUM_GPUS_PER_NODE")
+            return "".join(f'export SKYPILOT_SETUP_{name}="$SKYPILOT_{name}"\n' for name in names) + exports(secrets)
+        return exports(secrets)
+
+    def for_job(self, number: int, task_id: str) -> str:
+        variables = {"MUSTER_JOB_ID": task_id, "SKYPILOT_TASK_ID": task_id, "SKYPILOT_INTERNAL_JOB_ID": str(number)}
+        return exports({name: value for name, value in variables.items() if name not in self._state.spec.envs})
+
+    def _variables(self, node: Node) -> dict[str, str]:
+        state, addresses = self._state, self._addresses
+        shared = {
+            "NODE_RANK": str(node.rank),
+            "NODE_IPS": "\n".join(addresses),
+            "NUM_NODES": str(len(self._fleet.nodes)),
+            "NUM_GPUS_PER_NODE": str(sum(node.member.machine.shape.accelerators.values())),
+        }
+        info = {
+            "cluster_name": state.name,
+            "cloud": self._cloud.title,
+            "region": state.site.region,
+            "zone": state.site.zone,
+        }
+        return {
+            **{f"{prefix}_{name}": value for prefix in ("MUSTER", "SKYPILOT", "SKY") for name, value in shared.items()},
+            "MUSTER_CLUSTER": state.name,
+            "MUSTER_HEAD_IP": addresses[0],
+            "RAY_HEAD_IP": addresses[0],
+            "SKYPILOT_CLUSTER_INFO": json.dumps(info),
+            "SKYPILOT_USER": user_name(),
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    @cached_property
+    def _shared_digest(self) -> str:
+        return hashlib.sha256(agent_text() + os.fsencode(self._fleet.keys.peer.public + self._peers)).hexdigest()
+
+    @cached_property
+    def _addresses(self) -> list[str]:
+        return [member.host.endpoint.private_address if member.host.endpoint else "" for member in self._state.members]
+
+    @cached_property
+    def _peers(self) -> str:
+        """An ssh_config in which each peer answers to its address, its id and NAME-RANK."""
+        blocks: list[str] = []
+        for member in self._state.members:
+            if endpoint := member.host.endpoint:
+                options = (
+                    f"HostName {endpoint.private_address}\nPort {endpoint.private_port or endpoint.port}\n"
+                    f"User {endpoint.user}\n"
+                    f'HostKeyAlias {member.id}\nIdentityFile "\0/peer_key"\nUserKnownHostsFile "\0/known_hosts"\n'
+                    "IdentitiesOnly yes\nStrictHostKeyChecking accept-new\nLogLevel ERROR\nSendEnv LC_MUSTER_STEP\n"
+                )
+                names, address = f"Host {member.id} {self._state.name}-{member.rank}", endpoint.private_address
+                if self._cloud.capabilities(member.machine.shape).is_shared:  # its owner may dial that address too
+                    only_for_scripts = (
+                        f'Match originalhost {address} exec "test x$MUSTER_CLUSTER = x{self._state.name}"'
+                    )
+                    blocks += (f"{names}\n{options}", f"{only_for_scripts}\n{options}")
+                else:
+                    blocks.append(f"{names} {address}\n{options}")
+        return "".join(blocks)

@@ -1,0 +1,115 @@
+"""Starting, following and stopping one detached step on one node."""
+
+import io
+import shlex
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from muster.engine.nodes.masking import LineSplitter
+from muster.engine.nodes.node import Node
+from muster.schemas.placeholders import with_values
+from muster.stacks.transport.link import ConnectionFailed
+
+TAIL_LINES = 20
+_TAIL_BYTES = 16 << 10
+
+OnLine = Callable[[str, bool], None]
+
+
+@dataclass(frozen=True)
+class StepStatus:
+    """`kind` is absent, running, exited, lost, cancelled (by muster) or stopped (by the gang)."""
+
+    kind: str
+    code: int | None = None
+    time: float = float("inf")
+    disk_was_full: bool = False
+
+    @classmethod
+    def parse(cls, text: bytes) -> "StepStatus":
+        match text.decode(errors="replace").split():
+            case ["exited", code, time, *diagnostics]:
+                return cls("exited", int(code), float(time.rstrip("N")), "full" in diagnostics)
+            case ["cancelled" | "stopped" as kind, time]:
+                return cls(kind, None, float(time.rstrip("N")))
+            case ["absent" | "running" as kind]:
+                return cls(kind)
+        return cls("lost")  # also what a power cut makes of a status file
+
+    @property
+    def ok(self) -> bool:
+        return self.code == 0
+
+    def __str__(self) -> str:
+        return f"exited {self.code}" if self.kind == "exited" else self.kind
+
+
+class Tail:
+    """The last lines of a log."""
+
+    def __init__(self) -> None:
+        self._lines: deque[str] = deque(maxlen=TAIL_LINES)
+
+    def add(self, text: str, transient: bool) -> None:
+        if not transient:
+            self._lines.append(text[-_TAIL_BYTES:])
+
+    def text(self, status: StepStatus) -> str:
+        diagnostic = ["muster: the node's disk was full, so this log may be cut short."] * status.disk_was_full
+        return "\n".join([*self._lines, *diagnostic][-TAIL_LINES:])[-_TAIL_BYTES:]
+
+
+def item_script(items: Iterable[tuple[str, bool]]) -> str:
+    """For commands that each get a login of their own. The flag keeps one outside the node's container."""
+    return "#muster-items\n" + " &&\n".join(shlex.join(["run_item", "1" * outside, item]) for item, outside in items)
+
+
+def launch(node: Node, step: str, script: str, environment: str, secrets: Iterable[str], gang: str = "") -> None:
+    """Does nothing if the step was ever launched or stopped here."""
+    values = list(secrets)
+    unknown = [value for value in values if value and value.encode(errors="surrogateescape") not in node.facts.secrets]
+    node.hide(values)
+    script = with_values(script, values)
+    node.call("launch", step, script, environment, gang, str(node.upload_timeout), *unknown)
+
+
+def stop(node: Node, step: str, why: str) -> None:
+    node.call("stop_step", step, why)
+
+
+def follow(node: Node, step: str, on_line: OnLine, *, wait: bool = True, recent_only: bool = False) -> StepStatus:
+    """Passes on the log, with no byte lost or doubled by a dropped connection."""
+    offset = max(0, int(node.call("log_size", step)) - _TAIL_BYTES) if recent_only else 0
+    mid_line, heartbeats = offset > 0, 0
+    lines = LineSplitter(node.masker(), on_line)
+
+    def on_bytes(chunk: bytes) -> None:
+        nonlocal offset, mid_line
+        offset += len(chunk)
+        if mid_line:  # it may begin in the middle of a secret, which no mask would match
+            cut = min((at for at in (chunk.find(b"\n"), chunk.find(b"\r")) if at >= 0), default=len(chunk))
+            chunk, mid_line = chunk[cut + 1 :], cut == len(chunk)
+        lines.feed(chunk)
+
+    def read_on() -> StepStatus:
+        said = io.BytesIO()
+
+        def on_stderr(data: bytes) -> None:
+            nonlocal heartbeats
+            heartbeats += not said.write(data)
+
+        if node.stream("follow", step, str(offset), "wait" * wait, on_stdout=on_bytes, on_stderr=on_stderr):
+            raise ConnectionFailed("Cannot read the log", said.getvalue().decode(errors="replace"))
+        return StepStatus.parse(said.getvalue().strip().rpartition(b"\n")[2])
+
+    status = node.persist(read_on, progress=lambda: offset + heartbeats)
+    lines.finish()
+    return status
+
+
+def inspect(node: Node, step: str) -> tuple[StepStatus, str]:
+    """The step's status, and the last lines of its log."""
+    tail = Tail()
+    status = follow(node, step, tail.add, wait=False, recent_only=True)
+    return status, tail.text(status)

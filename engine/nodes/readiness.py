@@ -1,0 +1,95 @@
+"""Readiness checks, which run on the node."""
+
+import io
+import math
+import shlex
+import time
+from collections.abc import Callable, Mapping
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from muster.engine.nodes.node import Node, Unreachable
+from muster.schemas.diagnostics import failure
+from muster.schemas.placeholders import with_values
+from muster.schemas.shared_keys import check_endpoint
+from muster.schemas.spec import ReadyCheck
+from muster.stacks.transport.link import ConnectionFailed
+
+
+def wait_until_ready(node: Node, check: ReadyCheck, pause: Callable[[float], None]) -> None:
+    """A dropped connection is a failed try, and a reboot starts `stable_for` again."""
+    deadline = time.monotonic() + check.timeout
+    passing_since: tuple[str, float] | None = None
+    said = ""
+    while True:
+        passed, output = try_once(node, check, deadline - time.monotonic())
+        now = time.monotonic()
+        if not passed:
+            passing_since, said = None, output or said
+        elif not passing_since or passing_since[0] != node.facts.boot:
+            passing_since = (node.facts.boot, now)
+        if passing_since and now - passing_since[1] >= check.stable_for:
+            return
+        if now >= deadline:
+            outcome = f"did not stay up for {check.stable_for:g} s" if passed else "did not pass"
+            detail = f"Rank {node.rank}: {check.kind} `{check.target}` {outcome} within {check.timeout:g} s."
+            raise failure(
+                "Node is not ready", detail + f"\n{said}" * bool(said), "Mend it, or raise the check's timeout."
+            )
+        pause(min(check.interval, deadline - now))
+
+
+def why_failing(node: Node, check: ReadyCheck) -> str | None:
+    """What a check says if it fails three times on end. Raises if it is the node that does not answer."""
+    said = ""
+    for pause in (0, min(check.interval, 5), min(check.interval, 5)):
+        time.sleep(pause)
+        node.connect()
+        passed, said = try_once(node, check, min(check.timeout, 60))
+        if passed:
+            return None
+    node.connect()
+    return said
+
+
+def try_once(node: Node, check: ReadyCheck, seconds: float) -> tuple[bool, str]:
+    output = io.BytesIO()
+    limit = str(max(1, math.ceil(seconds)))
+    try:
+        script = _script(replace(check, target=with_values(check.target, node.masker().secrets)))
+        status = node.stream("outside", "attempt", script, limit, on_stdout=output.write, on_stderr=output.write)
+    except ConnectionFailed as problem:
+        return False, problem.summary
+    except Unreachable as problem:
+        if problem.down:
+            raise
+        return False, str(problem)
+    return status == 0, node.masker().text(output.getvalue()).strip()[-1000:]
+
+
+def _script(check: ReadyCheck) -> str:
+    if check.kind == "command":
+        return check.target
+    if check.target.startswith("https:"):  # bash has no TLS
+        return shlex.join(["curl", "--silent", "--show-error", "--fail", "--output", "/dev/null", check.target])
+    host, port = check_endpoint(check)
+    if check.kind == "tcp":
+        return _connecting(host, port)
+    url = urlsplit(check.target)
+    return http_script(host, port, (url.path or "/") + f"?{url.query}" * bool(url.query), {"Host": url.netloc}, None)
+
+
+def _connecting(host: str, port: int) -> str:
+    device = shlex.quote(f"/dev/tcp/{host}/{port}")
+    return f"{{ exec 3<>{device}; }} 2>/dev/null || {{ echo No connection.; exit 1; }}\n"
+
+
+def http_script(host: str, port: int, path: str, headers: Mapping[str, str], body: str | None) -> str:
+    """Passes on a 2xx or 3xx answer. With a body, it is a POST of JSON."""
+    sent = {"Host": f"{host}:{port}", "Connection": "close"}
+    sent |= {"Content-Type": "application/json", "Content-Length": str(len(body.encode()))} if body else {}
+    lines = [f"{'POST' if body else 'GET'} {path} HTTP/1.1", *(f"{k}: {v}" for k, v in (sent | dict(headers)).items())]
+    request = shlex.quote("\r\n".join([*lines, "", body or ""]))
+    asking = f'printf %s {request} >&3; read -r _ code _ <&3; echo "HTTP $code"; [[ $code == [23]* ]]\n'
+    return _connecting(host, port) + asking

@@ -1,0 +1,109 @@
+"""Keeps a project from making a second cluster of a name that it has in another store, or from mixing the two up."""
+
+import contextlib
+import functools
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from muster.engine.plan import origins
+from muster.engine.plan.default_store import source_of
+from muster.engine.state import known_clusters, projects, repair, tracking
+from muster.engine.state.known_clusters import KnownCluster
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, warning
+from muster.schemas.loader import SpecFile
+
+
+class Namesakes:
+    """For clusters that the store does not have. Who names a store may mean a second one, and is only warned."""
+
+    def __init__(self, store: Store, *, is_named: bool) -> None:
+        self._store, self._is_named = store, is_named
+        self._stores_below = functools.cache(projects.stores_below)
+        self._known = functools.cache(known_clusters.everything)
+
+    def problems(self, file: SpecFile) -> Iterator[Diagnostic]:
+        name, nearby = file.spec.name, self._nearby(file)
+        for other in nearby:
+            yield self._refusal(name, os.path.relpath(other))
+        for known in self._known():
+            if known.name == name and Path(known.store) not in nearby:
+                yield from self._of_known(known, file)
+
+    def _nearby(self, file: SpecFile) -> list[Path]:
+        """The other default stores that have this project's cluster of that name."""
+        folder = file.path.resolve().parent
+        root = projects.root_of(folder)
+        above = (each / projects.STORE_NAME for each in (*folder.parents, Path.cwd()))
+        found = []
+        for other in dict.fromkeys((*self._stores_below(root), *filter(projects.is_store, above))):
+            if str(other) == self._store.real_location or not (state := _read(other, file.spec.name)):
+                continue
+            if projects.shared_root(other.parent) == root or source_of(state, other, folder) == file.path.resolve():
+                found.append(other)
+        return found
+
+    def _of_known(self, known: KnownCluster, file: SpecFile) -> Iterator[Diagnostic]:
+        here, root = self._store.real_location, origins.project_root(file.path)
+        if known.store == here:
+            if not known.purged and _read(known.safe_copy, known.name) and not tracking.ended_in(self._store, known):
+                yield self._refusal(known.name, str(known.safe_copy))
+            return
+        copy = _read(known.safe_copy, known.name)
+        if copy and not known.purged and _is_default_store_of(known, copy, file):
+            yield self._refusal(known.name, known.store)
+            return
+        is_own = known.project == str(projects.root_of(root)) or (copy and origins.is_from_repository(copy, root))
+        if is_own and copy and not os.path.exists(known.store):  # noqa: PTH110 (Path's raises where it may not look)
+            yield self._refusal(known.name, str(known.safe_copy))
+        elif here in known.earlier_stores and not os.path.exists(here):  # noqa: PTH110
+            yield self._refusal(known.name, known.store)
+        elif is_own:
+            yield _second(known.name, "that was purged" if known.purged else f"in {known.store}")
+
+    def _refusal(self, name: str, other: str) -> Diagnostic:
+        if self._is_named:
+            return _second(name, f"in {other}")
+        there, here = shlex.quote(other), shlex.quote(self._store.address)
+        detail = f"This project already has a {name}, in {there}, and would pay for a second."
+        fix = f"Pass --state {there}, or move it: muster state push {name} --state {there} --to {here}"
+        return error("Cluster is in another store", detail, fix)
+
+
+def _is_default_store_of(known: KnownCluster, state: ClusterState, file: SpecFile) -> bool:
+    """Whether this very file was applied into it. With no root, the store is in the folder where that was done."""
+    store = Path(known.store)
+    is_source = (store.parent / state.origin.file).resolve() == file.path.resolve()
+    return is_source and store.name == projects.STORE_NAME and _read(store, known.name) is not None
+
+
+def refuse_repeated_destroy(store: Store, state: ClusterState) -> None:
+    """A default store that a destroy has emptied gives way to another, where the name is another cluster's."""
+    if not (root := projects.shared_root(Path.cwd())):
+        return
+    for folder in projects.stores_above(Path.cwd(), root):
+        if (nearer := Store(str(folder))).real_location == store.real_location:
+            return
+        last = repair.history(nearer, state.name)[-1].state if nearer.was_destroyed(state.name) else None
+        applied_at = state.applied.at if state.applied else ""
+        if last and last.lineage != state.lineage and applied_at <= last.updated_at:
+            detail = f"The {state.name} of {os.path.relpath(folder)} is already destroyed. {store.address} has another."
+            raise failure(
+                "Another cluster of this name",
+                detail,
+                f"If you mean that one, pass --state {shlex.quote(store.address)}.",
+            )
+
+
+def _second(name: str, where: str) -> Diagnostic:
+    detail = f"This project has a {name} {where}, and this would be a second."
+    return warning("A cluster of this name exists", detail, "See `muster status --all`.")
+
+
+def _read(store: Path, name: str) -> ClusterState | None:
+    with contextlib.suppress(MusterError):
+        return Store(str(store)).read(name)
+    return None

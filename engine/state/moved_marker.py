@@ -1,0 +1,38 @@
+"""What stands in place of a cluster's document in a store that the cluster has left, or is on its way to."""
+
+from typing import Literal
+
+import msgspec
+
+from muster.engine.state.credentials import migrate_state
+from muster.engine.state.model import ClusterState
+from muster.schemas.diagnostics import MusterError, error
+
+
+class MovedMarker(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    format_version: int  # above a document's, so that a release which knows no moves asks to be upgraded
+    direction: Literal["left", "arriving"]
+    other_store: str
+    lineage: str
+    move: str  # an id that both ends of one move share
+    state: ClusterState | None = None  # while arriving
+    first_entry: int = 0  # of the history that comes with it
+
+
+def moved_marker_in(content: bytes | None) -> MovedMarker | None:
+    try:
+        found = msgspec.json.decode(content or b"", type=MovedMarker)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    return msgspec.structs.replace(found, state=found.state and migrate_state(found.state)[0])
+
+
+class StateMoved(MusterError):
+    def __init__(self, name: str, here: str, file: str, forwarding: MovedMarker) -> None:
+        self.forwarding, other = forwarding, forwarding.other_store
+        if forwarding.direction == "left":
+            fix = f"Pass --state {other}. To use the name for a new cluster in this store, delete {file}."
+            super().__init__(error("Cluster has moved", f"{name} is now in {other}.", fix))
+        else:
+            fix = f"If no move is running, finish it: `muster state push {name} --state {other} --to {here}`."
+            super().__init__(error("Cluster is being moved", f"{name} has not fully arrived from {other}.", fix))

@@ -1,0 +1,109 @@
+"""AWS's light half: its places, its names and its limits."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, listed
+from muster.schemas.spec import ClusterSpec, Resources
+from muster.stacks.aws import hardware, shapes
+from muster.stacks.errors import NotThisCloud
+from muster.stacks.machines import Shape
+from muster.stacks.pricing.offers import Offer
+from muster.stacks.pricing.price_tables import MachineType, load_price_table
+from muster.stacks.pricing.priced_catalog import PricedCatalog, require_form
+from muster.stacks.provider import Capabilities, Catalog, Effect
+from muster.stacks.resources import OWN_ROLE
+
+# Every account has these. The others need an opt-in, so they are used only when named.
+_DEFAULT_REGIONS = (
+    *("us-east-1", "us-east-2", "us-west-2", "us-west-1", "ca-central-1", "eu-west-1", "eu-central-1", "eu-north-1"),
+    *("eu-west-2", "eu-west-3", "ap-northeast-1", "ap-northeast-2", "ap-northeast-3", "ap-south-1"),
+    *("ap-southeast-1", "ap-southeast-2", "sa-east-1"),
+)
+PLACE = re.compile(r"[a-z]{2,4}(-gov)?-(north|south|central|(north|south)?(east|west))-[0-9]")
+_MOST_LABELS = 45  # of EC2's 50 tags
+_MOST_USER_DATA = 16384
+
+
+def open_catalog() -> Catalog:
+    return AwsCatalog(hardware.with_accelerated_types(load_price_table("aws", Path(__file__).with_name("prices.csv"))))
+
+
+class AwsCatalog(PricedCatalog):
+    name, title, store = "aws", "AWS", "s3"
+
+    def default_regions(self) -> list[str]:
+        known = self.catalog.regions
+        return [name for name in _DEFAULT_REGIONS if name in known]
+
+    def region_of(self, choice: Resources) -> str | None:
+        require_form([choice.instance_type], r"(?i).+\..+", "an EC2 machine type", "g5.xlarge", "instance_type")
+        require_form(choice.images.values(), "ami-[0-9a-f]{8,17}", "an AMI id", "ami-0123456789abcdef0", "image_id")
+        require_form([choice.reservation], "cr-[0-9a-f]+", "an EC2 reservation", "cr-0123456789abcdef0", "reservation")
+        if choice.service_account:
+            at = ("resources", "service_account")
+            raise NotThisCloud(error("Not supported", "AWS has no service accounts.", "Use instance_profile.", at=at))
+        if "".join(choice.accelerators).startswith("tpu-"):
+            raise NotThisCloud(error("Nothing fits", "AWS has no TPUs.", "Use GCP.", at=("resources", "accelerators")))
+        if not (typed := choice.zone or choice.region):
+            return None
+        match = PLACE.match(typed)
+        if not match or (choice.region or match[0]) != match[0] or choice.zone == match[0]:
+            fix = did_you_mean(typed, _DEFAULT_REGIONS) or "Write a region like us-east-1, and a zone like us-east-1a."
+            where = " and ".join(filter(None, (choice.region, choice.zone)))
+            raise NotThisCloud(
+                error("Unknown region", f"AWS has no such place: {where}.", fix, at=("resources", "region"))
+            )
+        return match[0]
+
+    def check_network(self, spec: ClusterSpec) -> None:
+        network = spec.network
+        require_form(network.subnets, "subnet-[0-9a-f]+", "a subnet's id", "subnet-0123abcd", "subnets", "network")
+        groups = network.security_groups
+        require_form(groups, "sg-[0-9a-f]+", "a security group's id", "sg-0123abcd", "security_groups", "network")
+
+    def is_usual(self, machine: MachineType, wanted: Resources) -> bool:
+        """Arm breaks many wheels, burstable machines slow down under load, and m5 costs as much as its successor."""
+        is_ordinary = shapes.architecture(machine.name) == "x86_64" and re.match(r"(?!m5\.)[cmr][5-9]", machine.name)
+        return bool(machine.accelerators or is_ordinary)
+
+    def make_shape(self, offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
+        profile = wanted.instance_profile or (OWN_ROLE if spec.own_buckets else None)
+        access = {"security_groups": list(spec.network.security_groups), "instance_profile": profile}
+        return shapes.make_shape(offer, wanted, access, current)
+
+    def needs_role(self, spec: ClusterSpec, shapes: list[Shape]) -> bool:
+        return bool(spec.own_buckets) and not all(choice.instance_profile for choice in spec.choices)
+
+    def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
+        return shapes.effects(before, after)
+
+    def capabilities(self, shape: Shape) -> Capabilities:
+        reason = "Spot machines come from one-time requests, so that none outlives its node, and those cannot stop."
+        return Capabilities(why_no_stop=reason if shape.attributes.get("use_spot") else None)
+
+    def diagnostics(self, spec: ClusterSpec, choice: Resources) -> Iterator[Diagnostic]:
+        reserved = [key for key in choice.labels if key.lower().startswith(("aws:", "muster:")) or key == "Name"]
+        too_long = [key for key, value in choice.labels.items() if len(key) > 128 or len(value) > 256]
+        if reserved or too_long or len(choice.labels) > _MOST_LABELS:
+            detail = f"EC2 would refuse {listed(reserved + too_long) or 'so many'}."
+            fix = f"Use up to {_MOST_LABELS}, with keys of 128 characters and values of 256; not Name, aws:*, muster:*."
+            yield error("Invalid labels", detail, fix, at=("resources", "labels"))
+        if problem := _disk_problem(choice):
+            yield error("Invalid disk", problem, "Change VolumeType, Iops or Throughput.", at=("resources",))
+        if len((choice.user_data or "").encode()) > _MOST_USER_DATA:
+            yield error("Invalid value", "EC2 takes 16 KB of UserData.", "Move it to a command.", at=("resources",))
+        if odd := [bucket.name for bucket in spec.own_buckets if "_" in bucket.name]:
+            yield error("Invalid bucket name", f"S3 allows no _ in {listed(odd)}.", "Use a dash.", at=("file_mounts",))
+
+
+def _disk_problem(choice: Resources) -> str | None:
+    kind = choice.disk_type or "gp3"
+    if kind not in shapes.DOLLARS_A_GB_MONTH:
+        return f"A boot disk is one of {listed(shapes.DOLLARS_A_GB_MONTH)}, and not {kind}."
+    if kind != "gp3" and choice.disk_throughput:
+        return "Only gp3 has a throughput that can be set."
+    if kind != "gp3" and kind.startswith("io") != bool(choice.disk_iops):
+        return f"{kind} {'takes no' if choice.disk_iops else 'needs'} IOPS."
+    return None

@@ -1,0 +1,46 @@
+"""The ways in which a cloud can fail or refuse."""
+
+import importlib.util
+from typing import Literal
+
+from muster.schemas.diagnostics import Diagnostic, MusterError, error
+
+BUSY_TIMEOUT = 1200.0
+
+
+ErrorKind = Literal["busy", "transient", "capacity", "quota", "permanent"]
+
+
+class CloudError(MusterError):
+    """`kind` says where trying again can help: here, in another zone, in another region, or nowhere.
+
+    A busy resource is sound, and in the middle of something: it is waited for, and never cleaned up.
+    """
+
+    def __init__(self, kind: ErrorKind, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.kind = kind
+
+    @property
+    def may_work_elsewhere(self) -> bool:
+        return self.kind in ("capacity", "quota")
+
+
+def busy_pause(tries: int) -> float:
+    """Seconds to wait after so many tries found a resource busy."""
+    return min(15.0, 0.25 * 1.5 ** min(tries, 20))
+
+
+class NoAccess(MusterError):
+    """The cloud cannot be asked at all: its extra, its credentials or the way to it is missing."""
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        detail = f"Planning for {extra.upper()} needs nothing more, but applying does."
+        fix = f"Install muster with it: in a clone, pip install '.[{extra}]'"
+        raise NoAccess(error(f"The {extra} extra is not installed", detail, fix))
+
+
+class NotThisCloud(MusterError):
+    """The request names a place or a thing that this cloud cannot have, though another may."""

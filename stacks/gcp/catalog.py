@@ -1,0 +1,153 @@
+"""GCP's light half: its places, its names and its limits."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, failure, listed, warning
+from muster.schemas.spec import ClusterSpec, ReadyCheck, Resources
+from muster.stacks.errors import NotThisCloud
+from muster.stacks.gcp import hardware, names, shapes
+from muster.stacks.machines import Shape, Site
+from muster.stacks.pricing.offers import Offer
+from muster.stacks.pricing.price_tables import MachineType, load_price_table
+from muster.stacks.pricing.priced_catalog import PricedCatalog, require_form
+from muster.stacks.provider import Capabilities, Catalog, Effect
+from muster.stacks.resources import OWN_ROLE
+
+_PREFERRED_REGIONS = ("us-central1", "us-east1", "us-west1", "us-east4", "europe-west4", "europe-west1")
+_CONTINENTS = "us|europe|asia|australia|northamerica|southamerica|me|africa"
+PLACE = re.compile(rf"(?P<region>({_CONTINENTS})-(north|south|central|(north|south)?(east|west))[0-9]+)(-[a-z0-9]+)?")
+_IMAGE = r"(https://[\w.]+/compute/\w+/)?(projects/[\w.:-]+/global/images/(family/)?)?(?!ami-)[a-z][a-z0-9-]*"
+_MOST_LABELS = 60  # of 64
+# The image installs its driver from a unit of the first boot, which stops sshd and may reboot.
+_DRIVER_IS_IN = 'nvidia-smi && [ "$(systemctl is-system-running 2>&1)" != starting ]'
+_HAS_NO_GPU = "! grep -qsx 0x10de /sys/bus/pci/devices/*/vendor"  # NVIDIA's id
+
+
+def open_catalog() -> Catalog:
+    return GcpCatalog(hardware.combined(load_price_table("gcp", Path(__file__).with_name("prices.csv"))))
+
+
+class GcpCatalog(PricedCatalog):
+    name, title, store = "gcp", "GCP", "gs"
+
+    def default_regions(self) -> list[str]:
+        known = self.catalog.regions
+        return [*(name for name in _PREFERRED_REGIONS if name in known), *sorted(known - {*_PREFERRED_REGIONS})]
+
+    def region_of(self, choice: Resources) -> str | None:
+        kind = "a GCP machine type"
+        require_form([choice.instance_type], r"(?i)[a-z0-9]+(-[a-z0-9]+)+", kind, "g2-standard-8", "instance_type")
+        require_form(choice.images.values(), _IMAGE, "a GCP image", "projects/P/global/images/NAME", "image_id")
+        require_form([choice.reservation], r"(?!cr-[0-9a-f]+$).+", "a GCP reservation", "my-gpus", "reservation")
+        if choice.instance_profile:
+            at = ("resources", "instance_profile")
+            raise NotThisCloud(error("Not supported", "GCP has no instance profiles.", "Use service_account.", at=at))
+        if not (typed := choice.zone or choice.region):
+            return None
+        match = PLACE.fullmatch(typed)
+        if not match or (choice.region or match["region"]) != match["region"] or choice.zone == match["region"]:
+            fix = did_you_mean(typed, self.default_regions())
+            fix = fix or "Write a region like us-central1, and a zone like us-central1-a."
+            where = " and ".join(filter(None, (choice.region, choice.zone)))
+            raise NotThisCloud(
+                error("Unknown region", f"GCP has no such place: {where}.", fix, at=("resources", "region"))
+            )
+        return match["region"]
+
+    def check_network(self, spec: ClusterSpec) -> None:
+        network, name = spec.network, r"(?!(vpc|subnet|sg)-[0-9a-f]{8,17}$)[a-z][a-z0-9/-]*"
+        require_form([network.vpc], name, "a GCP network", "default", "vpc", "network")
+        require_form(network.subnets, name, "a GCP subnet", "training", "subnets", "network")
+        require_form(network.security_groups, name, "a network tag", "allow-ssh", "security_groups", "network")
+
+    def offers(self, wanted: Resources) -> list[Offer]:
+        return super().offers(_without_tpu_type(wanted))
+
+    def nearest(self, wanted: Resources) -> str:
+        return super().nearest(_without_tpu_type(wanted))
+
+    def is_usual(self, machine: MachineType, wanted: Resources) -> bool:
+        """A GPU on a machine too small to feed it is no bargain."""
+        if machine.is_attached:
+            count = sum(machine.accelerators.values())
+            return bool((wanted.cpus or machine.cpus >= 4 * count) and (wanted.memory or machine.memory >= 15 * count))
+        return "edge" not in machine.name if machine.accelerators else hardware.family(machine.name) == "n2"
+
+    def machine_of(self, shape: Shape) -> MachineType | None:
+        return self.catalog.types.get(hardware.key_of(shape.instance_type, shape.accelerators))
+
+    def attaches(self, shape: Shape) -> bool:
+        return bool(hardware.attached_type(shape.instance_type, shape.accelerators))
+
+    def lacks_driver(self, shape: Shape) -> bool:
+        return bool(shape.accelerators) and shape.attributes.get("image") == shapes.PLAIN_IMAGE
+
+    def make_shape(self, offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
+        return shapes.make_shape(offer, wanted, spec, current)
+
+    def needs_role(self, spec: ClusterSpec, shapes: list[Shape]) -> bool:
+        return any(shape.attributes.get("service_account") == OWN_ROLE for shape in shapes)
+
+    def default_ready(self, found: list[Shape]) -> tuple[ReadyCheck, ...]:
+        with_gpus = [shape for shape in found if shape.accelerators]
+        if not (with_gpus and all(map(shapes.is_deep_learning, with_gpus))):
+            return ()
+        command = _DRIVER_IS_IN if len(with_gpus) == len(found) else f"{_HAS_NO_GPU} || {{ {_DRIVER_IS_IN}; }}"
+        return (ReadyCheck("command", command, timeout=900, interval=5, stable_for=30),)
+
+    def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
+        return shapes.effects(before, after)
+
+    def capabilities(self, shape: Shape) -> Capabilities:
+        if shape.hosts > 1:
+            pod = "".join(shape.accelerators)
+            return Capabilities(why_no_stop=f"{pod} is a pod of {shape.hosts} hosts, and Google cannot stop a pod.")
+        if shapes.is_tpu(shape) and shape.attributes.get("use_spot"):
+            return Capabilities(why_no_stop="Google cannot stop a spot TPU.")
+        return Capabilities()
+
+    def portable_pins(self, site: Site) -> dict[str, str]:
+        return {name: pin for name, pin in site.pins.items() if name == "project" or name.startswith("image/")}
+
+    def power_off_command(self, shape: Shape) -> str | None:
+        return None if shapes.is_tpu(shape) else super().power_off_command(shape)
+
+    def diagnostics(self, spec: ClusterSpec, choice: Resources) -> Iterator[Diagnostic]:
+        refused = [
+            key
+            for key, value in choice.labels.items()
+            if not re.fullmatch(r"(?!muster-)[a-z][a-z0-9_-]{0,62}", key)
+            or not re.fullmatch(r"[a-z0-9_-]{0,63}", value)
+        ]
+        if refused or len(choice.labels) > _MOST_LABELS:
+            detail = f"GCP would refuse {listed(refused) or 'so many'}."
+            fix = f"Use up to {_MOST_LABELS}, of up to 63 lower-case letters, digits, _ and -; no key like muster-*."
+            yield error("Invalid labels", detail, fix, at=("resources", "labels"))
+        if choice.disk_type and choice.disk_type not in shapes.DOLLARS_A_GB_MONTH:
+            fix = f"Use one of {listed(shapes.DOLLARS_A_GB_MONTH)}."
+            yield error("Invalid disk", f"muster has no boot disk of type {choice.disk_type}.", fix, at=("resources",))
+        if choice.metadata.get("enable-oslogin", "false").lower() != "false" or names.MACHINE_KEY in choice.metadata:
+            detail = f"muster sets enable-oslogin to false, to log in with its own key, and sets {names.MACHINE_KEY}."
+            yield error("Not supported", detail, "Remove it from the metadata.", at=("resources",))
+        if spec.network.ssh_from and all(":" in block for block in spec.network.ssh_from):
+            detail = "These machines have only IPv4 addresses, so SSH could not reach them."
+            yield error("Invalid value", detail, "Add an IPv4 range.", at=("network", "ssh_from"))
+        if hardware.tpu_of(choice.accelerators):
+            fixed = {"disk_size": choice.disk_size, "disk_tier": choice.disk_tier, "image_id": choice.images}
+            for key in (key for key, value in fixed.items() if value):
+                detail = "A TPU VM has a 100 GB disk, with the software that runtime_version names."
+                yield warning("Key has no effect", detail, at=("resources", key))
+
+
+def _without_tpu_type(wanted: Resources) -> Resources:
+    """TPU-VM is no type of its own: the accelerator says which machine it is."""
+    if (wanted.instance_type or "").upper() != hardware.TPU_VM:
+        return wanted
+    if not hardware.tpu_of(wanted.accelerators):
+        fix = "Add one, such as `accelerators: tpu-v2-8`."
+        raise failure("Nothing fits", "A TPU-VM needs a TPU.", fix, at=("resources", "instance_type"))
+    return replace(wanted, instance_type=None)

@@ -1,0 +1,123 @@
+"""The local cloud's light half. It grants any request, and changes machines as a real cloud would."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+
+from msgspec import Struct
+
+from muster.schemas.diagnostics import Diagnostic, error, failure, note, warning
+from muster.schemas.spec import ANY_STORE, ClusterSpec, Network, Resources
+from muster.stacks.local import podman, sandbox
+from muster.stacks.machines import Shape, Site, differences
+from muster.stacks.pricing.offers import Offer
+from muster.stacks.provider import Candidate, Capabilities, Catalog, Effect, Proposal
+
+RESTARTING_FIELDS = ("instance_type", "accelerators", "cpus", "memory")
+_REPLACING_FIELDS = ("image", "use_spot", "confined")
+_DEFAULT_DISK_GB = 256
+
+
+def open_catalog() -> Catalog:
+    return LocalCatalog(has_podman=podman.find() is not None)
+
+
+class LocalCatalog(Struct):
+    can_confine: bool | None = None  # None tries it, which takes a process, once a new cluster needs to know
+    has_podman: bool = True
+    name: str = "local"
+    title: str = "Local"
+    store: str = ANY_STORE
+    is_billed: bool = False
+
+    def offers(self, wanted: Resources) -> list[Offer]:
+        return []
+
+    def nearest(self, wanted: Resources) -> str:
+        return "The local cloud has no prices: it rehearses any request."
+
+    def propose(self, spec: ClusterSpec, current: Candidate | None, applied: ClusterSpec | None) -> Proposal:
+        pinned = [is_confined(shape) for shape in current.shapes.values()] if current else []
+        if not pinned and self.can_confine is None:
+            self.can_confine = sandbox.works()
+        confined = pinned[0] if pinned else bool(self.can_confine)
+        shapes = {group.name: _shape(group.choices[0], confined) for group in spec.groups}
+        candidate = Candidate(current.site if current else Site("local"), shapes)
+        diagnostics = list(_diagnostics(spec, confined, is_new=current is None))
+        if any(group.container for group in spec.groups):
+            diagnostics += _container_diagnostics(confined, self.has_podman, is_new=current is None)
+        return Proposal((candidate,), diagnostics=tuple(diagnostics))
+
+    def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
+        shrinks = after.attributes["disk_size"] < before.attributes["disk_size"]
+
+        def effect(name: str) -> Effect:
+            if name in _REPLACING_FIELDS or (name == "disk_size" and shrinks):
+                return "replace"
+            return "restart" if name in RESTARTING_FIELDS else "update"
+
+        return {name: effect(name) for name in differences(before, after)}
+
+    def capabilities(self, shape: Shape) -> Capabilities:
+        return Capabilities()
+
+    def portable_pins(self, site: Site) -> dict[str, str]:
+        return {}
+
+    def power_off_command(self, shape: Shape) -> str | None:
+        """The mark can be made only inside a node's own root, where -1 means the node's processes alone."""
+        return f": >{sandbox.HALTED} && kill -KILL -1" if is_confined(shape) else None
+
+
+def is_confined(shape: Shape) -> bool:
+    if not isinstance(confined := shape.attributes.get("confined"), bool):
+        fix = "See `muster state history NAME`, and go back with `muster state restore NAME SERIAL`."
+        raise failure("Cannot read the state", "A local machine's `shape` does not say whether it is `confined`.", fix)
+    return confined
+
+
+def _shape(wanted: Resources, confined: bool) -> Shape:
+    optional = {
+        "cpus": wanted.cpus and str(wanted.cpus),
+        "memory": wanted.memory and str(wanted.memory),
+        "disk_tier": wanted.disk_tier,
+        "image": next(iter(wanted.images.values()), None),
+        "use_spot": wanted.use_spot,
+        "labels": wanted.labels,
+    }
+    attributes = {"confined": confined, "disk_size": wanted.disk_size or _DEFAULT_DISK_GB}
+    attributes |= {name: value for name, value in optional.items() if value}  # type: ignore[misc]
+    return Shape(wanted.instance_type or "local", wanted.accelerators, attributes, hourly_cost=0, stopped_hourly_cost=0)
+
+
+def _container_diagnostics(confined: bool, has_podman: bool, is_new: bool) -> Iterator[Diagnostic]:
+    if not confined:
+        detail = "Local nodes run containers only in a root of their own, and bubblewrap does not work here."
+        yield error("Containers cannot run here", detail, "Use Linux with user namespaces, or another cloud.")
+    elif not has_podman:
+        detail = "Local nodes run their containers with podman, which is not on PATH. They cannot use Docker."
+        yield error("Containers cannot run here", detail, "Install podman, or use another cloud.")
+    elif is_new:
+        detail = "Each local node pulls its own copy of the image, and has one user id: apt-get and su fail inside."
+        yield note("Containers are only rehearsed", detail)
+
+
+def _diagnostics(spec: ClusterSpec, confined: bool, is_new: bool) -> Iterator[Diagnostic]:
+    wanted = spec.first_choice
+    if is_new and (wanted != Resources(cloud=wanted.cloud) or spec.network != Network()):
+        detail = "Local nodes share this machine's hardware and network, whatever the spec asks for."
+        yield note("Resources are only rehearsed", detail, at=("resources",))
+    if spec.autostop and not confined:
+        yield warning("Key has no effect", "Unconfined nodes do not stop by themselves.", at=("resources", "autostop"))
+    if not confined:
+        detail = "bubblewrap does not work here, so scripts can read and change all that you can."
+        yield warning("Scripts run unconfined", detail)
+    for bucket in spec.buckets:
+        detail = f"Local nodes have no role with which to reach the bucket {bucket.name}."
+        yield error("Not supported", detail, f"Mount a local folder at {bucket.target} instead.", at=("file_mounts",))
+    for mount in spec.mounts:
+        if not confined and not mount.target.startswith("~"):
+            detail = f"{mount.target} would be this machine's own, since nodes have no root of their own here."
+            yield error("Mount outside the home", detail, "Use a target under ~/.", at=mount.field)
+        elif any(PurePosixPath(mount.target).is_relative_to(folder) for folder in sandbox.RESERVED):
+            detail = f"{mount.target} is in a folder that local nodes share with this machine, read-only."
+            yield error("Mount on a system folder", detail, "Use another target.", at=mount.field)

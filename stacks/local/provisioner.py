@@ -1,0 +1,111 @@
+"""The local cloud's heavy half."""
+
+import json
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+
+import platformdirs
+from msgspec.structs import replace
+
+from muster.schemas.diagnostics import Diagnostic, counted, error, failure, note, warning
+from muster.stacks import toolchain
+from muster.stacks.errors import CloudError
+from muster.stacks.local import sandbox
+from muster.stacks.local.catalog import RESTARTING_FIELDS, is_confined
+from muster.stacks.local.node import LocalNode
+from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
+from muster.stacks.provider import Backend, Program
+
+_PACKAGE = "musterlocal"
+
+
+def open_provisioner() -> Backend:
+    return LocalBackend()
+
+
+class LocalBackend:
+    login_timeout = 60.0
+
+    def prepare(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
+        starting = [machine for machine in blueprint.machines if machine.power == "running"]
+        if starting:
+            toolchain.require("sshd")
+        if any(is_confined(machine.shape) for machine in starting):
+            toolchain.require("bwrap")
+            if not sandbox.works():
+                detail = "The plan gave each node its own root, but bubblewrap cannot make one here."
+                raise failure("Cannot confine the nodes", detail, "Allow unprivileged user namespaces, or plan again.")
+        site = blueprint.cluster.site
+        return [replace(site, pins={"folder": str(_all_clusters() / blueprint.cluster.lineage)} | site.pins)]
+
+    def program(self, blueprint: Blueprint) -> Program:
+        def declare() -> None:
+            import pulumi
+
+            for machine in blueprint.machines:
+                fields = machine.shape.fields
+                inputs = {
+                    "folder": str(_folder(blueprint.cluster) / machine.key),
+                    "publicKey": blueprint.public_key,
+                    "power": machine.power,
+                    "confined": is_confined(machine.shape),
+                    "hardware": json.dumps([fields.get(name) for name in RESTARTING_FIELDS], sort_keys=True),
+                    "shape": json.dumps(fields, sort_keys=True),
+                }
+                pulumi.CustomResource(f"{_PACKAGE}:index:Node", machine.key, inputs)
+
+        return Program(declare, plugins={_PACKAGE: [sys.executable, "-P", "-m", f"{__package__}.provider"]})
+
+    def observe(self, cluster: Identity) -> list[LiveMachine]:
+        machines = []
+        for folder in sorted(_folder(cluster).glob("*/")):
+            endpoints = tuple(filter(None, [LocalNode(folder).endpoint()]))
+            machines.append(LiveMachine(folder.name, str(folder), "running" if endpoints else "stopped", endpoints))
+        return machines
+
+    def inspect(self, blueprint: Blueprint) -> list[Deviation]:
+        return []
+
+    def halted_themselves(self, cluster: Identity) -> bool:
+        return all(LocalNode(Path(folder)).halt_mark.exists() for folder in cluster.machines)
+
+    def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
+        for machine in machines:
+            LocalNode(Path(machine.id)).delete()
+
+    def complete(self, blueprint: Blueprint, discarded: Sequence[Resource]) -> bool:
+        return False
+
+    def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
+        """A local cluster has nothing but its nodes."""
+
+    def obstacles(self, cluster: Identity) -> list[str]:
+        return []
+
+    def classify(self, message: str) -> CloudError:
+        return CloudError("permanent", error("Pulumi failed", message, "Mend the cause, and run the command again."))
+
+    def console(self, cluster: Identity, machine_id: str) -> str:
+        log = Path(machine_id, "sshd.log")
+        return log.read_text(errors="replace") if log.exists() else ""
+
+    def diagnose(self, known: Sequence[Identity]) -> Iterator[Diagnostic]:
+        for program in ("sshd", *(["bwrap"] if sys.platform == "linux" else [])):
+            yield note(program, str(toolchain.require(program)))
+        if sandbox.works():
+            yield note("Local nodes", "Each gets a root of its own.")
+        else:
+            detail = "bubblewrap does not work here, so scripts on local nodes can change all that you can."
+            yield warning("Local nodes are unconfined", detail, "On Linux, allow unprivileged user namespaces.")
+        for folder in sorted(set(_all_clusters().glob("*/")) - {_folder(cluster) for cluster in known}):
+            detail = f"{folder} holds {counted(len(list(folder.iterdir())), 'node')} that this state does not know."
+            yield warning("Local nodes of another state", detail, "Run `muster destroy` where they were applied.")
+
+
+def _all_clusters() -> Path:
+    return platformdirs.user_state_path("muster") / "local"
+
+
+def _folder(cluster: Identity) -> Path:
+    return Path(cluster.site.pins["folder"])

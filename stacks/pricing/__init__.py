@@ -1,0 +1,1 @@
+"""Price tables, offers, and the catalog of a cloud that has prices."""

@@ -1,0 +1,132 @@
+"""Price tables: the small one that a cloud's folder carries, and the full one that replaces it."""
+
+import csv
+import io
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+from muster.schemas.diagnostics import MusterError, error
+from muster.schemas.spec import Value
+
+CREDIT = "the SkyPilot catalog (github.com/skypilot-org/skypilot-catalog)"
+PUBLIC_ADDRESS = "https://raw.githubusercontent.com/skypilot-org/skypilot-catalog/master/catalogs/v8/{cloud}/vms.csv"
+_PUBLIC_COLUMNS = (
+    "InstanceType",
+    "AcceleratorName",
+    "AcceleratorCount",
+    "vCPUs",
+    "MemoryGiB",
+    "Price",
+    "SpotPrice",
+    "Region",
+)
+
+
+class MachineType(Value, frozen=True):
+    """Prices are US dollars an hour, by region."""
+
+    name: str
+    accelerators: dict[str, float]
+    cpus: float
+    memory: float
+    prices: dict[str, float]
+    spot_prices: dict[str, float] = {}
+    is_attached: bool = False  # the type comes without these accelerators, unless they are asked for
+
+
+class PriceTable(Value, frozen=True):
+    types: dict[str, MachineType]
+    is_full: bool
+    accelerators: dict[str, MachineType] = {}  # those that are priced apart from a machine, by NAME:COUNT
+
+    @property
+    def regions(self) -> set[str]:
+        return {region for machine in self.types.values() for region in machine.prices}
+
+
+def load_price_table(cloud: str, bundled: Path) -> PriceTable:
+    path = _stored(cloud)
+    if not path.exists():
+        return _read_bundled(bundled)
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=PriceTable)
+    except msgspec.DecodeError as problem:
+        fix = "Run `muster catalog update`, or delete the file."
+        raise MusterError(error("Cannot read the catalog", f"{problem}.", fix, file=str(path))) from None
+
+
+def fetch_price_table(source: str) -> PriceTable:
+    """Reads the public catalog's format from a file or an address."""
+    import urllib.request
+
+    try:
+        with urllib.request.urlopen(source, timeout=60) if "://" in source else Path(source).open("rb") as stream:
+            return _read_public(source, io.TextIOWrapper(stream, "utf-8-sig", newline=""))
+    except (OSError, ValueError, csv.Error) as problem:
+        fix = "Download the CSV by other means, keep it as UTF-8, and pass --from FILE."
+        raise MusterError(error("Cannot read the catalog", f"{problem}.", fix, file=source)) from None
+
+
+def store_price_table(cloud: str, catalog: PriceTable) -> None:
+    path = _stored(cloud)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".draft").write_bytes(msgspec.json.encode(catalog))
+    path.with_suffix(".draft").replace(path)
+
+
+def _stored(cloud: str) -> Path:
+    return platformdirs.user_data_path("muster") / "catalog" / f"{cloud}.json"
+
+
+def _read_bundled(path: Path) -> PriceTable:
+    catalog = PriceTable({}, is_full=False)
+    for row in csv.DictReader(line for line in path.read_text().splitlines() if not line.startswith("#")):
+        name, accelerator, count, cpus, memory = (
+            row.pop(key) for key in ("type", "accelerator", "count", "cpus", "memory")
+        )
+        prices = {region: float(price) for region, price in row.items() if price}
+        _entry(catalog, name, accelerator, float(count), float(cpus), float(memory)).prices.update(prices)
+    return catalog
+
+
+def _entry(catalog: PriceTable, name: str, accelerator: str, count: float, cpus: float, memory: float) -> MachineType:
+    """A row with no machine type prices an accelerator alone."""
+    table, key = (catalog.types, name) if name else (catalog.accelerators, f"{accelerator}:{count:g}")
+    return table.setdefault(key, MachineType(name, {accelerator: count} if accelerator else {}, cpus, memory, {}, {}))
+
+
+def _read_public(source: str, lines: Iterable[str]) -> PriceTable:
+    def mistake(line: int, detail: str) -> MusterError:
+        found = error("Not a price catalog", detail, f"Use an unedited vms.csv from {CREDIT}.", file=source)
+        return MusterError(msgspec.structs.replace(found, line=line))
+
+    rows = csv.reader(lines)
+    header = [name.strip() for name in next(rows, [])]
+    if missing := [name for name in _PUBLIC_COLUMNS if name not in header]:
+        raise mistake(1, f"The first line must name the columns, with commas between. It lacks {', '.join(missing)}.")
+    columns = [header.index(name) for name in _PUBLIC_COLUMNS]
+    catalog = PriceTable({}, is_full=True)
+    for row in rows:
+        if not any(cell.strip() for cell in row):
+            continue
+        if len(row) != len(header):
+            raise mistake(rows.line_num, f"This line has {len(row)} cells, and the header has {len(header)}.")
+        name, accelerator, *texts, region = (row[column].strip() for column in columns)
+        try:
+            count, cpus, memory, price, spot = (float(text or 0) for text in texts)
+            if not all(0 <= number < 1e9 for number in (count, cpus, memory, price, spot)):
+                raise ValueError("A number is out of range")
+        except ValueError as problem:
+            raise mistake(rows.line_num, f"{problem}.") from None
+        if region and (cpus and memory if name else accelerator):
+            machine = _entry(catalog, name, accelerator, count, cpus, memory)
+            # A plan does not know its zone yet, so it shows the dearest.
+            for prices, amount in ((machine.prices, price), (machine.spot_prices, spot)):
+                if amount:
+                    prices[region] = max(amount, prices.get(region, 0))
+    if not catalog.types:
+        raise mistake(1, "It lists no machine.")
+    return catalog

@@ -1,0 +1,80 @@
+"""What any cloud with a price catalog has to say about a spec."""
+
+from collections.abc import Collection, Iterator
+
+from muster.schemas.accelerators import UNKNOWN_GPU
+from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, listed, note, warning
+from muster.schemas.spec import ClusterSpec, Resources
+from muster.stacks.machines import Shape
+
+_LARGEST_DISK_GB = 65536
+
+
+def on_buckets(spec: ClusterSpec) -> Iterator[Diagnostic]:
+    for bucket in (bucket for bucket in spec.buckets if bucket.is_public):
+        detail = f"{bucket.store}://{bucket.name} is copied without credentials, which works only if it is public."
+        yield warning("Bucket in another cloud", detail, at=("file_mounts",))
+
+
+def on_choice(choice: Resources) -> Iterator[Diagnostic]:
+    if (choice.disk_size or 0) > _LARGEST_DISK_GB:
+        detail = f"A boot disk holds {_LARGEST_DISK_GB:,} GB at most."
+        yield error("Invalid value", detail, "Lower disk_size.", at=("resources", "disk_size"))
+    if choice.reservation and choice.use_spot:
+        detail = "A spot machine cannot use a reservation."
+        yield error("Conflicting keys", detail, "Keep one.", at=("resources", "reservation"))
+    if choice.runtime_version and not "".join(choice.accelerators).startswith("tpu-"):
+        yield warning("Key has no effect", "Only a TPU has a runtime version.", at=("resources", "accelerator_args"))
+
+
+def on_network(spec: ClusterSpec, is_new: bool) -> Iterator[Diagnostic]:
+    network = spec.network
+    if network.security_groups and (spec.first_choice.ports or network.ssh_from):
+        detail = "muster never changes the security groups that you give it, so ports and ssh_from open nothing."
+        yield warning("Key has no effect", detail, at=("network", "security_groups"))
+    port = spec.probe.port if spec.probe and not network.security_groups else None
+    if port and not any(low <= port <= high for choice in spec.choices for low, high in choice.ports):
+        detail = f"The firewall does not admit port {port}, so the service answers only inside the cluster."
+        fix = f"Add it to resources.ports, or reach it with `muster ssh {spec.name} -L {port}`."
+        yield warning("The service's port is closed", detail, fix, at=("service",))
+    if is_new and network.project:
+        yield note("Project", f"The cluster goes in {network.project}.", at=("network",))
+    if is_new and network.zones:
+        yield note("One zone", f"All machines land together, in one of {listed(network.zones)}.", at=("network",))
+    if is_new and not (network.ssh_from or network.security_groups or network.use_internal_ips):
+        yield note("SSH is open to every address", "It takes a key.", "To narrow it, set network.ssh_from.")
+
+
+def on_autostop(wanted: Resources, shape: Shape, *, can_power_off: bool, can_stop: bool) -> Iterator[Diagnostic]:
+    at = ("resources", "autostop")
+    if not can_power_off:
+        detail = f"{''.join(shape.accelerators)} would bill on after powering itself off."
+        yield error("Cannot autostop", detail, "Remove autostop, and stop or destroy it when done.", at=at)
+    elif not can_stop and not wanted.autostop_down:
+        detail = "This machine is deleted when it powers off, with its disk."
+        yield error("Cannot autostop", detail, "If that will do, write autostop: {down: true}.", at=at)
+    elif can_stop and wanted.autostop_down:
+        detail = "These machines are only stopped, so their disks stay, and bill."
+        yield warning("Key has no effect", detail, "To delete them, run `muster destroy`.", at=(*at, "down"))
+
+
+def on_gpus(shape: Shape, *, lacks_driver: bool) -> Iterator[Diagnostic]:
+    if UNKNOWN_GPU in shape.accelerators:
+        detail = f"muster does not know {shape.instance_type}. Its family has GPUs, so it is taken to have some."
+        yield warning("GPUs unknown", detail, "Name them in resources.accelerators.", at=("resources",))
+    if lacks_driver:
+        detail = f"This cluster's {shape.instance_type} was made with plain Ubuntu, which it keeps."
+        fix = "For an image with a driver, set resources.image_id, or destroy the cluster and apply again."
+        yield note("The image has no GPU driver", detail, fix, at=("resources",))
+
+
+def on_shape(shape: Shape, before: Shape | None, region: str, instead: Collection[str]) -> Iterator[Diagnostic]:
+    """`instead` are the types that may have been meant, if the catalog lacks this one."""
+    was_unknown = before and before.hourly_cost is None and before.instance_type == shape.instance_type
+    if shape.hourly_cost is None and not (was_unknown or (before and before.fields == shape.fields)):
+        detail = f"The catalog has no such price for {shape.instance_type} in {region}."
+        fix = f"{did_you_mean(shape.instance_type, instead)} Try `muster catalog update`.".lstrip()
+        yield warning("Cost unknown", detail, fix, at=("resources",))
+    if before and before.attributes.get("disk_size", _LARGEST_DISK_GB) < shape.attributes.get("disk_size", 0):
+        detail = "The volume grows now. Its file system grows at the next boot: `muster stop`, then `start`."
+        yield note("The space comes at the next boot", detail, at=("resources", "disk_size"))

@@ -1,0 +1,254 @@
+"""Runs one cluster's Pulumi stack through the Automation API."""
+
+import contextlib
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import uuid
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# gRPC reads these when it is imported. Its fork handlers stall and chatter whenever a subprocess starts.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("no_grpc_proxy", "127.0.0.1")  # or https_proxy would come between Pulumi and its program
+
+import msgspec
+from pulumi import automation
+from semver import VersionInfo
+
+from muster.schemas.diagnostics import MusterError, error, failure
+from muster.stacks import registry, toolchain
+from muster.stacks.errors import CloudError
+from muster.stacks.provider import Program
+from muster.stacks.pulumi import watchdog
+from muster.stacks.pulumi.checkpoint import Checkpoint
+
+_PARALLEL = 32
+_OLDEST_CLI = VersionInfo.parse(toolchain.OLDEST_PULUMI)
+_QUIET_OPERATIONS = {automation.OpType.SAME, automation.OpType.REFRESH, automation.OpType.READ}
+
+_ON_RECORDED_RESOURCES = {automation.OpType.UPDATE, automation.OpType.DELETE}
+
+
+@dataclass(frozen=True)
+class Step:
+    """What Pulumi does, or would do, to the resource of this name."""
+
+    name: str
+    operation: str
+    fields: tuple[str, ...] = ()
+
+
+class PulumiFailed(MusterError):
+    def __init__(self, messages: list[str]) -> None:
+        self.messages = messages
+        fix = "Mend the cause and run the same command again: it goes on from here."
+        super().__init__(*(error("Pulumi failed", message, fix) for message in messages))
+
+
+class Closed(MusterError):
+    """Another thread has ended the work, and only its owner knows why."""
+
+    def __init__(self) -> None:
+        super().__init__(error("Interrupted"))
+
+
+def _quiet_abandoned_programs() -> None:
+    """A failed update leaves the SDK's coroutines unfinished, and each would print a traceback when collected."""
+    previous = sys.unraisablehook
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        code = getattr(unraisable.object, "cr_code", None)
+        if not (code and f"{os.sep}pulumi{os.sep}" in code.co_filename):
+            previous(unraisable)
+
+    sys.unraisablehook = hook
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
+    for name in ("grpc", "asyncio"):
+        logging.getLogger(name).addHandler(logging.NullHandler())
+
+
+_quiet_abandoned_programs()
+
+
+class _Stack(automation.Stack):
+    """After each `up` the SDK runs the CLI three more times, for outputs and history that muster never reads."""
+
+    def outputs(self) -> automation.OutputMap:
+        return {}
+
+    def info(self, show_secrets: bool = True) -> Any:
+        return object()
+
+
+class Driver:
+    """A workspace of its own, so that neither other stacks nor the user's Pulumi login can steer it."""
+
+    def __init__(self, backend_url: str, passphrase: str, *, is_new: bool = False) -> None:
+        self._is_new, self._is_closed = is_new, False
+        self._pulumi = toolchain.require("pulumi")
+        self._scratch = tempfile.TemporaryDirectory(prefix="muster-", ignore_cleanup_errors=True)
+        self._folder = Path(self._scratch.name)
+        self._mark = uuid.uuid4().hex
+        self._tether = subprocess.Popen(
+            [sys.executable, "-P", "-m", watchdog.__name__, self._mark, self._folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        plugins = toolchain.cache_folder() / "pulumi-plugins"
+        plugins.mkdir(parents=True, exist_ok=True)
+        (self._folder / "plugins").symlink_to(plugins)
+        (self._folder / "bin").mkdir()
+        (self._folder / "bin/pulumi").symlink_to(self._pulumi)
+        self._environment = {name: "" for name in os.environ if name.startswith("PULUMI_")} | {
+            "PULUMI_HOME": str(self._folder),
+            "PULUMI_BACKEND_URL": backend_url,
+            "PULUMI_CONFIG_PASSPHRASE": passphrase,
+            "PULUMI_SKIP_UPDATE_CHECK": "true",
+            watchdog.MARK: self._mark,
+            **registry.checkpoint_environment(backend_url),
+        }
+        self._stack: _Stack | None = None
+        self._to_refresh: set[str] = set()  # URNs
+
+    def close(self) -> None:
+        """Kills whatever still runs. Any thread may call it, and more than once."""
+        self._is_closed = True
+        self._scratch.cleanup()  # first, so that no further command can start
+        watchdog.kill_pulumi(self._mark)
+        self._tether.kill()
+        self._tether.communicate()
+
+    def preview(self, program: Program, *, refresh: bool) -> list[Step]:
+        if not refresh:
+            self._refresh_failed_steps(program)
+        steps: list[Step] = []
+        with self._running(program, steps.append) as (stack, on_event):
+            stack.preview(program=program.declare, on_event=on_event, refresh=refresh, parallel=_PARALLEL)
+        return steps
+
+    def up(self, program: Program, on_done: Callable[[Step], None], *, refresh: bool) -> None:
+        if not refresh:
+            self._refresh_failed_steps(program)
+        self._to_refresh.clear()
+        with self._running(program, on_done) as (stack, on_event):
+            stack.up(program=program.declare, on_event=on_event, refresh=refresh, parallel=_PARALLEL)
+
+    @property
+    def has_failed_steps(self) -> bool:
+        """Whether the next run begins by refreshing some resources."""
+        return bool(self._to_refresh)
+
+    def recover(self, forget: Collection[str] = ()) -> set[str]:
+        """Clears what a killed Pulumi leaves, and returns the ids and names that its checkpoint knows.
+
+        The resources with the URNs in `forget` leave the checkpoint, and stay in the cloud.
+        The caller holds the cluster's lock, so Pulumi's own lock can only be stale.
+        """
+        with self._translated([]):
+            stack = self._open()
+            stack.cancel()
+            exported = stack.export_stack()
+            deployment = dict(exported.deployment or {})
+            deployment["resources"] = [r for r in deployment.get("resources") or () if r["urn"] not in forget]
+            checkpoint = msgspec.convert(deployment, Checkpoint)
+            recorded = {resource.urn for resource in checkpoint.resources}
+            self._to_refresh = (self._to_refresh & recorded) | checkpoint.unfinished
+            if deployment.pop("pending_operations", None) or forget:
+                stack.import_stack(automation.Deployment(exported.version, deployment))
+        return checkpoint.ids | checkpoint.names
+
+    def _refresh_failed_steps(self, program: Program) -> None:
+        """Reads back the resources whose step failed. Refreshing the rest could bring changes that no plan showed.
+
+        A delete that failed may have taken effect. After an update that failed, a plugin records what was wanted.
+        """
+
+        def on_read(step: Step) -> None:
+            """A refresh reports what it finds as if it had done it."""
+
+        if self._to_refresh:
+            with self._running(program, on_read) as (stack, on_event):
+                stack.refresh(target=sorted(self._to_refresh), on_event=on_event, parallel=_PARALLEL)
+            self._to_refresh.clear()
+
+    def _open(self) -> _Stack:
+        if not self._stack:
+            workspace = automation.LocalWorkspace(
+                work_dir=str(self._folder),
+                env_vars=self._environment,
+                project_settings=automation.ProjectSettings("muster", "python"),
+                pulumi_command=automation.PulumiCommand(str(self._folder), _OLDEST_CLI),
+            )
+            modes = automation._stack.StackInitMode
+            is_new, self._is_new = self._is_new, False  # which spares a look for it, but only the first time
+            self._stack = _Stack("cluster", workspace, modes.CREATE if is_new else modes.CREATE_OR_SELECT)
+        return self._stack
+
+    @contextlib.contextmanager
+    def _running(
+        self, program: Program, on_done: Callable[[Step], None]
+    ) -> Iterator[tuple[_Stack, Callable[[automation.EngineEvent], None]]]:
+        errors: list[str] = []
+
+        def on_event(event: automation.EngineEvent) -> None:
+            if (said := event.diagnostic_event) and said.severity == "error":
+                errors.append(said.message.strip().removeprefix("error: "))
+            if (failed := event.res_op_failed_event) and failed.metadata.op in _ON_RECORDED_RESOURCES:
+                self._to_refresh.add(failed.metadata.urn)
+            if event.res_outputs_event:
+                step = event.res_outputs_event.metadata
+                if step.op not in _QUIET_OPERATIONS and not step.type.startswith("pulumi:"):
+                    on_done(Step(step.urn.rpartition("::")[2], step.op.value, tuple(step.diffs or ())))
+
+        with self._translated(errors):
+            for package, command in program.plugins.items():
+                launcher = self._folder / "bin" / f"pulumi-resource-{package}"  # the SDK puts this folder on PATH
+                launcher.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+                launcher.chmod(0o700)
+            self._environment |= program.environment
+            yield self._open(), on_event
+
+    @contextlib.contextmanager
+    def _translated(self, errors: list[str]) -> Iterator[None]:
+        try:
+            with self._unless_closed():
+                yield
+        except automation.InvalidVersionError as problem:
+            fix = "Upgrade it, or take it off PATH so that muster fetches its own."
+            raise failure("Unsuitable Pulumi", f"{self._pulumi}: {problem}", fix) from None
+        except RuntimeError as problem:  # the SDK's, when a preview's last event comes late
+            raise CloudError("transient", error("Pulumi failed", str(problem), "Run the command again.")) from None
+        except subprocess.CalledProcessError as problem:  # which `pulumi version` raises
+            self._raise_if_killed(problem.returncode)
+            raise PulumiFailed([f"{self._pulumi} does not run here: it exited {problem.returncode}."]) from None
+        except automation.CommandError as problem:
+            self._raise_if_killed(int(str(problem).split()[1]))  # only its text has the exit code
+            causes = [text for text in dict.fromkeys(errors) if text not in ("update failed", "preview failed")]
+            stderr = str(problem).rpartition("\n stderr: ")[2].strip()
+            raise PulumiFailed(causes or [stderr or "Pulumi ended without saying why."]) from None
+
+    @contextlib.contextmanager
+    def _unless_closed(self) -> Iterator[None]:
+        """Closing kills Pulumi and removes its workspace, so what fails after it says nothing of the cause."""
+        try:
+            yield
+        except Exception:
+            if self._is_closed:
+                raise Closed from None
+            raise
+
+    def _raise_if_killed(self, code: int) -> None:
+        if code < 0:
+            watchdog.kill_pulumi(self._mark)  # its providers, which would go on making machines
+            detail = f"It ended on signal {-code}, as when memory runs out."
+            raise CloudError("transient", error("Pulumi was killed", detail, "Run the command again.")) from None

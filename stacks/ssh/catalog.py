@@ -1,0 +1,107 @@
+"""The ssh cloud's light half. It reads no ~/.ssh/config, so a plan is the same on any machine."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
+from muster.schemas.spec import ANY_STORE, ClusterSpec, Network, Resources
+from muster.stacks.machines import Shape, Site, differences
+from muster.stacks.pricing.offers import Offer
+from muster.stacks.provider import Candidate, Capabilities, Catalog, Effect, Proposal
+
+_WHICH_HOME = ("host", "user", "port")
+# ssh puts names into a ProxyCommand's shell line as they are, and takes a leading dash for an option.
+_PLAIN = re.compile(r"[\w:][\w.:@-]*", re.ASCII)
+_HEEDED = ("cloud", "host", "accelerators", "ssh_user", "ssh_proxy_command")
+_OWN_WARNING = ("ports", "idle_minutes", "autostop_down", "autostop_waits_for")
+_AS_WRITTEN = {"images": "image_id", "runtime_version": "accelerator_args"}
+
+
+def open_catalog() -> Catalog:
+    return SshCatalog()
+
+
+class SshCatalog:
+    name = "ssh"
+    title = "SSH"
+    store = ANY_STORE
+    is_billed = False
+
+    def offers(self, wanted: Resources) -> list[Offer]:
+        return []
+
+    def nearest(self, wanted: Resources) -> str:
+        return "The ssh cloud has no prices: its machines are those in a spec's hosts."
+
+    def propose(self, spec: ClusterSpec, current: Candidate | None, applied: ClusterSpec | None) -> Proposal:
+        shapes = {}
+        for rank, group in enumerate(spec.groups):
+            wanted = next((choice for choice in group.choices if choice.host), None)
+            if not wanted or group.count != 1:
+                detail = "The ssh cloud is the machines that the spec lists, one for each node."
+                raise failure("No hosts", detail, "List them, like hosts: [me@gpu-1, me@gpu-2]", at=("resources",))
+            shapes[group.name] = _shape(wanted, spec.network, rank)
+        return Proposal((Candidate(Site(self.name), shapes),), diagnostics=tuple(_diagnostics(spec)))
+
+    def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
+        return {name: "replace" if name in _WHICH_HOME else "update" for name in differences(before, after)}
+
+    def capabilities(self, shape: Shape) -> Capabilities:
+        reason = "These machines are your own, and muster never powers them off. `muster cancel` ends the job."
+        return Capabilities(why_no_stop=reason, has_disk=False, is_shared=True, ranks_follow_spec=True)
+
+    def portable_pins(self, site: Site) -> dict[str, str]:
+        return {}
+
+    def power_off_command(self, shape: Shape) -> str | None:
+        return None
+
+
+def _shape(wanted: Resources, network: Network, rank: int) -> Shape:
+    """The rank is an attribute so that a plan shows each host that a new order moves."""
+    host = wanted.host
+    assert host
+    user = host.user or network.ssh_user
+    if not all(map(_PLAIN.fullmatch, filter(None, (host.name, user, host.private_address)))):
+        detail = f"The host of rank {rank} has a name, user or address with a character that none may hold."
+        raise failure("Invalid host", detail, "Use letters, digits, dots, dashes and underscores.", at=("hosts",))
+    if host.identity_file and not host.identity_file.isprintable():
+        raise failure("Invalid host", "identity_file holds a control character.", "Remove it.", at=("hosts",))
+    given = {
+        "host": host.name,
+        "user": user,
+        "port": host.port,
+        "private_address": host.private_address,
+        "identity_file": host.identity_file,
+        "proxy_command": network.ssh_proxy_command,
+        "rank": rank,
+    }
+    attributes = {name: value for name, value in given.items() if value is not None}
+    return Shape("own", wanted.accelerators, attributes, hourly_cost=0, stopped_hourly_cost=0, borrowed=True)
+
+
+def _diagnostics(spec: ClusterSpec) -> Iterator[Diagnostic]:
+    choices = [choice for choice in spec.choices if choice.host]
+    if idle := list(dict.fromkeys(key for choice in choices for key in _idle_keys(choice))):
+        detail = f"Your own hosts are used as they are, whatever is asked by {listed(idle, most=len(idle))}."
+        yield warning("Key has no effect", detail, at=("resources", idle[0]))
+    if any(choice.ports for choice in choices):
+        detail = "muster does not change the firewalls of your own hosts, so ports opens nothing."
+        yield warning("Key has no effect", detail, at=("resources", "ports"))
+    if spec.autostop:
+        detail = "muster never powers your own hosts off, so autostop does nothing."
+        yield warning("Key has no effect", detail, at=("resources", "autostop"))
+    if idle := _idle_keys(spec.network):
+        detail = f"Your own hosts keep their network, whatever is asked by {listed(idle, most=len(idle))}."
+        yield warning("Key has no effect", detail, at=("network", idle[0]))
+    for bucket in spec.buckets:
+        detail = f"muster cannot give your own hosts a role with which to reach the bucket {bucket.name}."
+        fix = f"Fetch it to {bucket.target} in setup, with credentials from `secrets`."
+        yield error("Not supported", detail, fix, at=("file_mounts",))
+
+
+def _idle_keys(section: Resources | Network) -> list[str]:
+    """Whatever is set and not known to be heeded, so that a key which is added later is not ignored in silence."""
+    unset = type(section)()
+    given = (name for name in section.__struct_fields__ if getattr(section, name) != getattr(unset, name))
+    return [_AS_WRITTEN.get(name, name) for name in given if name not in (*_HEEDED, *_OWN_WARNING)]

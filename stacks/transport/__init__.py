@@ -1,0 +1,1 @@
+"""SSH connections, through Fabric or OpenSSH."""

@@ -1,0 +1,88 @@
+"""A session on one of Paramiko's channels."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import paramiko
+
+from muster.stacks.transport.link import POLL, Sink, dropped
+from muster.stacks.transport.timed_socket import TimedSocket
+
+T = TypeVar("T")
+_BROKEN = (OSError, EOFError, paramiko.SSHException)
+
+
+class ChannelSession:
+    def __init__(self, link: TimedSocket, channel: paramiko.Channel, command: str) -> None:
+        self._link, self._channel = link, channel
+        self._heard = time.monotonic()
+        self._news = threading.Event()
+        channel.in_buffer.set_event(self._news)
+        channel.in_stderr_buffer.set_event(self._news)
+        channel.settimeout(POLL)
+        self._attempt(channel.exec_command, command)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._channel.exit_status_ready()
+
+    def exchange(
+        self, chunks: Iterable[bytes], on_stdout: Sink, on_stderr: Sink, is_over: Callable[[], bool], *, last: bool
+    ) -> None:
+        channel, self._heard = self._channel, time.monotonic()
+        for data in chunks:
+            while data and not self.has_ended:
+                data = data[self._attempt(channel.send, data) or 0 :]
+                self._take(on_stdout, on_stderr)
+            if self.has_ended:
+                break
+        if last:
+            self._attempt(channel.shutdown_write)
+        while not is_over():
+            self._news.clear()
+            was_complete, was_closed = channel.eof_received, channel.closed
+            if self._take(on_stdout, on_stderr):
+                continue
+            if was_complete:
+                return
+            if was_closed or (not self._news.wait(POLL) and self._is_silent()):
+                raise dropped()
+
+    def close(self) -> None:
+        with contextlib.suppress(*_BROKEN), self._link.waiting():
+            self._channel.close()
+
+    def _is_silent(self) -> bool:
+        return time.monotonic() - self._heard > self._link.limit and not self._channel.recv_stderr_ready()
+
+    def _attempt(self, action: Callable[..., T], *arguments: object) -> T | None:
+        """None if the action only timed out."""
+        try:
+            with self._link.waiting():
+                result = action(*arguments)
+        except TimeoutError:
+            if self._is_silent():
+                raise dropped() from None
+            return None
+        except _BROKEN:
+            # A `recv` that fails to open the window has taken its data with it, so nothing after it may be read.
+            if not self.has_ended or action in (self._channel.recv, self._channel.recv_stderr):
+                raise dropped() from None
+            return None
+        self._heard = time.monotonic()
+        return result
+
+    def _take(self, on_stdout: Sink, on_stderr: Sink) -> bool:
+        """Passes on what has come so far, and says whether there was any."""
+        channel, has_taken = self._channel, False
+        for buffer, receive, sink in (
+            (channel.in_stderr_buffer, channel.recv_stderr, on_stderr),
+            (channel.in_buffer, channel.recv, on_stdout),
+        ):
+            if (waiting := len(buffer)) and (chunk := self._attempt(receive, waiting)):
+                sink(chunk)
+                self._heard, has_taken = time.monotonic(), True
+        return has_taken

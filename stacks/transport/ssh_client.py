@@ -1,0 +1,158 @@
+"""The user's own OpenSSH client, which alone knows all that ssh_config, known_hosts and an agent can hold.
+
+`ssh -G` resolves a host at each use. Its answer is written out as a configuration that stands by itself, so the same
+lines serve muster's connections, `muster ssh` and `muster ssh-config`.
+"""
+
+import functools
+import os
+import pwd
+import re
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from muster.schemas.diagnostics import failure
+from muster.schemas.spec import SshHost
+from muster.stacks import toolchain
+from muster.stacks.machines import SshRoute
+
+Settings = dict[str, list[str]]
+
+_MOST_JUMPS = 10
+_ONE_PATH = ("identityfile", "certificatefile", "identityagent", "revokedhostkeys", "pkcs11provider")
+_PATH_LISTS = ("userknownhostsfile", "globalknownhostsfile")
+# What is already resolved, and what a person wants of a session but a program does not.
+_LEFT_OUT = re.compile(
+    r"host|canonical.*|control.*|(local|remote|dynamic)forward|(permitlocal|local|remote)command|requesttty"
+    r"|sessiontype|stdinnull|forkafterauthentication|tunnel.*|loglevel|logverbose|proxyjump|tag"
+)
+_HOP = re.compile(r"(?:ssh://)?(?:(?P<user>.*)@)?(?:\[(?P<bracketed>.*)\]|(?P<name>[^:]*))(?::(?P<port>\d+))?")
+
+
+def config_for(names: Sequence[str], route: SshRoute, config: Path) -> str:
+    """Blocks for the file `config`, in which the host answers to `names`."""
+    return blocks(names, hops_to(route), config)
+
+
+def program(name: str = "ssh") -> Path:
+    if not (found := toolchain.find(name)):
+        raise failure("No SSH client", f"Your own hosts are reached with {name}.", "Install OpenSSH's client.")
+    return found
+
+
+def run(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    """With no terminal, so that not even a ProxyCommand can prompt."""
+    return subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=environment(),
+        start_new_session=True,
+        check=False,
+    )
+
+
+def environment() -> dict[str, str]:
+    return {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}
+
+
+def folder() -> Path:
+    """OpenSSH goes by the account's home. In a container or a CI job $HOME may differ, and be where the keys are."""
+    own = Path.home() / ".ssh"
+    return own if own.is_dir() else _account_folder()
+
+
+def _account_folder() -> Path:
+    try:
+        return Path(pwd.getpwuid(os.getuid()).pw_dir, ".ssh")
+    except KeyError:
+        raise failure("No account", "ssh runs only for a user in /etc/passwd.", "Add this one there.") from None
+
+
+def hops_to(route: SshRoute) -> list[Settings]:
+    """The host, then its jump host, and so on towards this machine."""
+    hops = [_resolve(route.host, [f"ProxyCommand={route.proxy_command}"] if route.proxy_command else [])]
+    while jumps := hops[-1].get("proxyjump"):
+        earlier, _, last = jumps[0].rpartition(",")
+        if len(hops) > _MOST_JUMPS or not (hop := _HOP.fullmatch(last)):
+            detail = f"The jump hosts of {route.host.name} lead nowhere, or in a circle."
+            raise failure("Unusable SSH configuration", detail, f"Check ProxyJump in {folder()}/config.")
+        host = SshHost(hop["bracketed"] or hop["name"], hop["user"], int(hop["port"]) if hop["port"] else None)
+        hops.append(_resolve(host, [f"ProxyJump={earlier}"] if earlier else []))
+    return hops
+
+
+def _resolve(host: SshHost, options: list[str]) -> Settings:
+    words = [word for option in options for word in ("-o", option)]
+    words += ["-l", host.user] if host.user else []
+    words += ["-p", str(host.port)] if host.port else []
+    if host.identity_file:
+        words += ["-o", "IdentityFile=" + _quoted(os.path.abspath(os.path.expanduser(host.identity_file)))]  # noqa: PTH100, PTH111
+    mine, accounts = folder(), _account_folder()
+    if mine != accounts:
+        words += ["-F", str(mine / "config") if (mine / "config").exists() else os.devnull]
+    settings = _ask(*words, "--", host.name)
+    for key in settings.keys() & {*_PATH_LISTS}:
+        settings[key] = re.split(r" (?=[/~])", settings[key][0])
+    for key in settings.keys() & {*_ONE_PATH, *_PATH_LISTS} if mine != accounts else ():
+        in_home = re.compile(rf"^(~|%d|{re.escape(str(accounts.parent))}(?=/\.ssh/))/")
+        settings[key] = [in_home.sub(lambda _: f"{mine.parent}/", path) for path in settings[key]]
+    # These two stand for the name that was typed, which the written configuration does not use.
+    tokens = {"n": host.name, "k": settings.get("hostkeyalias", [host.name])[0], "%": "%%"}
+    for key in settings.keys() & {"proxycommand", "knownhostscommand", *_ONE_PATH}:
+        settings[key] = [re.sub("%([nk%])", lambda match: tokens[match[1]], value) for value in settings[key]]
+    if settings["stricthostkeychecking"] == ["false"]:  # which would also let a changed key pass
+        settings["stricthostkeychecking"] = ["accept-new"]
+    return settings
+
+
+def _ask(*words: str) -> Settings:
+    done = run([str(program()), "-G", *words])
+    if done.returncode:
+        said = " ".join(done.stderr.split())[-600:]
+        raise failure("Unusable SSH configuration", f"ssh said: {said}", f"Mend {folder()}/config.")
+    settings: Settings = {}
+    for line in done.stdout.splitlines():
+        key, _, value = line.partition(" ")
+        settings.setdefault(key.lower(), []).append(value)
+    return settings
+
+
+@functools.cache
+def _defaults() -> Settings:
+    defaults = _ask("-F", os.devnull, "host")
+    lists = {key: re.split(r" (?=[/~])", defaults[key][0]) for key in _PATH_LISTS if key in defaults}
+    return defaults | lists | {"hostname": [], "user": [], "port": []}
+
+
+def blocks(names: Sequence[str], hops: list[Settings], config: Path) -> str:
+    text = ""
+    for number, settings in enumerate(hops):
+        lines = [
+            line
+            for key, values in settings.items()
+            if values != _defaults().get(key) and not _LEFT_OUT.fullmatch(key)
+            for line in _lines(key, values)
+        ]
+        if number + 1 < len(hops):  # ProxyJump itself passes the file's name on without quotes
+            jump = [str(program()), "-F", str(config), "-o", "LogLevel=ERROR", f"{names[-1]}-jump{number + 1}"]
+            lines.append(f"proxycommand {shlex.join(jump).replace('%', '%%')} -W '[%h]:%p'")
+        heading = f"{names[-1]}-jump{number}" if number else " ".join(names)
+        text += f"Host {heading}\n" + "".join(f"  {line}\n" for line in lines)
+    return text
+
+
+def _lines(key: str, values: list[str]) -> list[str]:
+    if key in (*_PATH_LISTS, "setenv"):
+        return [" ".join([key, *map(_quoted, values)])]
+    if key == "hostname":
+        return [f"{key} {values[0].replace('%', '%%')}"]
+    return [f"{key} {_quoted(value) if key in _ONE_PATH else value}" for value in values]
+
+
+def _quoted(text: str) -> str:
+    return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'

@@ -1,0 +1,99 @@
+"""Commands are killed or interrupted at seeded moments, and the next one must put everything right."""
+
+import collections
+import contextlib
+import itertools
+import random
+import sys
+
+import pytest
+
+from tests.support.faults import late_kill
+from tests.support.faults.cluster_lives import APPLY, DESTROY, STEPS, World
+from tests.support.faults.interrupter import INTERRUPTS, KILLS, attack
+from tests.support.faults.trial_size import sized
+
+_FIRST_GUESS = {"local": 16, "aws": 24}
+
+
+def torment(world, cloud, blows, count, seed):
+    """Yields each attack that struck, before the recovery from it. Lives follow each other until there are enough."""
+    chance, lab = random.Random(seed), world.lab
+    spans = dict.fromkeys((step.name for step in STEPS), _FIRST_GUESS[cloud])
+    blow, struck = itertools.cycle(blows), collections.Counter()
+    while struck.total() < count:
+        for step in STEPS:
+            world.prepare(step)
+            command, ends = step.command, step.command == DESTROY
+            # A recovery is attacked in its turn, some of the time.
+            while struck.total() < count:
+                moment, delay = chance.randint(1, spans[step.name]), chance.uniform(0, 0.03)
+                kind = next(blow)
+                print(f"{step.name}: {kind} at moment {moment} of {command[0]}")
+                outcome = attack(lab, command, world.activity, kind, moment, delay)
+                if outcome.seconds_to_exit is None:
+                    assert outcome.result.code == 0, outcome.result.all
+                    if command == step.command:
+                        spans[step.name] = max(outcome.moments, 1)
+                    command = None
+                    break
+                spans[step.name] += spans[step.name] // 5 + 1  # until a miss shows where the step ends
+                struck[step.name] += 1
+                yield kind, outcome
+                ends = ends or chance.random() < 0.08
+                command = DESTROY if ends else APPLY
+                if chance.random() < (0.3 if step.name == "create" else 0.6):  # which has the failover
+                    break
+            if command:
+                destroyed_before_it_began = command == DESTROY and not world.store.history("train")
+                lab.run(*command, code=int(destroyed_before_it_began))
+            if ends:
+                break
+            world.check_converged()
+            if struck.total() >= count:
+                lab.run(*DESTROY)
+                break
+        world.check_gone()
+    print(f"\nfigures: {cloud}, {world.store.bucket or 'folder'}: struck in {dict(struck)}")
+
+
+def trials(*rows):
+    return [pytest.param(*row, id="-".join(map(str, row))) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("cloud", "store", "count", "seed"),
+    sized(
+        trials(("local", "folder", 3, 1), ("local", "s3", 1, 2)),
+        trials(
+            *(("aws", store, 12, seed) for seed, store in enumerate(["folder", "s3"])),
+            *(("local", store, 20, seed) for seed, store in enumerate(["folder"] * 5 + ["s3", "gs"] * 2)),
+        ),
+    ),
+)
+def test_after_a_kill_the_next_command_converges(lab, monkeypatch, cloud, store, count, seed):
+    with contextlib.closing(World(lab, cloud, store, monkeypatch)) as world:
+        for blow, outcome in torment(world, cloud, KILLS, count, seed):
+            assert blow != "engine" or outcome.result.code == 0, outcome.result.all
+
+
+def test_nodes_outlive_the_pulumi_that_made_them(lab):
+    lab.spec(num_nodes=late_kill.NODES, run="true")
+    assert "Pulumi was killed: trying again" in lab.apply(wrapper=(sys.executable, "-P", late_kill.__file__)).all
+    assert (lab.status()["job"]["status"], lab.planned()) == ("succeeded", {})
+
+
+@pytest.mark.parametrize(
+    ("cloud", "store", "count", "seed"),
+    sized(trials(("local", "folder", 3, 1)), trials(("local", "folder", 20, 1), ("local", "s3", 10, 2))),
+)
+def test_an_interrupt_frees_the_lock_and_says_how_to_go_on(lab, monkeypatch, cloud, store, count, seed):
+    seconds = []
+    with contextlib.closing(World(lab, cloud, store, monkeypatch)) as world:
+        for _, outcome in torment(world, cloud, INTERRUPTS, count, seed):
+            assert not world.store.lock("train").holder()
+            if outcome.result.code:  # or it had finished its work by then
+                assert (outcome.result.code, "Interrupted" in outcome.result.err) == (1, True), outcome.result.all
+                seconds.append(outcome.seconds_to_exit)
+    assert len(seconds) > count // 2
+    print(f"figures: {len(seconds)} interrupts, the slowest exit after {max(seconds):.1f} s")

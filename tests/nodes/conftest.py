@@ -1,0 +1,17 @@
+import subprocess
+
+import pytest
+
+from muster.engine.nodes.calls import agent_text
+
+
+@pytest.fixture
+def call(tmp_path):
+    """Calls one of the agent's functions, with `tmp_path` as the node's folder. Gives its status and its errors."""
+    (tmp_path / "agent.sh").write_bytes(b'%s\nnode=$PWD\n"$@"' % agent_text())
+
+    def call(*words, stdin=b""):
+        done = subprocess.run(["bash", "agent.sh", *words], input=stdin, cwd=tmp_path, capture_output=True, check=False)
+        return done.returncode, done.stderr.decode().strip()
+
+    return call

@@ -1,0 +1,110 @@
+"""Every file that a person types or edits, in the forms that editors and shells save it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+import muster
+from muster.engine.files.scanning import scan
+from muster.engine.plan import saved
+from muster.engine.state.decoding import decode_state
+from muster.schemas.diagnostics import MusterError
+from tests.support.mirror import CHECKOUT
+
+pytestmark = pytest.mark.usefixtures("here")
+RELEASED = CHECKOUT / "tests/state/format-1"
+WINDOWS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "both": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+}
+POWERSHELL = WINDOWS | {"utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16")}
+
+
+def loaded(content, **overrides):
+    Path("train.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return muster.load("train.yaml", **overrides)[0]
+
+
+def quoted(value, key=None):
+    if isinstance(value, dict) and key != "post_data":  # which is JSON, where quotes mean something
+        return {key: quoted(inner, key) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(quoted, value))
+    return json.dumps(value) if isinstance(value, int | float) else value
+
+
+@pytest.mark.parametrize("path", sorted(CHECKOUT.glob("tests/torture/seeds/*.yaml")), ids=lambda path: path.stem)
+def test_a_spec(path):
+    text = path.read_text()
+    tree, names = yaml.safe_load(text), r"\b(aws|gcp|us-east-1[ab]?|us-central1(-a)?|token|tpu-v2-8|high)\b"
+    forms = {name: save(text) for name, save in POWERSHELL.items()} | {
+        "markers": f"%YAML 1.2\n---\n{text}...\n",
+        "quoted numbers": yaml.safe_dump(quoted(tree), sort_keys=False),
+        "capitals": re.sub(names, lambda name: name[0].upper(), text).replace("T4", "t4"),
+        "empty values": f"{text}ssh_keys:\nprotect:\npower: ~\n",
+        "merged": yaml.safe_dump({"_base": tree}, sort_keys=False).replace("_base:", "_base: &base") + "<<: *base\n",
+    }
+    clean = loaded(text).spec
+    assert [name for name, content in forms.items() if loaded(content).spec != clean] == []
+
+
+def test_a_word_in_a_block_is_not_misread_for_its_newline():
+    spec = loaded("protect: |\n  true\npower: |\n  stopped\nresources: {ports: 80.0}").spec
+    assert (spec.protect, spec.power, spec.first_choice.ports) == (True, "stopped", ((80, 80),))
+
+
+@pytest.mark.parametrize("save", WINDOWS.values(), ids=WINDOWS)
+def test_settings_and_ignore_files(save):
+    Path("muster.toml").write_bytes(save('cloud = "AWS"\nmax_hourly_cost = "9.5"\n[network]\n\tvpc = "café"\n'))
+    Path(".skyignore").write_bytes(save("café\n*.toml\n*.yaml\n"))
+    Path("café").touch()
+    file = loaded("workdir: .")
+    assert (file.settings.cloud, file.settings.max_hourly_cost, file.spec.network.vpc) == ("aws", 9.5, "café")
+    assert list(scan(file.spec, None).manifest) == ["~/sky_workdir/.skyignore"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('cloud\xa0= "aws"', "A no-break space stands in column 6."),
+        ('cloud =\xa0"aws"', "A no-break space stands in column 8."),
+        ('\xa0\xa0cloud = "aws"', "A no-break space stands in column 1."),
+        ("cloud = \u201caws\u201d", "A curly quote stands in column 9."),
+    ],
+)
+def test_a_character_pasted_into_the_settings_is_named(line, cause):
+    Path("muster.toml").write_text(f'state = "s"\r\n{line}\r\n')
+    with pytest.raises(MusterError) as refused:
+        loaded("run: r")
+    assert [(found.line, found.detail) for found in refused.value.diagnostics] == [(2, cause)]
+
+
+def test_an_ignore_file_that_git_could_not_read_is_named():
+    Path(".gitignore").write_bytes(POWERSHELL["utf-16"](".env\n"))
+    (said,) = scan(loaded("workdir: .").spec, None).diagnostics
+    assert (said.summary, said.detail.split()[0]) == ("An ignore file is not UTF-8", ".gitignore:")
+
+
+def test_an_ascii_locale_gives_no_traceback(lab):
+    lab.write(".skyignore", "café\n")
+    lab.write("café", "")
+    lab.spec(workdir=".", file_mounts={"/data": "café"}, run="r", watch={"run": ["é*"]})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    said = lab.run("plan", "train.yaml", env=ascii_only, code=1).err
+    assert said.count("error:") == 1 and "LANG=C.UTF-8" in said
+
+
+@pytest.mark.parametrize("save", POWERSHELL.values(), ids=POWERSHELL)
+def test_env_files_saved_plans_and_states(save):
+    Path(".env").write_bytes(save('A=3.10\n\tB="é\n$(id)"\nEMPTY=\n'))
+    assert loaded("workdir: .", env_file=".env").spec.envs == {"A": "3.10", "B": "é\n$(id)", "EMPTY": ""}
+
+    plan, state = (RELEASED / "plan.json"), (RELEASED / "state.json")
+    (copy := Path("plan.json")).write_bytes(save(json.dumps(json.loads(plan.read_text()), indent="\t")))
+    assert saved.is_saved_plan(copy) and saved.read_plan(copy) == saved.read_plan(plan)
+    assert "~/sky_workdir/plan.json" not in scan(loaded("workdir: .").spec, None).entries
+    assert decode_state(save(state.read_text()), "", "") == decode_state(state.read_bytes(), "", "")

@@ -1,0 +1,46 @@
+"""A cluster that the first release made with credentials in its user data and its proxy command."""
+
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support.mirror import CHECKOUT
+from tests.support.proxy_token import MARKER, files_with_marker, needing_token
+from tests.support.release import COMMIT
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_store_loses_them_and_the_machine_is_not_touched(lab, aws):
+    release = lab.root / "release"
+    release.mkdir()
+    archive = subprocess.check_output(["git", "archive", COMMIT], cwd=CHECKOUT)
+    subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+    head = {"InstanceType": "m6i.large", "UserData": f"#!/bin/sh\nlogin hf_{MARKER}\n"}
+    keys = {
+        "cluster_name": "train",
+        "provider": {"type": "aws", "region": "us-east-1"},
+        "auth": {"ssh_proxy_command": needing_token(aws.proxy_command)},
+        "head_node_type": "head",
+        "available_node_types": {"head": {"node_config": head}},
+        "setup_commands": [],
+        "head_start_ray_commands": ["echo started >> ledger"],
+    }
+    spec = lab.write("train.yaml", yaml.safe_dump(keys))
+    lab.apply(env={"PYTHONPATH": str(release / ".pkg")})
+    stores = (lab.project / ".muster", lab.root / "state")
+    assert {"state.json", "cluster.json"} <= {file.name for file in files_with_marker(*stores)}
+    (machine,) = aws.alive()
+
+    assert lab.shell("cat ledger").out == "started\n"
+    assert "No changes" in lab.apply().all
+    assert files_with_marker(*stores) == []
+
+    spec.unlink()
+    lab.run("stop", "train", "-y")
+    lab.run("start", "train", "-y")
+    assert lab.shell("cat ledger").out == "started\nstarted\n"
+    assert [(instance.id, instance.state) for instance in aws.alive()] == [(machine.id, "running")]
+    assert [len(aws.called(action)) for action in ("StopInstances", "StartInstances")] == [1, 1]
+    assert files_with_marker(*stores) == []

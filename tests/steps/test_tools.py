@@ -1,0 +1,105 @@
+"""conda, uv, pip and python on nodes, from real packages that are served on loopback."""
+
+import functools
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+
+from muster.engine.nodes.tools import named_tools
+from tests.support.mirror import MIRROR, NODE_CHANNEL, WHEELS
+from tests.support.serving import serve
+
+
+@pytest.fixture
+def mirror():
+    """`envs` point every installer at it. While `is_tampered`, micromamba is some other file."""
+    state = SimpleNamespace(asked=[], is_tampered=False)
+
+    class Handler(SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            state.asked.append(path)
+            return __file__ if state.is_tampered and "micromamba" in path else super().translate_path(path)
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=MIRROR))
+    root = f"http://127.0.0.1:{server.server_port}"
+    state.envs = {
+        "MUSTER_CONDA_CHANNEL": f"{root}/{NODE_CHANNEL.name}",
+        **dict.fromkeys(("PIP_FIND_LINKS", "UV_FIND_LINKS"), f"{root}/{WHEELS.name}/"),
+        **dict.fromkeys(("PIP_NO_INDEX", "PIP_DISABLE_PIP_VERSION_CHECK"), "1"),
+        "UV_DEFAULT_INDEX": f"{root}/no-index",
+        "UV_PYTHON_DOWNLOADS": "never",
+    }
+    end = serve(server)
+    yield state
+    end()
+
+
+def where(module):
+    return f'python -c \'import {module}; print({module}.__file__.split("/tools/")[1].split("/lib/")[0])\''
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("cd x && python3 -m pip install -e .", ["pip", "python3"]),
+        (". $(conda info --base)/etc/profile.d/conda.sh\nuv pip install a", ["conda", "uv", "pip"]),
+        ("conda create -n a python=3.10 -y", ["conda"]),
+        ("x=$(python -V); uvx ruff; pip3 -q install a", ["uv", "pip", "python"]),
+        ("# pip install a\nls # uv sync", []),
+        ("set -o pipefail; .venv/bin/pip install a; apt install python3-dev python3.11; echo no conda here", []),
+        ("docker run python:3.12 --python 3; cat uv.lock $python", []),
+    ],
+)
+def test_a_tool_is_named_by_using_it(script, expected):
+    assert named_tools(script) == expected
+
+
+@pytest.mark.slow
+def test_what_scripts_name_is_installed_once_and_a_failure_is_only_a_warning(lab, mirror):
+    mention = "echo or try uv sync"
+    lab.spec(run=mention)
+    result = lab.apply()
+    assert "Local nodes download nothing" in result.err and result.by_rank() == {0: ["or try uv sync"]}
+
+    mirror.is_tampered = True
+    with_password = mirror.envs["MUSTER_CONDA_CHANNEL"].replace("://", "://me:made-up@")  # and so a secret
+    lab.edit(envs={"MUSTER_CONDA_CHANNEL": with_password})
+    assert "not the one that muster knows" in lab.apply().err
+    mirror.is_tampered = False
+    lab.edit(envs=mirror.envs)
+
+    own_files = {name: (lab.home(0) / name).read_text() for name in (".bashrc", ".profile")}
+    lab.edit(setup="pip install -q mdurl && uv pip install -q semver", run=f"{where('mdurl')}; {where('semver')}")
+    assert lab.apply().by_rank() == {0: ["venv", "venv"]}
+
+    setup = "conda create -qy -n fresh python=3.12 >/dev/null && conda activate fresh && uv pip install -q tomlkit"
+    lab.edit(setup=setup, run=f"{where('mdurl')}; conda activate fresh; {where('tomlkit')}")
+    assert lab.apply().by_rank()[0][-2:] == ["venv", "conda/envs/fresh"]
+
+    mirror.asked.clear()
+    assert "providing" not in lab.apply("--rerun", "run").err and not mirror.asked
+    assert {name: (lab.home(0) / name).read_text() for name in own_files} == own_files
+
+    # A conda that the image has, and that no login sets up, is used where it is.
+    (tools,) = lab.home(0).glob(".muster/*/*/tools")
+    (tools / "conda.hook").unlink()
+    (lab.home(0) / "miniconda3").symlink_to((tools / "conda").relative_to(lab.home(0)))
+    assert lab.apply("--rerun", "run").by_rank()[0][-1] == "conda/envs/fresh" and not mirror.asked
+
+
+def test_a_python_that_cannot_get_pip_gives_way_to_one_that_has_it(lab, mirror):
+    """As on Ubuntu's images, which have neither pip nor ensurepip. Nothing is left outside the node's own folder."""
+    hiding = "import sys\nif sys.base_prefix == '/usr':\n    sys.modules.update(pip=None, ensurepip=None)\n"
+    lab.write("site/sitecustomize.py", hiding)
+    envs = mirror.envs | {"PYTHONPATH": "/site", "PIP_NO_CACHE_DIR": "1"}
+    lab.spec(envs=envs, file_mounts={"/site": "site"}, run="python -c 'import sys; print(sys.base_prefix)'")
+    assert lab.apply().by_rank() == {0: ["/usr"]} and not mirror.asked
+    before = set(lab.home(0).iterdir())
+
+    lab.edit(setup="pip install -q mdurl", run=where("mdurl"))
+    assert lab.apply().by_rank() == {0: ["venv"]} and any("micromamba" in path for path in mirror.asked)
+    assert set(lab.home(0).iterdir()) == before

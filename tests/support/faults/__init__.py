@@ -1,0 +1,1 @@
+"""Kills, cuts and other faults that the trials inject."""
