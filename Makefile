@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 UV := $(BIN)/uv
 DEMO := cd examples/hello && $(BIN)/muster
 
-.PHONY: install demo test test-slow torture test-cloud lint bench lock schemas
+.PHONY: install demo test-unit test test-slow torture test-cloud lint bench lock schemas
 
 install: .venv/installed
 
@@ -27,6 +27,9 @@ demo: .venv/runtime
 	$(DEMO) plan hello.yaml
 	$(DEMO) apply hello.yaml -y && $(BIN)/muster plan hello.yaml --detailed-exitcode; \
 	status=$$?; $(BIN)/muster destroy hello.yaml -y && exit $$status
+
+test-unit: install
+	$(BIN)/pytest -n 2 -m unit $(ARGS)
 
 test: .venv/mirror/complete
 	$(BIN)/pytest -n 6 --dist loadgroup -m "not slow" $(ARGS)
