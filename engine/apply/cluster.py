@@ -11,13 +11,12 @@ from muster.engine.apply import purge, uploads
 from muster.engine.apply.file_transfer import FileTransfer
 from muster.engine.apply.hosts import HostPhase
 from muster.engine.apply.jobs import Jobs
-from muster.engine.apply.new_machines import NewMachines
+from muster.engine.apply.machines import MachineChanges
 from muster.engine.apply.options import Options
 from muster.engine.apply.secrets import for_masking, secret_values, with_those_on
 from muster.engine.apply.setting_values import secure_setting_values
-from muster.engine.apply.static_hosts import StaticHosts
 from muster.engine.cluster import Cluster
-from muster.engine.events import Progress, Report
+from muster.engine.events import Report
 from muster.engine.files import archive, snapshots, withheld_files
 from muster.engine.files.file_tree import FileTree
 from muster.engine.jobs.probe import await_answer
@@ -39,7 +38,6 @@ from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import error, failure, listed, note, raise_errors
 from muster.stacks.errors import NoAccess
-from muster.stacks.provider import LendsMachines
 
 
 class ClusterApply:
@@ -115,20 +113,23 @@ class ClusterApply:
     def converge(self, options: Options) -> None:
         """Makes every change, starts the run and frees the lock."""
         plan, transaction = self.plan, self._transaction
-        new_machines = NewMachines(plan, transaction, self._backend, self._new_fleet)
-        self._cleanup.callback(new_machines.close)
+        deviations = transaction.current.deviations if transaction.current else ()
+        machines = MachineChanges(
+            self._cluster, plan, transaction, self._report, self._setting_values, options, deviations
+        )
+        self._cleanup.callback(machines.close)
         with (
             contextlib.closing(transaction),
             autostop.holding(self._hold_autostop),
-            new_machines.removed_on_failure(keep=options.keep_unreachable),
+            machines.removed_on_failure(),
         ):
             drops_mounts = transaction.current and plan.spec.drops_mounts_of(transaction.state.spec)
             if drops_mounts and not options.abandon_uploads:
                 with self._impatient_fleet() as fleet:
                     self._jobs(fleet).await_uploads()  # while the role still allows them
             if any(change.is_infrastructure for change in plan.changes):
-                with new_machines.marking():
-                    self._change_machines(options)
+                with self._offering_other_clouds():
+                    machines.apply(lambda: self._wind_down(options))
             if plan.mode == "destroy":
                 purge.forget_cluster(transaction)
                 return
@@ -137,6 +138,8 @@ class ClusterApply:
                 state = self._cluster.refresh_machines(state)
             transaction.save(state)
             self._store_files()
+            if not machines.wait_until_running(detach=options.detach):
+                return
             if any(change.type in ON_HOSTS for change in plan.changes):
                 self._change_hosts(options)
 
@@ -216,25 +219,6 @@ class ClusterApply:
             self._fleet = self._new_fleet(state=self._state_as_planned())  # `check` connects before that is stored
             self._cleanup.callback(self._fleet.close)
         return self._fleet
-
-    def _change_machines(self, options: Options) -> None:
-        self._report(Progress(self.plan.name, None, "machines", "started"))
-        if isinstance(self._backend, LendsMachines):
-            borrowing = StaticHosts(
-                self.plan, self._transaction, self._backend, self._new_fleet, self._report, self._setting_values
-            )
-            borrowing.apply(lambda: self._wind_down(options))
-        else:
-            self._run_pulumi(options)
-        self._report(Progress(self.plan.name, None, "machines", "done"))
-
-    def _run_pulumi(self, options: Options) -> None:
-        from muster.engine.apply.infrastructure import Infrastructure  # imports Pulumi
-
-        infrastructure = Infrastructure(self.plan, self._transaction, self._backend, self._report, self._setting_values)
-        self._cleanup.callback(infrastructure.close)
-        with contextlib.closing(infrastructure), self._offering_other_clouds():
-            infrastructure.apply(lambda: self._wind_down(options), retry_until_up=options.retry_until_up)
 
     def _wind_down(self, options: Options) -> None:
         with self._impatient_fleet() as fleet:
