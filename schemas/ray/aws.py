@@ -23,7 +23,7 @@ def read_node_config(config: OpenKeys, *, is_private: bool) -> NodeConfig:
     config["MetadataOptions"]["HttpTokens"].allow("required", because="machines take only IMDSv2.")
     config["MetadataOptions"]["HttpEndpoint"].allow("enabled", because="a machine reads its key from there.")
     config["MetadataOptions"]["HttpPutResponseHopLimit"].allow("2", because="the limit is 2.")
-    config["Placement"]["Footprint"].allow("default", because="machines run on shared hardware.")
+    config["Placement"]["Tenancy"].allow("default", because="machines run on shared hardware.")
     reservation = config["CapacityReservationSpecification"]
     reservation["CapacityReservationPreference"].allow("open", because="a machine may use any open reservation.")
     image, disk, profile = config["ImageId"].text, _boot_disk(config), config["IamInstanceProfile"]
