@@ -1,23 +1,29 @@
-"""Words each way in which a document fails its JSON Schema."""
+"""Turns jsonschema's errors into diagnostics."""
 
+import functools
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError
 from referencing import Registry, Resource
 
 from muster.schemas.diagnostics import Diagnostic, FieldPath, did_you_mean, dotted, error, listed
-from muster.schemas.json_schemas import read_schema
 
 _KINDS = {"object": "a mapping", "array": "a list", "string": "text", "boolean": "true or false"}
 
 
-def mistakes_in(value: Any, schema_name: str) -> Iterator[Diagnostic]:
-    schema = read_schema(schema_name)
-    registry: Registry[Any] = Registry(retrieve=lambda name: Resource.from_contents(read_schema(name)))  # type: ignore[call-arg]
+def schema_errors(value: Any, schema_name: str) -> Iterator[Diagnostic]:
+    schema = _read_schema(schema_name).contents
+    registry: Registry[Any] = Registry(retrieve=_read_schema)  # type: ignore[call-arg]
     for problem in Draft202012Validator(schema, registry=registry).iter_errors(value):
         yield from _explain(problem, schema)
+
+
+@functools.cache
+def _read_schema(name: str) -> Resource[Any]:
+    return Resource.from_contents(json.loads(Path(__file__).with_name(name).read_bytes()))
 
 
 def _explain(problem: ValidationError, root: Any) -> Iterator[Diagnostic]:

@@ -88,7 +88,7 @@ def _index(document: Document, path: tuple[str | int, ...], value: object, lines
         raise RecursionError
     if isinstance(value, dict):
         for key, inner in value.items():
-            line = _line_of(key, lines, start) if len(document.positions) < 2 * validation.MAX_MISTAKES else start
+            line = _line_of(key, lines, start) if len(document.positions) < 2 * validation.MAX_ERRORS else start
             document.positions[(*path, key)] = (line + 1, 1)
             _index(document, (*path, key), inner, lines, line)
     elif isinstance(value, list):
