@@ -131,7 +131,7 @@ class _Scanner:
             self._clean_bare_files(base, items)
         for name in sorted(others - unwanted):
             source, is_folder = posixpath.join(folder, name), name in folders
-            if is_folder and (source == cache.folder or os.path.exists(f"{source}/{STORE_MARKER}")):  # noqa: PTH110
+            if is_folder and (source in cache.folders or os.path.exists(f"{source}/{STORE_MARKER}")):  # noqa: PTH110
                 continue
             if name == ".git":
                 self._add_git(base, prefix, rules.inside_git())

@@ -17,6 +17,7 @@ from msgspec import DecodeError, Struct, msgpack
 
 from muster.engine.files.file_tree import CTIME, DEVICE, Listing, Stamp, read_file, stamp_of
 from muster.schemas.spec import Mount
+from muster.schemas.validation import CACHE_NAME
 from muster.stacks.toolchain import cache_folder
 
 SETTLING_SECONDS = 2.0  # the coarsest of these file systems counts whole seconds
@@ -41,9 +42,10 @@ class StatCache:
     """For one walk of one mount. Whatever is wrong with the cache, the files are simply read."""
 
     def __init__(self, source: Path, mount: Mount) -> None:
-        self.folder = os.path.realpath(cache_folder() / "signatures")
+        folder = os.path.realpath(cache_folder() / "signatures")
+        self.folders = {folder, os.path.realpath(cache_folder() / CACHE_NAME)}  # a plan writes these: never sync them
         key = ascii((_FORMAT, str(source), mount.ignore_files, mount.excludes))
-        self._path = Path(self.folder, hashlib.sha256(key.encode()).hexdigest()[:32])
+        self._path = Path(folder, hashlib.sha256(key.encode()).hexdigest()[:32])
         self._settled_before = time.time_ns() - int(SETTLING_SECONDS * 1e9)
         self._is_trusted = functools.cache(_keeps_own_ctime)
         self._known = self._load()

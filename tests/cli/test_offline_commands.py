@@ -17,6 +17,8 @@ from tests.support.model import state_after
 
 def test_plan_is_offline_light_and_writes_nothing_in_the_project(lab):
     lab.spec(num_nodes=4, workdir=".", run="touch ran")
+    lab.env["XDG_CACHE_HOME"] = str(lab.root / "cache")
+    lab.run("validate", "train.yaml")  # only a spec that has not passed before needs jsonschema
     imports = lab.run("plan", "train.yaml", env={"PYTHONPROFILEIMPORTTIME": "1"}).err
     loaded = set(re.findall(r"\| +(\w+)", imports))
     assert "yaml" in loaded

@@ -10,6 +10,8 @@ import pytest
 
 from muster.engine.files import file_tree, stat_cache
 from muster.engine.files.scanning import scan
+from muster.schemas import validation
+from muster.schemas.document import Document
 from muster.schemas.spec import ClusterSpec, Mount
 
 
@@ -172,6 +174,8 @@ def test_the_least_recently_used_trees_go_when_the_cache_is_full(work, tmp_path,
 
 
 def test_the_cache_is_never_synced(work, tmp_path):
+    validation.check(Document("train.yaml", {}), "task.schema.json")
+    assert list(tmp_path.glob("cache/muster/validated/*"))
     assert set(work.scan(tmp_path)) == {"work/a.py"}
 
 
