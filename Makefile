@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 UV := $(BIN)/uv
 DEMO := cd examples/hello && $(BIN)/muster
 
-.PHONY: install demo test-unit test test-slow torture test-cloud lint bench lock schemas
+.PHONY: install demo test-unit test test-slow torture test-cloud test-rootful lint bench lock schemas
 
 install: .venv/installed
 
@@ -43,7 +43,11 @@ torture: .venv/mirror/complete
 
 # Rents machines in the AWS account and the GCP project that you are signed in to. ARGS="-k gcp" picks one.
 test-cloud: install
-	$(BIN)/pytest tests/cloud $(ARGS)
+	$(BIN)/pytest --also real_cloud -m real_cloud $(ARGS)
+
+# Needs root and Docker's client.
+test-rootful: .venv/mirror/complete
+	$(BIN)/pytest --also rootful -m rootful $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

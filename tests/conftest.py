@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.lab import Lab
 
+pytest_plugins = ["tests.support.stores", "tests.support.tiers"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -30,11 +30,13 @@ def test_defused_text_holds_no_command_and_defused_json_means_the_same(text):
     assert json.loads(defused(json.dumps([text], indent=2, ensure_ascii=False))) == [text]
 
 
+@pytest.mark.unit
 def test_ordinary_colons_and_hashes_are_left_alone():
     text = "std::vector at fe80::1\n## [a] heading"
     assert defused(text) == text
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("text", ["##[error]x", "a\r ::error::x", "#\x1b[0m#[error]x", "a\r\x1b[1m::error::x"])
 def test_a_scripts_output_is_defused_only_in_actions(text, monkeypatch, capsys):
     for value, count in (("", 1), ("true", 0)):
@@ -43,6 +45,7 @@ def test_a_scripts_output_is_defused_only_in_actions(text, monkeypatch, capsys):
         assert len(workflow_commands(capsys.readouterr().out)) == count
 
 
+@pytest.mark.unit
 def test_exec_is_defused_across_chunks_but_not_elsewhere_or_into_a_file(tmp_path):
     def run(env, stdout=subprocess.PIPE):
         return subprocess.run([sys.executable, "-c", EXEC], env=env, stdout=stdout, check=True).stdout

@@ -107,11 +107,13 @@ def test_no_text_changes_what_is_rendered_outside_code_or_issues_a_command(text)
         assert not re.search(r"(?m)^/", page)  # a GitLab quick action
 
 
+@pytest.mark.unit
 def test_text_is_still_shown_as_it_was_written():
     text = "a|b `c` <i> &amp; @d \\"
     assert Rendered(pages_holding(text)[1]).code.count(text) == 4
 
 
+@pytest.mark.unit
 def test_the_verdict_and_the_harm_come_first_and_alike_nodes_share_a_row():
     report = edited({"num_nodes": 6, "run": "a"}, {"num_nodes": 2, "run": "a"}, job_status="running")
     report.clusters[0].hourly_cost, report.clusters[0].monthly_cost = Cost(6, 2), Cost(4380, 1460)
@@ -128,6 +130,7 @@ def test_the_verdict_and_the_harm_come_first_and_alike_nodes_share_a_row():
     assert "| `train.node[2-5]` | delete 4 | `the cluster is shrinking` |" in rest[1]
 
 
+@pytest.mark.unit
 def test_an_unknown_price_is_not_counted_as_free():
     report = edited({}, {"num_nodes": 2})
     assert plan_markdown(report).split("\n")[0].endswith("No change in cost.")
@@ -135,6 +138,7 @@ def test_an_unknown_price_is_not_counted_as_free():
     assert plan_markdown(report).split("\n")[0].endswith("The change in cost is unknown.")
 
 
+@pytest.mark.unit
 def test_scripts_are_line_diffs_and_files_are_listed_all_collapsed():
     keys = {"workdir": ".", "setup": "one\ntwo\n", "run": "go\n"}
     files = {"kept": 1, "edited": 1, "old": 1}, {"kept": 1, "edited": 2, "new": 1}
@@ -148,10 +152,12 @@ def test_scripts_are_line_diffs_and_files_are_listed_all_collapsed():
     assert page.count("<details>") == 2 and "Cut" not in page
 
 
+@pytest.mark.unit
 def test_no_changes_is_one_line():
     assert plan_markdown(edited({"run": "a"}, {"run": "a"})) == "**No changes.**"
 
 
+@pytest.mark.unit
 def test_a_thousand_alike_nodes_are_one_row():
     page = plan_markdown(report_for(plan_for({"num_nodes": 1000, "setup": "a", "run": "b"}, {})))
     assert "| `train.node[0-999]` | create 1,000 |" in page
@@ -182,6 +188,7 @@ def test_a_long_script_does_not_push_out_a_short_one():
     assert f"**Cut to fit a comment:** {20_000 - page.count('  echo '):,} lines." in page
 
 
+@pytest.mark.unit
 def test_drift_that_could_not_be_looked_for_is_never_called_clean():
     stray = Finding("a.stray", "a", "stray", "nothing", "i-1", 1.5)
     verdicts = [

@@ -8,6 +8,7 @@ import pytest
 from muster.engine.ci.github import GitHub, Refused, retried
 from tests.support.github.api import REPOSITORY, Server, reply
 
+pytestmark = pytest.mark.unit
 SPENT = {"X-RateLimit-Remaining": "0"}
 
 

@@ -1,8 +1,6 @@
 """exec, ssh, cp, readiness checks and the terminal. The tests share two nodes."""
 
 import contextlib
-import os
-import pty
 import shlex
 import subprocess
 import sys
@@ -11,6 +9,7 @@ import urllib.request
 import pytest
 
 from tests.support.lab import eventually
+from tests.support.terminal import on_a_terminal
 
 pytestmark = pytest.mark.xdist_group("day-two")
 
@@ -31,20 +30,6 @@ def serve(address, port):
     handler = "http.server.SimpleHTTPRequestHandler"  # HTTPServer would ask DNS for the address's name
     server = f"socketserver.ThreadingTCPServer(({address!r}, {port}), {handler})"
     return shlex.join(["python3", "-c", f"import http.server, socketserver; {server}.serve_forever()"])
-
-
-def on_a_terminal(lab, *words, typed):
-    ours, theirs = pty.openpty()
-    size = {"TERM": "xterm", "COLUMNS": "100", "LINES": "30"}
-    process = lab.start(*words, stdin=theirs, stdout=theirs, stderr=theirs, env=size)
-    os.close(theirs)
-    os.write(ours, typed.encode())
-    screen = b""
-    with contextlib.suppress(OSError):  # how Linux ends a terminal's output
-        while chunk := os.read(ours, 4096):
-            screen += chunk
-    os.close(ours)
-    return process.wait(), screen.decode()
 
 
 def test_exec_and_ssh_see_the_envs_and_the_rank(lab):

@@ -126,6 +126,7 @@ def test_text_from_a_spec_cannot_steer_the_terminal_or_forge_a_line(lab):
     ]
 
 
+@pytest.mark.unit
 def test_the_published_output_schemas_are_current():
     assert {path.name: path.read_text() for path in (CHECKOUT / "schemas/output").iterdir()} == output_schemas.schemas()
 

@@ -10,6 +10,7 @@ from muster.engine.files.archive import Archive
 from muster.engine.files.file_tree import Entry, signature_of, stamp_of
 from muster.schemas.diagnostics import MusterError
 
+pytestmark = pytest.mark.unit
 SIZES = [0, 1, 511, 512, (4 << 20) - 1, 4 << 20, 513, (5 << 20) + 1]
 
 

@@ -10,8 +10,9 @@ import pytest
 
 from muster.engine.files.archive import Archive
 from muster.engine.plan.origins import checkout_of
-from tests.files.test_scanning import lay_out, tree
+from tests.support.trees import lay_out, tree
 
+pytestmark = pytest.mark.unit
 MARKER = "made-up-marker"
 IDENTITY = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "protocol.file.allow=always")
 

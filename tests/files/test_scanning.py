@@ -1,3 +1,5 @@
+"""Which files a scan finds, and what it hashes of them."""
+
 import hashlib
 import os
 import random
@@ -8,23 +10,9 @@ import pytest
 from muster.engine.files.file_tree import FOLDER
 from muster.engine.files.scanning import scan
 from muster.schemas.spec import ClusterSpec, Mount
-from tests.support.model import spec_from
+from tests.support.trees import lay_out, names, tree
 
-pytestmark = pytest.mark.usefixtures("here")
-
-
-def lay_out(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-
-
-def tree(**keys):
-    return scan(spec_from(keys or {"workdir": "."}), None)
-
-
-def names(found):
-    return {path.removeprefix("~/sky_workdir/") for path in found}
+pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("here")]
 
 
 def test_gitignore_is_read_as_git_reads_it(here):

@@ -19,8 +19,8 @@ from muster.engine.state.keys import create_keys
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError
-from tests.files.test_scanning import lay_out, tree
 from tests.support.model import state_after
+from tests.support.trees import lay_out, tree
 
 
 class Keeper:
@@ -84,6 +84,7 @@ def test_files_of_any_size_are_kept_in_bounded_parts_and_memory(here, keeper, mo
     assert len(after) == len(before) and len(after.items() - before.items()) == 2  # the index, and `.git`
 
 
+@pytest.mark.unit
 def test_a_damaged_part_is_refused_until_the_files_are_kept_anew(here, keeper):
     lay_out(here, {"w/a.py": "code"})
     keeper.keep()
@@ -95,6 +96,7 @@ def test_a_damaged_part_is_refused_until_the_files_are_kept_anew(here, keeper):
     assert content(keeper.restore()["a.py"]) == b"code"
 
 
+@pytest.mark.unit
 def test_an_archive_of_format_1_opens_without_gits_and_cis_credentials(here, keeper):
     files = {"a.py": "code", "gha-creds-1.json": "marker", ".git/config": "[http]\n\textraheader = marker\n"}
     lay_out(here / "w", files)

@@ -60,6 +60,7 @@ def work(fresh, monkeypatch):
     return fresh
 
 
+@pytest.mark.unit
 def test_only_what_has_changed_is_read(work):
     (work.folder / "b.py").write_text("new")
     assert (work.scan(), work.read) == ({"a.py": signature("one"), "b.py": signature("new")}, ["b.py"])
@@ -68,6 +69,7 @@ def test_only_what_has_changed_is_read(work):
     assert (work.scan(), work.read) == ({"b.py": signature("new")}, [])
 
 
+@pytest.mark.unit
 def test_an_edit_within_one_tick_of_the_clock_is_seen(fresh, monkeypatch):
     def in_whole_seconds(status, exact=file_tree.stamp_of):
         inode, size, mtime, ctime, device = exact(status)
@@ -97,6 +99,7 @@ def edit_through_a_hard_link(file):
     other.write_text("two")
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("edit", [edit_in_place, replace_inode, edit_through_a_hard_link])
 def test_an_edit_that_keeps_the_size_and_restores_the_mtime_is_seen(work, edit):
     before = work.file.stat()
@@ -105,6 +108,7 @@ def test_an_edit_that_keeps_the_size_and_restores_the_mtime_is_seen(work, edit):
     assert work.scan() == {"a.py": signature("two")}
 
 
+@pytest.mark.unit
 def test_a_folder_that_is_swapped_for_one_as_old_is_seen(work, tmp_path):
     (tmp_path / "other").mkdir()
     (twin := tmp_path / "other/a.py").write_text("two")
@@ -115,12 +119,14 @@ def test_a_folder_that_is_swapped_for_one_as_old_is_seen(work, tmp_path):
     assert work.scan() == {"a.py": signature("two")}
 
 
+@pytest.mark.unit
 def test_a_file_dated_centuries_ahead_is_no_error(work):
     os.utime(work.file, (2**35, 2**35))
     time.sleep(0.05)
     assert work.scan() == work.scan() == {"a.py": signature("one")}
 
 
+@pytest.mark.unit
 def test_a_new_execute_bit_is_seen(work):
     work.file.chmod(0o755)
     assert work.scan() == {"a.py": signature("one", "program")}
@@ -146,6 +152,7 @@ def test_scans_that_write_at_once_agree_and_leave_one_sound_cache(work):
     assert (work.scan(), work.read, len(list(work.cache.iterdir()))) == (wanted, [], 1)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("kind", "read"), [("nfs4", ["a.py"]), ("vfat", ["a.py"]), ("fuse.sshfs", ["a.py"]), ("xfs", [])]
 )
@@ -158,6 +165,7 @@ def test_a_file_system_without_a_ctime_of_this_machines_is_always_read(work, tmp
     assert (work.scan(), work.read) == ({"a.py": signature("one")}, read)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("limit", ["MOST_TREES", "MOST_BYTES"])
 def test_the_least_recently_used_trees_go_when_the_cache_is_full(work, tmp_path, monkeypatch, limit):
     size = next(work.cache.iterdir()).stat().st_size
@@ -173,6 +181,7 @@ def test_the_least_recently_used_trees_go_when_the_cache_is_full(work, tmp_path,
     assert len(list(work.cache.iterdir())) == 3
 
 
+@pytest.mark.unit
 def test_the_cache_is_never_synced(work, tmp_path):
     validation.check(Document("train.yaml", {}), "task.schema.json")
     assert list(tmp_path.glob("cache/muster/validated/*"))

@@ -9,9 +9,10 @@ from muster.engine.files.scanning import scan
 from muster.engine.files.withheld_files import as_planned
 from muster.engine.state.fingerprints import fingerprint
 from muster.schemas.spec import ClusterSpec, Mount
-from tests.files.test_scanning import lay_out, names, tree
 from tests.support.model import manifest, plan_for, state_after
+from tests.support.trees import lay_out, names, tree
 
+pytestmark = pytest.mark.unit
 ENV = "~/sky_workdir/.env"
 KEY = "-----BEGIN PRIVATE KEY-----\nmarker\n"
 

@@ -1,8 +1,12 @@
+"""How the ranks' exit statuses decide a job's outcome."""
+
 import pytest
 
 from muster.engine.jobs.gang import judge
 from muster.engine.nodes.node_scripts import StepStatus
 from muster.engine.state.model import Job, StepInputs
+
+pytestmark = pytest.mark.unit
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,13 @@
 """What needs GPUs, sudo or apt: the agent's choices, against programs that only answer and record."""
 
-import shutil
-import subprocess
-
 import pytest
 
-from tests.support.mirror import CHECKOUT
+from tests.support.agent import agent
 
+pytestmark = pytest.mark.unit
 GPU = {"nvidia-smi": ""}
 PODMAN = {"docker": "echo podman version 5"}
 SUDO = 'shift; [[ $1 == env ]] && shift 2; AS_ROOT=1 "$@"'
-
-
-def agent(folder, programs, script):
-    """With these programs alone on PATH."""
-    bash = shutil.which("bash")
-    for name, text in programs.items():
-        (folder / name).write_text(f"#!{bash}\n{text}\n")
-        (folder / name).chmod(0o755)
-    functions = "".join(path.read_text() for path in (CHECKOUT / "engine/agent").glob("*.sh"))
-    options = {"cwd": folder, "env": {"PATH": str(folder)}, "capture_output": True, "text": True}
-    result = subprocess.run([bash, "-s"], input=functions + script, **options)
-    return (result.stderr if result.returncode else result.stdout).strip()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,10 @@ import io
 import shlex
 import tarfile
 
+import pytest
+
+pytestmark = pytest.mark.unit
+
 
 def archive_of(path):
     with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as tar:

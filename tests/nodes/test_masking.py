@@ -1,3 +1,5 @@
+"""Secrets are masked in a script's output, however it is cut or quoted."""
+
 import base64
 import itertools
 import re
@@ -9,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muster.engine.nodes.masking import LONGEST_LINE, LineSplitter, Masker
+
+pytestmark = pytest.mark.unit
 
 
 def lines_of(*chunks, secrets=()):

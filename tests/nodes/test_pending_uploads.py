@@ -2,6 +2,10 @@
 
 import os
 
+import pytest
+
+pytestmark = pytest.mark.unit
+
 
 def test_a_record_that_is_being_written_is_pending_and_one_that_a_crash_emptied_is_not(call, tmp_path):
     (records := tmp_path / "cache/0/vfsMeta/bucket/made").mkdir(parents=True)

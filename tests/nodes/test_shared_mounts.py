@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from tests.nodes.test_container_engines import agent
+from tests.support.agent import agent
 
+pytestmark = pytest.mark.unit
 CLOSED = "--allow-other --default-permissions --umask"
 
 

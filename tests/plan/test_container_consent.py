@@ -9,6 +9,7 @@ from muster.engine.plan.scripts import NOT_MADE
 from muster.engine.state.step_fingerprints import container_fingerprint
 from tests.support.model import plan_for, state_after
 
+pytestmark = pytest.mark.unit
 OLD = {"resources": {"image_id": "docker:old"}, "run": "train"}
 
 

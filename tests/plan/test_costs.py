@@ -18,6 +18,7 @@ from muster.schemas.diagnostics import failure
 from muster.stacks import registry
 from tests.support.model import plan_for, state_after
 
+pytestmark = pytest.mark.unit
 AWS = registry.open_catalog("aws")
 T4 = {"cloud": "aws", "accelerators": "T4", "disk_size": 730}  # $0.606, of which $0.08 is the disk
 SPOT = {"resources": T4 | {"use_spot": True}, "run": "r"}  # for which the built-in catalog has no price

@@ -18,6 +18,8 @@ from muster.stacks.machines import Shape
 from muster.stacks.pricing.price_tables import MachineType, PriceTable, store_price_table
 from tests.support.model import plan_for, state_after
 
+pytestmark = pytest.mark.unit
+
 
 def cloud_of(instance_type):
     return registry.open_catalog("aws" if "." in instance_type else "gcp")

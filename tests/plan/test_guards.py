@@ -31,6 +31,7 @@ def test_the_cap_counts_the_whole_store_and_the_dearest_place_and_lets_a_cluster
     assert "no known price" in lab.run("plan", "train.yaml", "--max-hourly-cost", "99", code=1).err
 
 
+@pytest.mark.unit
 def test_spend_follows_the_machines_power():
     state = replace(state_after(T4, {}, cloud=registry.open_catalog("aws")), updated_at="2026-01-01T00:00:00Z", spent=1)
     assert state.spent_by("2026-01-01T10:00:00Z") == pytest.approx(1 + 6.06)
@@ -38,6 +39,7 @@ def test_spend_follows_the_machines_power():
     assert stopped.spent_by("2026-01-01T10:00:00Z") == pytest.approx(1 + 0.8)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("text", "state", "said"),
     [
@@ -63,6 +65,7 @@ def test_the_rules_for_ci(here, monkeypatch, text, state, said):
         assert muster.plan(muster.load("train.yaml"), state=state).changes
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("cloud", "resources", "said"),
     [
@@ -81,6 +84,7 @@ def test_autostop_never_deletes_a_disk_unasked_or_bills_on(cloud, resources, sai
         assert plan.change("node").risks == () and "autostop" in plan.change("access").after
 
 
+@pytest.mark.unit
 def test_a_review_does_not_cover_a_job_that_has_started_since_or_work_that_it_would_undo():
     def review(then, now):
         plans = (Plan((plan_for(edited, {}, state),), (), None) for state in (now, then))

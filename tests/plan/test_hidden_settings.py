@@ -23,11 +23,10 @@ from muster.schemas.machine_settings import edit_spec, hiding, revealing
 from muster.schemas.spec import Network
 from muster.stacks import registry
 from muster.stacks.machines import Endpoint
-from tests.plan.test_planner_model import carried_out
-from tests.support.model import ORIGIN
+from tests.support.model import ORIGIN, carried_out
 from tests.support.proxy_token import MARKER, files_with_marker
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("here")]
 NETWORK = {"ssh_proxy_command": f"tunnel --token {MARKER} %h"}
 USER_DATA = {
     "cluster_name": "train",

@@ -49,6 +49,7 @@ def test_clusters(names):
     assert all_differ(labels) and all_differ(on_gcp) and all(map(GCP_NAME.fullmatch, [*labels, *on_gcp]))
 
 
+@pytest.mark.unit
 @given(lookalikes())
 def test_node_types_of_one_cluster(names):
     cluster = Identity("train", "0" * 16, Site("r"), Network(), {})
@@ -66,6 +67,7 @@ MOUNTS = {
 }
 
 
+@pytest.mark.unit
 @given(st.sampled_from(sorted(MOUNTS)), PATHS)
 def test_no_target_climbs_out(kind, path):
     try:
@@ -76,6 +78,7 @@ def test_no_target_climbs_out(kind, path):
     assert all(".." not in place.split("/") and place != "/" for place in places)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("source", ["state", "state/clusters", "state/clusters/keys.json", "link/clusters"])
 def test_a_mount_of_the_store_itself_is_refused(here, source):
     Path("state/clusters").mkdir(parents=True)
@@ -86,6 +89,7 @@ def test_a_mount_of_the_store_itself_is_refused(here, source):
     assert (tree.entries, [said.summary for said in tree.diagnostics]) == ({}, ["State is never synced"])
 
 
+@pytest.mark.unit
 def test_ssh_config_refuses_a_cluster_that_has_the_name_of_anothers_node(lab):
     store = Store(str(lab.project / ".muster"))
     for name in ("train", "train-1"):

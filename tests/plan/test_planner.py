@@ -1,3 +1,5 @@
+"""What the planner makes of each edit to a spec or to its files."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,6 +23,7 @@ def resources(**keys):
     return {"resources": BASE["resources"] | keys}
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("edit", "expected", "reason"),
     [
@@ -46,9 +49,10 @@ def resources(**keys):
 def test_a_spec_edit(edit, expected, reason):
     plan = plan_for(BASE | edit, FILES, state_after(BASE, FILES))
     assert summary(plan) == expected
-    assert [change.reason for change in plan.changes[:1]] == [reason] * bool(expected)
+    assert [change.reason for change in plan.changes[:1]] == ([reason] if expected else [])
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("keys", "edited", "expected", "held"),
     [
@@ -67,6 +71,7 @@ def test_a_file_edit(keys, edited, expected, held):
     assert (summary(plan), plan.held) == (expected, held)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(("edit", "request_"), [({"run": "other"}, {}), ({}, {"rerun": frozenset({"run"})})])
 def test_held_files_go_when_the_job_is_restarted(edit, request_):
     keys = BASE | {"detach": True}
@@ -74,33 +79,38 @@ def test_held_files_go_when_the_job_is_restarted(edit, request_):
     assert (summary(plan), plan.held, plan.change("run").risks) == ("sync setup run", (), ("interrupts_job",))
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
-    ("status", "owed"),
+    ("status", "is_pending"),
     [("running", 0), ("succeeded", 0), ("cancelled", 0), ("failed", 1), ("lost", 1), ("starting", 1)],
 )
-def test_which_jobs_are_owed(status, owed):
+def test_which_jobs_leave_the_run_pending(status, is_pending):
     plan = plan_for(BASE, FILES, state_after(BASE, FILES, status))
-    assert summary(plan) == "run" * owed
+    assert summary(plan) == ("run" if is_pending else "")
     assert plan.resumes_job == (status == "starting")
     assert not any(change.risks for change in plan.changes)
 
 
+@pytest.mark.unit
 def test_a_restart_interrupts_a_live_job_and_runs_it_again():
     plan = plan_for(BASE | resources(accelerators="L4"), FILES, state_after(BASE, FILES, "running"))
     assert summary(plan) == "restart[0] restart[1] run"
     assert {change.risks for change in plan.changes} == {("interrupts_job",)}
 
 
+@pytest.mark.unit
 def test_growing_prepares_the_new_nodes_only():
     plan = plan_for(BASE | {"num_nodes": 4}, FILES, state_after(BASE, FILES))
     assert [plan.change(step).ranks for step in ("sync", "setup", "run")] == [(2, 3), (2, 3), (0, 1, 2, 3)]
 
 
-def test_an_interrupted_change_is_owed_even_if_the_spec_went_back():
+@pytest.mark.unit
+def test_an_interrupted_change_is_pending_even_if_the_spec_went_back():
     state = replace(state_after(BASE, FILES), in_progress={"train.node[1]": "node"})
     assert summary(plan_for(BASE, FILES, state)) == "update[1]"
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("edit", [{"num_nodes": 1}, {"num_nodes": 1, "protect": False}, resources(disk_size=1)])
 def test_protection_is_lifted_only_by_an_apply_of_its_own(edit):
     keys = BASE | {"protect": True}
@@ -108,6 +118,7 @@ def test_protection_is_lifted_only_by_an_apply_of_its_own(edit):
         plan_for(keys | edit, FILES, state_after(keys, FILES))
 
 
+@pytest.mark.unit
 def test_protection_holds_for_a_container_until_it_has_been_lifted():
     before = BASE | resources(image_id="docker:old") | {"protect": True}
     state = state_after(before, FILES)
@@ -116,6 +127,7 @@ def test_protection_holds_for_a_container_until_it_has_been_lifted():
         plan_for(BASE | resources(image_id="docker:new"), FILES, state)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(("confined", "target"), [(False, "/data"), (True, "/usr/lib/x")])
 def test_local_nodes_refuse_mounts_that_would_reach_this_machine(confined, target):
     with pytest.raises(MusterError, match=target):

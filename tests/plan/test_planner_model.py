@@ -15,16 +15,12 @@ from msgspec.structs import replace
 from muster.engine.plan import saved
 from muster.engine.plan.model import Plan
 from muster.engine.plan.planner import Request, make_plan
-from muster.engine.plan.scripts import script_of
-from muster.engine.plan.steps import buckets_fingerprint
 from muster.engine.state import documents
 from muster.engine.state.decoding import decode_state
-from muster.engine.state.fingerprints import fingerprint
-from muster.engine.state.model import HOST_SCRIPTS, Host, Job, SetupRecord
-from muster.engine.state.step_fingerprints import access_fingerprint, container_fingerprint
+from muster.engine.state.model import HOST_SCRIPTS, Host
 from muster.stacks import registry
 from tests.support.faults.trial_size import sized
-from tests.support.model import LOCAL, ORIGIN, manifest, spec_from
+from tests.support.model import LOCAL, ORIGIN, carried_out, manifest, spec_from
 
 CLOUDS = {"local": LOCAL, "aws": registry.open_catalog("aws")}
 KNOBS = {
@@ -63,45 +59,10 @@ def ray(workers, others, kind, disk, setup, run, power, keeps, **_):
             "b": plain | {"min_workers": others},
         },
         "file_mounts": {"~/sky_workdir": "."},
-        "setup_commands": [setup] * bool(setup),
+        "setup_commands": [setup] if setup else [],
         "worker_start_ray_commands": [run],
         "power": power,
     }
-
-
-def carried_out(plan, state, files, failing):
-    """What apply would store, if it did what the plan shows and nothing else."""
-    state = state or plan.first_state("lineage", plan.candidates[0].site)
-    machines = tuple(replace(machine, id=machine.key) for machine in plan.machines)
-    generation = max(state.generation, *(machine.generation for machine in machines))
-    state = replace(state, spec=plan.spec, machines=machines, established=True, generation=generation)
-    state = replace(state, resources=plan.resources, in_progress={})
-    owed = {(change.type, rank) for change in plan.changes for rank in change.ranks}
-    if plan.change("sync") and not plan.held:
-        state = replace(state, files=fingerprint(files), manifests=state.manifests | {fingerprint(files): files})
-    hosts, setups = {}, dict(state.setups)
-    for member in state.members if owed else ():
-        group, done = member.machine.group, {"access": access_fingerprint(plan.spec, state.members)}
-        if ("sync", member.rank) in owed:
-            done |= {"files": state.files, "edited": ()}
-        if ("mount", member.rank) in owed:
-            done["buckets"] = buckets_fingerprint(plan.spec, files)
-        if ("container", member.rank) in owed:
-            done["container"] = container_fingerprint(plan.spec, group)
-        for kind in HOST_SCRIPTS:
-            if (kind, member.rank) in owed:
-                setups[key := fingerprint(plan.inputs_of(group, kind))] = plan.inputs_of(group, kind)
-                done[kind] = SetupRecord(kind, key, "failed" if member.rank == failing else "succeeded")
-            elif not script_of(plan.spec, group, kind):
-                done[kind] = None
-        hosts[member.id] = replace(member.host, **done)
-    job = state.job
-    if job and job.live and any(change.disrupts for change in plan.changes):
-        job = replace(job, status="stopped", interrupted=True)
-    if plan.change("run"):
-        members = tuple(member.id for member in state.members)
-        job = Job(1, "task", plan.run, members, "running" if failing is None else "failed", "then")
-    return replace(state.with_hosts(hosts), setups=setups, job=job).pruned()
 
 
 def broken_off(plan, state, made):
@@ -206,7 +167,7 @@ class Planner(RuleBasedStateMachine):
         fields = {
             "gone": {"id": None, "hosts": (Host(),)},
             "stopped": {"power": "stopped", "hosts": (host.rebooted(),)},
-            "edited": {"hosts": (replace(host, edited=("~/sky_workdir/f",) * bool(host.files)),)},
+            "edited": {"hosts": (replace(host, edited=("~/sky_workdir/f",) if host.files else ()),)},
         }
         machines = tuple(replace(m, **fields[fate]) if m is victim else m for m in self.state.machines)
         job = self.state.job

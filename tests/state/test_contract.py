@@ -77,6 +77,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_twenty_racing_processes_hold_the_lock_one_at_a_time_and_lose_no_write(shared, lab):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": lab.project, "env": lab.env}
     racers = [subprocess.Popen([sys.executable, "-c", RACER, shared.address], **pipes) for _ in range(20)]
@@ -96,6 +97,7 @@ def leave_lock(store, **fields):
     store.blobs.write(LOCK, json.dumps({key: value for key, value in held.items() if value is not None}).encode())
 
 
+@pytest.mark.slow
 def test_a_lock_expires_by_the_stores_clock_and_not_its_holders(shared):
     leave_lock(shared, since="2001-01-01T00:00:00Z", lease=3600)
     with pytest.raises(Locked, match="since 2001"):
@@ -121,6 +123,7 @@ def test_a_runner_cloned_from_the_same_image_is_not_taken_for_dead(shared):
     assert not shared.lock("train").holder().is_dead
 
 
+@pytest.mark.slow
 def test_a_heartbeat_keeps_a_lock_past_its_lease(shared, monkeypatch):
     monkeypatch.setattr(lock, "LEASE", 24.0)
     with Transaction(shared, "train", "apply") as transaction:
@@ -131,6 +134,7 @@ def test_a_heartbeat_keeps_a_lock_past_its_lease(shared, monkeypatch):
     assert shared.lock("train").holder() is None
 
 
+@pytest.mark.slow
 def test_a_holder_hears_that_its_lock_was_taken_and_leaves_the_new_one_alone(shared, monkeypatch):
     monkeypatch.setattr(lock, "LEASE", 6.0)
     told, other = threading.Event(), Store(shared.address)
@@ -147,6 +151,7 @@ def test_a_holder_hears_that_its_lock_was_taken_and_leaves_the_new_one_alone(sha
     assert other.read("train").serial == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("given", "message"), [("wrong horse", "Wrong passphrase"), ("", "Passphrase needed")])
 def test_a_wrong_passphrase_changes_nothing_even_for_a_new_cluster(shared, lab, given, message):
     before = shared.blobs.walk("clusters")

@@ -80,6 +80,7 @@ def project(here):
     return new_project(here / "project")
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("marker", [".git", "muster.toml", None])
 def test_every_folder_of_a_project_has_the_same_store(here, marker):
     project = new_project(here / "project", marker)
@@ -95,6 +96,7 @@ def test_every_folder_of_a_project_has_the_same_store(here, marker):
     assert plan_in(here, "project/train.yaml", destroy=True).clusters[0].mode == "destroy"
 
 
+@pytest.mark.unit
 def test_worktrees_and_submodules_share_the_store_and_a_repository_inside_does_not(project, here):
     put_cluster(project / ".muster")
     git(project, "worktree", "add", here / "second")
@@ -104,6 +106,7 @@ def test_worktrees_and_submodules_share_the_store_and_a_repository_inside_does_n
     assert names_in(new_project(project / "a/other")) == []
 
 
+@pytest.mark.unit
 def test_a_nodes_own_folder_in_the_home_is_no_store(here, monkeypatch):
     monkeypatch.setenv("HOME", str(here))
     (here / ".muster/0123abcd/node-0-g1-h0").mkdir(parents=True)
@@ -112,6 +115,7 @@ def test_a_nodes_own_folder_in_the_home_is_no_store(here, monkeypatch):
     assert Store(None).real_location == str(here / "sky_workdir/.muster")
 
 
+@pytest.mark.unit
 def test_a_store_in_a_subfolder_is_found_from_everywhere(project):
     put_cluster(project / "a/b/.muster")
     as_an_earlier_release_left_it()
@@ -119,6 +123,7 @@ def test_a_store_in_a_subfolder_is_found_from_everywhere(project):
     assert finds_cluster(project, "train.yaml")
 
 
+@pytest.mark.unit
 def test_with_two_stores_each_is_still_reached_and_no_name_is_made_twice(project):
     put_cluster(project / "a/.muster")
     put_cluster(project / ".muster", "other")
@@ -130,6 +135,7 @@ def test_with_two_stores_each_is_still_reached_and_no_name_is_made_twice(project
         assert [name for name, _, _ in listed()] == ["other", "train"]
 
 
+@pytest.mark.unit
 def test_a_store_outside_the_project_that_applied_its_spec_is_still_used(project, here):
     put_cluster(here / ".muster")
     as_an_earlier_release_left_it()
@@ -138,6 +144,7 @@ def test_a_store_outside_the_project_that_applied_its_spec_is_still_used(project
         plan_in(project, "train.yaml")
 
 
+@pytest.mark.unit
 def test_with_no_root_a_store_below_that_applied_the_spec_is_named(here):
     project = new_project(here / "project", None)
     put_cluster(project / "a/.muster", origin=Origin("../train.yaml", "a", "train"))
@@ -146,12 +153,14 @@ def test_with_no_root_a_store_below_that_applied_the_spec_is_named(here):
         plan_in(project, "train.yaml")
 
 
+@pytest.mark.unit
 def test_a_forgotten_state_flag_is_not_silent(project, here):
     with contextlib.chdir(project):
         put_cluster(here / "team")
     assert "A cluster of this name exists" in [said.summary for said in plan_in(project, "train.yaml").diagnostics]
 
 
+@pytest.mark.unit
 def test_no_second_cluster_after_the_checkout_is_cloned_anew_or_its_store_is_emptied(project, here):
     applied = Applied("someone", "2025-01-01T00:00:00Z", git(project, "rev-parse", "HEAD"))
     put_cluster(project / ".muster", applied=applied)
@@ -171,6 +180,7 @@ def test_no_second_cluster_after_the_checkout_is_cloned_anew_or_its_store_is_emp
     assert read_keys(Store(source), "train").client.public  # its safe copy again
 
 
+@pytest.mark.unit
 def test_a_clean_does_not_hide_that_the_cluster_has_moved(project, here):
     moving.move("train", put_cluster(project / ".muster"), Store(str(here / "team")), lock_timeout=0)
     git(project, "clean", "-xfd")
@@ -178,6 +188,7 @@ def test_a_clean_does_not_hide_that_the_cluster_has_moved(project, here):
         plan_in(project, "train.yaml")
 
 
+@pytest.mark.unit
 def test_a_cleaned_store_is_read_from_its_copy_and_comes_back_at_the_next_write(project, monkeypatch):
     monkeypatch.setenv("MUSTER_PASSPHRASE", "made-up")
     Store(str(project / ".muster")).initialise()
@@ -198,6 +209,7 @@ def test_a_cleaned_store_is_read_from_its_copy_and_comes_back_at_the_next_write(
     assert read_keys(store, "train").client.public == key and git(project, "status", "--porcelain") == ""
 
 
+@pytest.mark.unit
 def test_the_list_follows_a_checkout_that_is_renamed_and_a_cluster_that_is_moved(project, here):
     put_cluster(project / ".muster")
     renamed = project.rename(here / "renamed")
@@ -210,6 +222,7 @@ def test_the_list_follows_a_checkout_that_is_renamed_and_a_cluster_that_is_moved
     assert not project.exists()
 
 
+@pytest.mark.unit
 def test_a_copied_checkout_catches_up_before_it_writes(project, here):
     original = put_cluster(project / ".muster")
     copy = Store(str(shutil.copytree(project, here / "copy") / ".muster"))
@@ -229,11 +242,13 @@ def destroy_from_another_home(store, state_home, monkeypatch):
             transaction.forget()
 
 
+@pytest.mark.unit
 def test_a_cluster_that_a_colleague_destroyed_leaves_the_list(project, here, monkeypatch):
     destroy_from_another_home(put_cluster(project / ".muster"), here / "colleague", monkeypatch)
     assert listed() == [] and list(known_clusters.home().iterdir()) == []
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("remote", ["team/first", ""])
 def test_two_projects_that_share_a_store_do_not_take_over_each_others_cluster(project, here, remote):
     applied = Applied("someone", "2025-01-01T00:00:00Z", git(project, "rev-parse", "HEAD"))
@@ -250,6 +265,7 @@ def test_two_projects_that_share_a_store_do_not_take_over_each_others_cluster(pr
     assert plan_in(here / "fork", "train.yaml", state=store.address).clusters[0].basis
 
 
+@pytest.mark.slow
 def test_a_cluster_outlives_a_cleaned_and_then_a_deleted_checkout(lab):
     lab.spec(run="echo ran")
     subfolder = lab.write("src/model.py", "").parent
@@ -283,6 +299,7 @@ def test_a_cluster_outlives_a_cleaned_and_then_a_deleted_checkout(lab):
     assert list((lab.root / "state/muster/clusters").glob("*/")) == []
 
 
+@pytest.mark.unit
 def test_a_repeated_destroy_does_not_go_on_to_a_namesake_in_another_store(project, here):
     git(project, "worktree", "add", here / "second")
     applied = Applied("someone", "2025-01-01T00:00:00Z")
@@ -300,6 +317,7 @@ def test_a_repeated_destroy_does_not_go_on_to_a_namesake_in_another_store(projec
         assert api.plan_stored(["train"], "destroy", None, refresh=False).changes
 
 
+@pytest.mark.unit
 def test_the_worktrees_of_a_bare_repository_share_a_store(project, here):
     git(here, "clone", "--bare", project, "bare.git")
     for name in ("one", "two"):
@@ -309,6 +327,7 @@ def test_the_worktrees_of_a_bare_repository_share_a_store(project, here):
     assert finds_cluster(here / "two", "train.yaml")
 
 
+@pytest.mark.unit
 def test_with_no_root_a_spec_that_was_applied_from_a_folder_beside_it_makes_no_second_cluster(here):
     project = new_project(here / "project", None)
     (here / "scripts").mkdir()
@@ -320,6 +339,7 @@ def test_with_no_root_a_spec_that_was_applied_from_a_folder_beside_it_makes_no_s
     assert not plan_in(new_project(here / "unrelated", None), "train.yaml").diagnostics
 
 
+@pytest.mark.unit
 def test_a_store_that_comes_back_learns_what_was_done_through_the_safe_copy(project, here):
     store = put_cluster(project / ".muster")
     project.rename(here / "unmounted")
@@ -331,6 +351,7 @@ def test_a_store_that_comes_back_learns_what_was_done_through_the_safe_copy(proj
         assert transaction.state.jobs_started == 7
 
 
+@pytest.mark.unit
 def test_a_cluster_destroyed_from_another_home_does_not_come_back_with_a_clean(project, here, monkeypatch):
     destroy_from_another_home(put_cluster(project / ".muster"), here / "container", monkeypatch)
     with Transaction(put_cluster(project / ".muster", lineage="later"), "train", "destroy") as transaction:
@@ -339,6 +360,7 @@ def test_a_cluster_destroyed_from_another_home_does_not_come_back_with_a_clean(p
     assert names_in(project) == []
 
 
+@pytest.mark.unit
 def test_status_brings_a_safe_copy_up_to_what_another_home_has_written(project, here, monkeypatch):
     store = put_cluster(project / ".muster")
     with monkeypatch.context() as container:

@@ -1,9 +1,12 @@
 """Fingerprints depend on what is stored, and on no Python name."""
 
 import msgspec
+import pytest
 
 from muster.engine.state.fingerprints import fingerprint
 from muster.schemas.spec import Value
+
+pytestmark = pytest.mark.unit
 
 
 class Before(Value, frozen=True):

@@ -1,9 +1,12 @@
 """What is forgotten without having been destroyed keeps its keys and its checkpoint, in any kind of store."""
 
+import pytest
+
 from muster.engine.state.keys import create_keys, read_keys
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
 
+pytestmark = pytest.mark.slow
 CHECKPOINT = "pulumi/.pulumi/stacks/muster/cluster.json"
 
 

@@ -12,6 +12,7 @@ from muster.engine.state import documents
 from muster.engine.state.store import Store
 from muster.stacks import registry
 
+pytestmark = pytest.mark.unit
 FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
 
 

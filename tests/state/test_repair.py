@@ -37,6 +37,7 @@ def restore(store, which, force=False):
     return repair.restore(store, "train", which, force=force, lock_timeout=0)
 
 
+@pytest.mark.slow
 def test_a_damaged_document_is_restored_under_a_new_serial_and_no_counter_goes_back(store, lab):
     store.blobs.write(DOCUMENT, b"{")
     assert "muster state restore train" in lab.run("state", "show", "train", code=1).err
@@ -78,6 +79,7 @@ def test_restore_says_why_it_cannot(store, lab):
     assert store.read("train").serial == 2
 
 
+@pytest.mark.slow
 @on_a_folder
 def test_restore_waits_out_a_cancelled_runners_lock_if_asked_to(store, lab):
     key = key_of("train", "lock.json")
@@ -99,6 +101,7 @@ def test_forgetting_a_machine_or_a_running_job_takes_force_and_leaves_work_for_t
     assert restore(store, "2", force=True).in_progress == {"train.node[1]": "node"}
 
 
+@pytest.mark.slow
 @on_a_folder
 def test_a_pulled_document_can_be_edited_and_pushed_but_not_an_old_or_foreign_one(store, lab):
     pulled = json.loads(lab.run("state", "pull", "train").out)

@@ -7,7 +7,9 @@ from muster.engine.observe.recording import store_job
 from muster.engine.state import documents
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
-from tests.state.test_stored_credentials import ENVS, MARKER, TASK, TYPED, state_as_released
+from tests.support.released_credentials import ENVS, MARKER, TASK, TYPED, state_as_released
+
+pytestmark = pytest.mark.unit
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""A store in a folder: its documents, history, locks and keys."""
+
 import json
 import subprocess
 import sys
@@ -28,17 +30,20 @@ def stored(here, monkeypatch):
     return Store(None)
 
 
+@pytest.mark.unit
 def test_a_state_reads_back_whole_in_a_folder_that_git_ignores(stored, here):
     assert replace(stored.read("train"), updated_at="", updated_by="") == STATE
     assert (here / ".muster/.gitignore").read_text() == "*\n"
 
 
+@pytest.mark.unit
 def test_a_fingerprint_survives_being_stored():
     state = state_after({"ready": [{"tcp": 22, "timeout": 5}], "network": {}, "power": "running", "run": "r"}, {})
     read_back = Store(None).decode("train", documents.encode(state))
     assert (fingerprint(read_back.spec.ready), read_back.basis()) == (fingerprint(state.spec.ready), state.basis())
 
 
+@pytest.mark.unit
 def test_each_write_has_a_serial_and_the_newest_stay_in_history(stored, here, monkeypatch):
     monkeypatch.setattr("muster.engine.state.transaction.HISTORY_LENGTH", 3)
     with Transaction(stored, "train", "apply") as transaction:
@@ -50,6 +55,7 @@ def test_each_write_has_a_serial_and_the_newest_stay_in_history(stored, here, mo
     assert stored.names() == []
 
 
+@pytest.mark.unit
 def test_a_failed_write_leaves_the_old_document(stored, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")
@@ -61,6 +67,7 @@ def test_a_failed_write_leaves_the_old_document(stored, monkeypatch):
     assert stored.read("train").jobs_started == 0
 
 
+@pytest.mark.unit
 def test_a_process_suspended_in_mid_write_is_a_named_cause_and_no_hang(stored, here, monkeypatch):
     monkeypatch.setattr("muster.engine.state.folder_blobs.LOCK_TIMEOUT", 0.05)
     with Transaction(stored, "train", "apply") as transaction:
@@ -77,6 +84,7 @@ def test_a_process_suspended_in_mid_write_is_a_named_cause_and_no_hang(stored, h
     assert stored.read("train").jobs_started == 9
 
 
+@pytest.mark.unit
 def test_whoever_closes_second_waits_until_the_lock_is_free(stored, monkeypatch):
     """After an interrupt the main thread closes too, and its exit would end a worker that is still at it."""
     transaction, swap, is_freeing = Transaction(stored, "train", "apply"), stored.blobs.swap, threading.Event()
@@ -94,6 +102,7 @@ def test_whoever_closes_second_waits_until_the_lock_is_free(stored, monkeypatch)
         assert stored.lock("train").holder() is None
 
 
+@pytest.mark.unit
 def test_the_lock_names_its_holder_who_stops_once_it_is_forced(stored):
     with Transaction(stored, "train", "apply") as first:
         holder = stored.lock("train").holder()
@@ -105,6 +114,7 @@ def test_the_lock_names_its_holder_who_stops_once_it_is_forced(stored):
             first.update(jobs_started=9)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("edit", "taken_over"), [({"birth": "another boot"}, True), ({"birth": "x", "pid_space": "y"}, False)]
 )
@@ -141,6 +151,7 @@ def test_racing_processes_lose_no_write(stored):
     assert (stored.read("train").jobs_started, stored.read("train").serial) == (30, 31)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("content", "message"),
     [("", "Cannot read"), ('{"format_version": 1, "name"', "Cannot read"), ('{"format_version": 2}', "newer muster")],
@@ -151,6 +162,7 @@ def test_a_damaged_or_newer_document_is_never_an_empty_state(stored, here, conte
         stored.read("train")
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("sound", "edited"),
     [
@@ -167,6 +179,7 @@ def test_an_edit_that_later_code_could_not_use_is_refused_on_reading(sound, edit
         Store(None).decode("train", documents.encode(STATE).replace(sound.encode(), edited.encode()))
 
 
+@pytest.mark.unit
 def test_names_that_differ_in_case_stay_apart_on_any_file_system():
     assert store.key_of("Train", "x").lower() != store.key_of("train", "x").lower()
 

@@ -1,7 +1,5 @@
 """A fault at each request of lock, save, save, unlock. No document is lost or torn, and the next command works."""
 
-# ruff: noqa: F811 (fixtures are imported)
-
 import contextlib
 import errno
 import io
@@ -20,7 +18,6 @@ from muster.engine.state import bucket_blobs, keys, repair
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
 from muster.stacks.aws import state_bucket as s3
-from tests.state.conftest import open_place, place, shared  # noqa: F401
 from tests.support.faults.trial_size import sized
 
 on_buckets = pytest.mark.parametrize("place", ["s3", "gs"], indirect=True)
@@ -131,6 +128,7 @@ def save_twice(store, start):
     return stored, tried, None
 
 
+@pytest.mark.slow
 def test_a_fault_at_any_request_loses_nothing(store, place, lab, monkeypatch):
     faults = (FaultyFront if store.bucket else FaultyDisk)(place, monkeypatch)
     save_twice(store, 0)
@@ -170,6 +168,7 @@ def test_a_write_that_landed_unheard_does_not_block_the_next(store, place, monke
     assert store.read("train").jobs_started == 2
 
 
+@pytest.mark.slow
 @on("s3")
 def test_a_request_that_stalls_is_given_up_and_made_again(store, place, monkeypatch):
     emulator, stalls = place.cloud._server.app, [1]
@@ -195,6 +194,7 @@ def test_a_write_that_is_sent_again_with_a_new_token_is_whole(store, place, monk
     assert Store(place.address).read("train").jobs_started == 1
 
 
+@pytest.mark.slow
 @on("gs")
 def test_writes_keep_to_one_a_second_for_an_object(shared, place):
     written = {}
@@ -240,6 +240,7 @@ def test_a_listing_is_read_to_its_last_page(store, place, monkeypatch):
     assert place.requests() - before >= 8
 
 
+@pytest.mark.slow
 @on("folder")
 def test_with_the_home_full_too_the_document_is_kept_elsewhere(store, place, lab, monkeypatch):
     faults = FaultyDisk(place, monkeypatch)
@@ -264,6 +265,7 @@ def test_a_holder_that_could_not_renew_keeps_its_document_and_one_that_was_ouste
         assert len(rescued(lab)) == files
 
 
+@pytest.mark.slow
 def test_a_torn_or_newer_document_is_never_overwritten(store):
     key = key_of("train", "state.json")
     whole = store.blobs.read(key)

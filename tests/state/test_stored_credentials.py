@@ -1,27 +1,25 @@
 """States and saved plans of release 0.1.0, which stored whatever the envs and the scripts held."""
 
 from pathlib import Path
-from unittest import mock
 
 import pytest
-import yaml
 from msgspec.structs import replace
 
-import muster
 from muster.engine.plan import review, saved
 from muster.engine.plan.model import Plan
-from muster.engine.plan.planner import Request, make_plan
 from muster.engine.state import documents
 from muster.engine.state.decoding import decode_state
-from muster.stacks import registry
-from tests.plan.test_planner_model import carried_out
-from tests.support.model import ORIGIN
+from tests.support.released_credentials import (
+    ENVS,
+    MARKER,
+    TASK,
+    TYPED,
+    plan_as_released,
+    plan_today,
+    state_as_released,
+)
 
-pytestmark = pytest.mark.usefixtures("here")
-MARKER = "marker0123456789marker0123456789ab"
-ENVS = {"HF_TOKEN": f"env-{MARKER}", "DB": f"postgres://app:{MARKER}@db/x", "MAX_TOKENS": 512}
-TYPED = f"login hf_{MARKER}"
-TASK = {"resources": {"cloud": "aws"}, "num_nodes": 2, "secrets": {"LISTED": None}, "setup": "install", "run": "train"}
+pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("here")]
 RAY = {
     "cluster_name": "train",
     "provider": {"type": "aws", "region": "us-east-1"},
@@ -37,23 +35,6 @@ RAY = {
 each_spec = pytest.mark.parametrize(
     "keys", [TASK | {"envs": ENVS}, TASK | {"setup": TYPED}, RAY | {"envs": ENVS}], ids=["envs", "script", "ray"]
 )
-
-
-def plan_today(keys, state):
-    Path("train.yaml").write_text(yaml.safe_dump(keys))
-    spec = muster.load("train.yaml")[0].spec.on_cloud("aws", "s3")
-    return make_plan(Request(spec, ORIGIN, {}), state, registry.open_catalog("aws"))[0]
-
-
-def plan_as_released(keys, state):
-    with mock.patch("muster.schemas.loader.without_credentials", lambda spec: (spec, {})):
-        return plan_today(keys, state)
-
-
-def state_as_released(keys):
-    state = carried_out(plan_as_released(keys, None), None, {}, None)
-    assert MARKER.encode() in documents.encode(state)
-    return state
 
 
 def read_back(state):

@@ -9,11 +9,11 @@ import yaml
 
 from muster.schemas.diagnostics import MusterError
 from muster.stacks.local.catalog import LocalCatalog
-from tests.cli.test_exec_ssh_and_cp import on_a_terminal
 from tests.support.lab import command_line, eventually, is_alive
 from tests.support.mirror import CACHE
 from tests.support.model import plan_for
 from tests.support.registry import Registry
+from tests.support.terminal import on_a_terminal
 
 SETUP = "echo export FROM_SETUP=yes >> ~/.bashrc; (while sleep 0.2; do echo alive; : >/beat; done) &"
 

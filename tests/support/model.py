@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 import muster
 from muster.engine.plan.planner import Request, make_plan
+from muster.engine.plan.scripts import script_of
 from muster.engine.plan.steps import buckets_fingerprint
 from muster.engine.state.fingerprints import fingerprint
-from muster.engine.state.model import ClusterState, Host, Job, Origin, SetupRecord
-from muster.engine.state.step_fingerprints import access_fingerprint
+from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Host, Job, Origin, SetupRecord
+from muster.engine.state.step_fingerprints import access_fingerprint, container_fingerprint
 from muster.stacks.local.catalog import LocalCatalog
 
 ORIGIN = Origin("train.yaml", ".", "train")
@@ -63,3 +64,38 @@ def state_after(keys, files, job_status="succeeded", state=None, cloud=LOCAL, **
         setups={setup: plan.setup} if plan.setup else {},
         job=plan.run and Job(1, "task", plan.run, members, job_status, "then"),
     )
+
+
+def carried_out(plan, state, files, failing):
+    """What apply would store, if it did what the plan shows and nothing else."""
+    state = state or plan.first_state("lineage", plan.candidates[0].site)
+    machines = tuple(replace(machine, id=machine.key) for machine in plan.machines)
+    generation = max(state.generation, *(machine.generation for machine in machines))
+    state = replace(state, spec=plan.spec, machines=machines, established=True, generation=generation)
+    state = replace(state, resources=plan.resources, in_progress={})
+    pending = {(change.type, rank) for change in plan.changes for rank in change.ranks}
+    if plan.change("sync") and not plan.held:
+        state = replace(state, files=fingerprint(files), manifests=state.manifests | {fingerprint(files): files})
+    hosts, setups = {}, dict(state.setups)
+    for member in state.members if pending else ():
+        group, done = member.machine.group, {"access": access_fingerprint(plan.spec, state.members)}
+        if ("sync", member.rank) in pending:
+            done |= {"files": state.files, "edited": ()}
+        if ("mount", member.rank) in pending:
+            done["buckets"] = buckets_fingerprint(plan.spec, files)
+        if ("container", member.rank) in pending:
+            done["container"] = container_fingerprint(plan.spec, group)
+        for kind in HOST_SCRIPTS:
+            if (kind, member.rank) in pending:
+                setups[key := fingerprint(plan.inputs_of(group, kind))] = plan.inputs_of(group, kind)
+                done[kind] = SetupRecord(kind, key, "failed" if member.rank == failing else "succeeded")
+            elif not script_of(plan.spec, group, kind):
+                done[kind] = None
+        hosts[member.id] = replace(member.host, **done)
+    job = state.job
+    if job and job.live and any(change.disrupts for change in plan.changes):
+        job = replace(job, status="stopped", interrupted=True)
+    if plan.change("run"):
+        members = tuple(member.id for member in state.members)
+        job = Job(1, "task", plan.run, members, "running" if failing is None else "failed", "then")
+    return replace(state.with_hosts(hosts), setups=setups, job=job).pruned()

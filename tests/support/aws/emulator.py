@@ -40,6 +40,10 @@ class Call:
     form: dict
     key: str
 
+    @property
+    def is_ours(self):
+        return self.key == OUR_KEY
+
 
 @functools.cache
 def documented_filters(action):

@@ -2,7 +2,11 @@
 
 import uuid
 
+import pytest
+
 from tests.support.life_cycle import live_whole_life
+
+pytestmark = pytest.mark.real_cloud
 
 
 def test_the_life_cycle_in_a_real_project(real):

@@ -1,6 +1,6 @@
 """What a local node cannot show: an engine that runs as root, an SSH user who does not, and a private pid namespace.
 
-Docker's own client, from PATH, talks to a podman service that this test starts. Run it as root: pytest tests/rootful
+Docker's own client, from PATH, talks to a podman service that this test starts. As root: make test-rootful
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from tests.support.mirror import CACHE, PODMAN
 from tests.support.own_hosts import OwnHosts
 from tests.support.registry import Registry
 
+pytestmark = pytest.mark.rootful
 UID = 4321
 # In a mount namespace of its own, so that neither the user nor the engine's files reach this machine's folders.
 BOOT = """

@@ -1,6 +1,7 @@
 """Each kind of store, empty and on loopback, for this process and for the `lab`'s commands alike."""
 
 import contextlib
+import importlib
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,10 @@ import pytest
 from muster.engine.state import bucket_blobs
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
-from tests.support.aws.emulator import OUR_KEY
-from tests.support.aws.emulator import Emulator as AwsEmulator
-from tests.support.gcp.emulator import Emulator as GcpEmulator
 from tests.support.model import state_after
 
 BUCKET = "team-state"
+EMULATORS = {"s3": "tests.support.aws.emulator", "gs": "tests.support.gcp.emulator"}  # which are slow to import
 
 
 @dataclass
@@ -29,7 +28,7 @@ class S3:
             self.cloud.fail(method, status, code, when=lambda call: call.form["path"].endswith(key), times=times)
 
     def requests(self):
-        return len([call for call in self.cloud.calls if call.key == OUR_KEY])
+        return len([call for call in self.cloud.calls if call.is_ours])
 
     def stored_keys(self):
         return [item["Key"] for item in self.cloud.client("s3").list_objects_v2(Bucket=BUCKET).get("Contents", ())]
@@ -72,7 +71,7 @@ def open_place(lab, monkeypatch):
         place = Folder(str(lab.root / "store"))
         if kind != "folder":
             (lab.root / kind).mkdir()
-            cloud = {"s3": AwsEmulator, "gs": GcpEmulator}[kind](lab.root / kind)
+            cloud = importlib.import_module(EMULATORS[kind]).Emulator(lab.root / kind)
             emulators.append(cleanup.enter_context(contextlib.closing(cloud)))
             lab.env |= cloud.environment(lab.env["PATH"])
         if kind == "s3":

@@ -3,7 +3,11 @@
 import os
 import uuid
 
+import pytest
+
 from tests.support.life_cycle import live_whole_life
+
+pytestmark = pytest.mark.real_cloud
 
 
 def test_the_life_cycle_on_a_real_account(real):

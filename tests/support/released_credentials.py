@@ -1,0 +1,34 @@
+"""States and plans as the first release stored them, with the credentials of their envs and scripts in clear."""
+
+from pathlib import Path
+from unittest import mock
+
+import yaml
+
+import muster
+from muster.engine.plan.planner import Request, make_plan
+from muster.engine.state import documents
+from muster.stacks import registry
+from tests.support.model import ORIGIN, carried_out
+
+MARKER = "marker0123456789marker0123456789ab"
+ENVS = {"HF_TOKEN": f"env-{MARKER}", "DB": f"postgres://app:{MARKER}@db/x", "MAX_TOKENS": 512}
+TYPED = f"login hf_{MARKER}"
+TASK = {"resources": {"cloud": "aws"}, "num_nodes": 2, "secrets": {"LISTED": None}, "setup": "install", "run": "train"}
+
+
+def plan_today(keys, state):
+    Path("train.yaml").write_text(yaml.safe_dump(keys))
+    spec = muster.load("train.yaml")[0].spec.on_cloud("aws", "s3")
+    return make_plan(Request(spec, ORIGIN, {}), state, registry.open_catalog("aws"))[0]
+
+
+def plan_as_released(keys, state):
+    with mock.patch("muster.schemas.loader.without_credentials", lambda spec: (spec, {})):
+        return plan_today(keys, state)
+
+
+def state_as_released(keys):
+    state = carried_out(plan_as_released(keys, None), None, {}, None)
+    assert MARKER.encode() in documents.encode(state)
+    return state

@@ -1,0 +1,35 @@
+"""Decides which tests a run has, and their order. The marks `unit` and `slow` are described in pyproject.toml."""
+
+import os
+
+import pytest
+
+ON_REQUEST = {"real_cloud": "rents machines with your credentials", "rootful": "needs root and Docker's client"}
+"""Marks of the tests that are left out of every run, even one that names their file, unless --also names the mark."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--also", choices=list(ON_REQUEST), help="include the tests with this mark")
+
+
+def pytest_configure(config):
+    for mark, reason in ON_REQUEST.items():
+        config.addinivalue_line("markers", f"{mark}: {reason}, so it runs only with `--also {mark}`")
+
+
+def pytest_collection_modifyitems(config, items):
+    unrequested = ON_REQUEST.keys() - {config.getoption("also")}
+    left_out = [item for item in items if any(map(item.get_closest_marker, unrequested))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture
+def real(request, lab):
+    """A lab with the caller's own credentials. Whatever happens, its cluster is destroyed."""
+    assert request.config.getoption("also") == "real_cloud", "Mark the test `real_cloud`, and use `make test-cloud`."
+    guards = ("MUSTER_", "AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK")
+    lab.env = {name: value for name, value in os.environ.items() if not name.startswith(guards)}
+    yield lab
+    print(f"If this fails, finish with: muster destroy train -C {lab.project}")
+    lab.run("destroy", "train", "-y", code=None)
