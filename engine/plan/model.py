@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from muster.engine.files.file_tree import FileTree
 from muster.engine.state.model import FORMAT_VERSION, ClusterState, HostScript, Machine, Origin, StepInputs
-from muster.schemas.diagnostics import Diagnostic, MusterError
+from muster.engine.state.model import StalePlan as StalePlan
+from muster.schemas.diagnostics import Diagnostic
 from muster.schemas.spec import ClusterSpec, Value
 from muster.stacks.machines import Resource, Site
 from muster.stacks.provider import Candidate
@@ -19,10 +20,6 @@ Mode = Literal["apply", "destroy", "stop", "start"]
 
 ON_HOSTS = ("access", "ready", "checkout", "sync", "mount", "initialize", "container", "setup", "start", "run")
 """The types of change that are made over SSH. `settings` is only recorded, and the rest are Pulumi's."""
-
-
-class StalePlan(MusterError):
-    """A plan's state, or a machine, is no longer as it was planned from. Nothing has been changed."""
 
 
 class Change(Value, frozen=True):

@@ -2,6 +2,8 @@
 
 import contextlib
 
+from msgspec.structs import replace
+
 from muster.engine.state import documents
 from muster.engine.state.credentials import migrate_state
 from muster.engine.state.machine_settings import with_settings_hidden
@@ -28,6 +30,7 @@ def setting_values_held_by(content: bytes | None) -> dict[str, str]:
 
 def decode_as_stored(content: bytes, file: str, fix: str) -> ClusterState:
     """The result may hold credentials."""
-    return documents.decode(
+    state = documents.decode(
         content, ClusterState, newest=FORMAT_VERSION, file=file, what="state", fix=fix, check=check_state
-    ).with_stopped_job()
+    )
+    return replace(state.with_stopped_job(), format_version=FORMAT_VERSION)

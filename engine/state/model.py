@@ -8,11 +8,12 @@ import msgspec
 from msgspec.structs import replace
 
 from muster.engine.state.fingerprints import fingerprint
+from muster.schemas.diagnostics import MusterError
 from muster.schemas.spec import ClusterSpec, Power, Value
 from muster.stacks.machines import Blueprint, Deviation, Endpoint, Identity, Resource, Shape, Site, WantedMachine
 from muster.stacks.provider import Candidate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 3  # 2 is the marker of a cluster that has moved
 
 Manifest = dict[str, str]
 """Each synced file's path on the nodes, and a signature of its content and execute bit."""
@@ -25,6 +26,10 @@ JobStatus = Literal["starting", "running", "succeeded", "failed", "cancelled", "
 
 A stopped job was cut short by a stop or restart of its machines, which muster or autostop made.
 """
+
+
+class StalePlan(MusterError):
+    """The state, or a machine, is no longer what the plan was made from."""
 
 
 class StepInputs(Value, frozen=True):
@@ -82,6 +87,7 @@ class Machine(Value, frozen=True):
     id: str | None = None  # None until it exists, and once it is gone
     fault: str | None = None  # why it will never run again, though it exists
     standby: bool = msgspec.field(default=False, name="parked")  # stopped until it is wanted again, and has no ranks
+    pending: str | None = None  # why it still waits in a queue
 
     @property
     def key(self) -> str:
@@ -91,11 +97,18 @@ class Machine(Value, frozen=True):
         return f"{cluster}.{self.group}[{self.index}]"
 
 
-class Job(Value, frozen=True):
+class StartedJob(Value, frozen=True):
+    """What a cluster's document says of its job: that one with these inputs has been started."""
+
     number: int
     task_id: str
     inputs: StepInputs
     members: tuple[str, ...]  # by rank
+
+
+class Job(StartedJob, frozen=True):
+    """A job's record."""
+
     status: JobStatus
     started_at: str
     ended_at: str | None = None
@@ -104,6 +117,9 @@ class Job(Value, frozen=True):
     interrupted: bool = False  # by a change that muster applied, which owes it another run
     recoveries: int = 0  # of its task
     reported: bool = False  # an apply was there to tell how it ended
+
+    def as_started(self) -> StartedJob:
+        return StartedJob(self.number, self.task_id, self.inputs, self.members)
 
     @property
     def step_id(self) -> str:
@@ -150,7 +166,7 @@ class Member(msgspec.Struct, frozen=True):
 
     @property
     def running(self) -> bool:
-        return self.machine.id is not None and self.machine.power == "running"
+        return self.machine.id is not None and self.machine.power == "running" and not self.machine.pending
 
 
 def members_of(machines: tuple[Machine, ...]) -> Iterator[Member]:
@@ -174,6 +190,12 @@ def hourly_cost(machines: tuple[Machine, ...]) -> float | None:
 
 
 class ClusterState(Value, frozen=True):
+    """A cluster's document, joined with its job's record and its manifests.
+
+    The store keeps those two apart from the document, which has `run` and the manifests' hashes in their place.
+    A document of format 1, a pulled one and a rescue file hold them inline.
+    """
+
     format_version: int
     name: str
     lineage: str
@@ -194,6 +216,7 @@ class ClusterState(Value, frozen=True):
     uploaded: Manifest = {}  # what has been put in buckets
     setups: dict[str, StepInputs] = {}
     job: Job | None = None
+    run: StartedJob | None = None
     jobs_started: int = 0
     updated_at: str = ""
     updated_by: str = ""
@@ -267,9 +290,18 @@ class ClusterState(Value, frozen=True):
             return replace(self, job=replace(job, status="stopped"))
         return self
 
+    @property
+    def manifest_hashes(self) -> set[str]:
+        hashes = [self.files, *(host.files for machine in self.machines for host in machine.hosts)]
+        return set(filter(None, hashes))
+
+    def as_document(self) -> "ClusterState":
+        return replace(self, job=None, run=self.job.as_started() if self.job else None, manifests={})
+
     def pruned(self) -> "ClusterState":
-        hosts = [host for machine in self.machines for host in machine.hosts]
-        used = {self.files, *(host.files for host in hosts), *(r.inputs for host in hosts for r in host.records)}
+        """Drops the manifests and the scripts' inputs that nothing names."""
+        records = (record for machine in self.machines for host in machine.hosts for record in host.records)
+        used = self.manifest_hashes | {record.inputs for record in records}
         manifests = {key: manifest for key, manifest in self.manifests.items() if key in used}
         return replace(self, manifests=manifests, setups={k: v for k, v in self.setups.items() if k in used})
 
@@ -282,7 +314,8 @@ class ClusterState(Value, frozen=True):
             job = replace(job, status="lost")
         bare = self.pruned().with_hosts({member.id: replace(member.host, host_key=None) for member in self.members})
         bare = replace(bare, deviations=tuple(replace(off, actual="") for off in self.deviations))  # whose words vary
-        bare = replace(bare, former_basis={})
+        machines = tuple(replace(m, pending=None) if m.pending else m for m in bare.machines)
+        bare = replace(bare, format_version=1, machines=machines, former_basis={})
         basis = fingerprint(
             replace(bare, job=job, serial=0, updated_at="", updated_by="", spent=0.0, project="", manifests={})
         )

@@ -8,9 +8,11 @@ from muster.engine.state.credentials import migrate_state
 from muster.engine.state.model import ClusterState
 from muster.schemas.diagnostics import MusterError, error
 
+MARKER_VERSION = 2
+
 
 class MovedMarker(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    format_version: int  # above a document's, so that a release which knows no moves asks to be upgraded
+    format_version: int
     direction: Literal["left", "arriving"]
     other_store: str
     lineage: str

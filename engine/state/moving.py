@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from muster.engine.state import documents, scrubbing, tracking
 from muster.engine.state.blobs import BELONGINGS
 from muster.engine.state.keys import read_keys, write_keys
-from muster.engine.state.model import FORMAT_VERSION, ClusterState
-from muster.engine.state.moved_marker import MovedMarker, moved_marker_in
+from muster.engine.state.model import ClusterState
+from muster.engine.state.moved_marker import MARKER_VERSION, MovedMarker, moved_marker_in
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import failure
@@ -57,7 +57,7 @@ def _copy(old: Transaction, new: Transaction, state: ClusterState) -> MovedMarke
         raise failure("Name taken", detail, "Destroy that one first, or choose another store.")
 
     left = MovedMarker(
-        format_version=FORMAT_VERSION + 1,
+        format_version=MARKER_VERSION,
         direction="left",
         other_store=target.location,
         lineage=state.lineage,
@@ -87,7 +87,7 @@ def _copy(old: Transaction, new: Transaction, state: ClusterState) -> MovedMarke
 def _activate(old: Transaction, new: Transaction, left: MovedMarker) -> ClusterState:
     arriving = moved_marker_in(new.document)
     if arriving and arriving.move == left.move and arriving.state:
-        new.swap_document(documents.encode(arriving.state))  # unchanged, so it matches its newest history
+        new.write(arriving.state)  # unchanged, so it matches its newest history
         return arriving.state
     state = None if arriving else new.store.decode(new.name, new.document)
     if not (state and state.lineage == left.lineage):

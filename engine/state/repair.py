@@ -68,7 +68,7 @@ def push(store: Store, file: Path, *, force: bool, lock_timeout: float) -> Clust
         fix = "Give a file from `muster state pull`. To move a cluster, give its name and --to STORE."
         raise failure("No such file", f"{file} is not a file.", fix)
     content = file.read_bytes()
-    wanted = decode_state(content, str(file), "Give a file from `muster state pull`.")
+    wanted = store.with_job(decode_state(content, str(file), "Give a file from `muster state pull`."))
     with Transaction(store, wanted.name, "push", lock_timeout, repairing=True) as transaction:
         entries = history(store, wanted.name) if store.history(wanted.name) else []
         latest = _latest(transaction, entries)

@@ -30,7 +30,7 @@ def before_write(store: Store, state: ClusterState, put: Put) -> ClusterState:
     return state if unmarked.basis() in state.former_basis else unmarked
 
 
-def is_owed(state: ClusterState | None, document: bytes | None) -> bool:
+def is_needed(state: ClusterState | None, document: bytes | None) -> bool:
     """Whether the document still holds credentials, so that even a write which changes nothing is worth making."""
     return bool(state and state.former_basis and _migrated(document))
 

@@ -1,18 +1,20 @@
 """Clusters' documents, history and locks, laid out in a store."""
 
+import contextlib
 import hashlib
 import os
 import re
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from muster.engine.state import documents, known_clusters, projects
+from muster.engine.state import documents, job_records, known_clusters, projects
 from muster.engine.state.blobs import Blobs
 from muster.engine.state.credentials import masked_tails
 from muster.engine.state.decoding import credentials_held_by, decode_state
 from muster.engine.state.lock import Lock
-from muster.engine.state.model import ClusterState
+from muster.engine.state.model import ClusterState, Job, Manifest
 from muster.engine.state.moved_marker import StateMoved, moved_marker_in
 from muster.engine.state.passphrase import VARIABLE, Passphrase
 from muster.engine.state.safe_copies import RestoringFolder
@@ -37,6 +39,7 @@ class Store:
         self.address = address or os.path.relpath(projects.default_store(Path.cwd()))
         self.blobs: Blobs = open_blobs(self.address)
         self.passphrase = Passphrase(passphrase_variable)
+        self._manifests: dict[str, Manifest] = {}  # by key. One that is named by its hash never changes.
 
     @property
     def bucket(self) -> str | None:
@@ -81,7 +84,19 @@ class Store:
         return [state for state in self.blobs.map(unless_gone, self._folders()) if state]
 
     def read(self, name: str) -> ClusterState | None:
-        return self.decode(name, self.blobs.read(key_of(name, "state.json")))
+        state = self.decode(name, self.blobs.read(key_of(name, "state.json")))
+        return self.with_manifests(state) if state else None
+
+    def with_manifests(self, state: ClusterState) -> ClusterState:
+        """Reads the manifests that a document names. A lost one is left out, and the next sync stores it again."""
+        manifests = dict(state.manifests)
+        for name in state.manifest_hashes - manifests.keys():
+            key = key_of(state.name, manifest_item(name))
+            with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+                if key not in self._manifests:
+                    self._manifests[key] = msgspec.json.decode(self.blobs.read(key) or b"", type=Manifest)
+                manifests[name] = self._manifests[key]
+        return replace(state, manifests=manifests)
 
     def was_destroyed(self, name: str) -> bool:
         return self.read(name) is None and bool(self.history(name))
@@ -100,6 +115,20 @@ class Store:
         return failure("No such cluster", f'{self.address} has no "{name}".', did_you_mean(name, names) or others)
 
     def decode(self, name: str, content: bytes | None) -> ClusterState | None:
+        """Decodes a document or an entry of its history, and joins it with its job's record."""
+        document = self.decode_document(name, content)
+        return self.with_job(document) if document else None
+
+    def with_job(self, document: ClusterState) -> ClusterState:
+        """Reads the job's record. Without one the job counts as starting, so that the nodes are asked."""
+        if not (run := document.run):
+            return document
+        key = key_of(document.name, job_records.item_of(run))
+        job = job_records.decode(self.blobs.read(key), run, self.blobs.describe(key)) or document.job
+        unknown = Job(run.number, run.task_id, run.inputs, run.members, "starting", document.updated_at)
+        return replace(document, job=job or unknown, run=None)
+
+    def decode_document(self, name: str, content: bytes | None) -> ClusterState | None:
         if content is None:
             return None
         file = self.blobs.describe(key_of(name, "state.json"))
@@ -151,6 +180,10 @@ def key_of(cluster: str, item: str) -> str:
 
 def prefix_of(cluster: str) -> str:
     return key_of(cluster, "").rstrip("/")
+
+
+def manifest_item(name: str) -> str:
+    return f"manifests/{name}.json"
 
 
 def history_item(number: int) -> str:

@@ -1,23 +1,25 @@
-"""Writing one cluster's state, under its lock."""
+"""Writes one cluster's state, under its lock."""
 
 import contextlib
-from collections.abc import Callable
-from types import TracebackType
+from collections.abc import Callable, Iterator
+from typing import Self
 
+import msgspec
 from msgspec.structs import replace
 
-from muster.engine.state import documents, scrubbing, tracking
+from muster.engine.state import documents, job_records, scrubbing, tracking
 from muster.engine.state.blobs import BELONGINGS, Conflict
+from muster.engine.state.history import History
 from muster.engine.state.lock import Superseded, now, who
-from muster.engine.state.model import ClusterState
-from muster.engine.state.store import Store, history_item, key_of
+from muster.engine.state.model import ClusterState, Job, StalePlan
+from muster.engine.state.store import Store, key_of, manifest_item
 from muster.schemas.diagnostics import MusterError, error
 
-HISTORY_LENGTH = 100
+_RELOCK_TIMEOUT = 60.0
 
 
 class Transaction:
-    """One cluster's state while its lock is held. Nothing else writes state.
+    """One cluster's state while its lock is held. Nothing else writes the document.
 
     With `repairing`, the document is not decoded: `document` holds its bytes, and `current` starts as None.
     """
@@ -25,50 +27,69 @@ class Transaction:
     def __init__(
         self, store: Store, name: str, operation: str, lock_timeout: float = 0.0, *, repairing: bool = False
     ) -> None:
-        self.store, self.name = store, name
+        self.store, self.name, self._operation = store, name, operation
         self.current: ClusterState | None = None
+        self._written: ClusterState | None = None  # `current` is ahead of it while something is staged
+        self._is_inline = True  # the job and the manifests of `_written` are not stored apart
         self._forgotten: ClusterState | None = None
         self._is_tracked = not store.bucket or operation == "apply"  # a bucket holds colleagues' clusters too
-        self._history: list[int] | None = None
-        self._in_doubt: list[bytes | None] = []  # writes that failed or were interrupted, and may have landed anyway
+        self._is_closed = False
+        self._history = History(store, name)
+        self._in_doubt: list[bytes | None] = []  # writes that failed or were interrupted, and may have taken effect
         store.passphrase.check(store.blobs)
         self._lock = store.lock(name)
         self._lock.acquire(operation, lock_timeout)
         try:
-            self.document = store.blobs.read(key_of(name, "state.json"))
-            stored = None if repairing else store.decode(name, self.document)
-            if stored and tracking.catch_up(store, stored, lock_timeout):
-                self.document = store.blobs.read(key_of(name, "state.json"))
-                stored = store.decode(name, self.document)
-            self.current = stored
+            self._read(decode=not repairing)
+            if self.current and tracking.catch_up(store, self.current, lock_timeout):
+                self._read(decode=True)
         except BaseException:
+            self._written = None
             self.close()
             raise
 
-    def __enter__(self) -> "Transaction":
+    def _read(self, *, decode: bool) -> None:
+        store = self.store
+        self.document = store.blobs.read(key_of(self.name, "state.json"))
+        if decode and (document := store.decode_document(self.name, self.document)):
+            self._is_inline = bool(document.job or document.manifests)
+            self.current = self._written = store.with_manifests(store.with_job(document))
+
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, value: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *problem: object) -> None:
         self.close()
 
     def close(self) -> None:
         """Frees the lock. Any thread may call it, and later writes fail."""
         try:
-            self._track()  # Pulumi may have written its checkpoint since the last save
+            self._track()  # the provisioner may have written its checkpoint since the last save
         finally:
-            self._is_tracked = False
+            self._is_tracked, self._is_closed = False, True
             self._lock.release()
         if forgotten := self._forgotten:  # only now, since this store may be the safe copy itself
             self._forgotten = None
             tracking.untrack(forgotten)
 
-    def on_lost(self, callback: Callable[[], object]) -> None:
-        """Called by another thread if the lock is taken away, or cannot be renewed and will soon expire.
+    @contextlib.contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """Frees the lock for a long wait, and takes it again. Raises StalePlan if the document has changed."""
+        self.save(self.state)
+        was_tracked, self._is_tracked = self._is_tracked, False
+        self._lock.release()
+        yield
+        self._lock = self.store.lock(self.name)
+        self._lock.acquire(self._operation, _RELOCK_TIMEOUT)
+        if self._is_closed:  # by an interrupt, while the lock was being taken
+            self._lock.release()
+        if self.store.blobs.read(key_of(self.name, "state.json")) != self.document:
+            detail = f"Another command changed {self.name} while this one waited."
+            raise StalePlan(error("The plan is stale", detail, "Plan again."))
+        self._is_tracked = was_tracked and not self._is_closed
 
-        If that has happened already, it is called at once.
-        """
+    def on_lost(self, callback: Callable[[], object]) -> None:
+        """Has another thread call back once the lock is taken away, or cannot be renewed. That may be at once."""
         self._lock.on_lost(callback)
 
     def confirm(self) -> None:
@@ -80,12 +101,35 @@ class Transaction:
         assert self.current, "the cluster has no state yet"
         return self.current
 
+    def stage(self, state: ClusterState) -> None:
+        """Makes `state` current, and leaves it to the next `save`. Only for what a crash may safely lose."""
+        self.current = state
+
     def save(self, state: ClusterState) -> None:
-        """Replaces the document atomically, or raises with nothing written if another writer came between."""
-        state = state.pruned()
-        if state == self.current and not scrubbing.is_owed(state, self.document):
+        """Stores what has changed, or raises with the document as it was if another writer came between."""
+        state, written = state.pruned(), self._written
+        if state == written and not scrubbing.is_needed(state, self.document):
+            self.current = state
+        elif state.job and written and replace(state, job=written.job) == written and self._has_record_of(state.job):
+            self.current = state
+            self.save_job(state.job)
+        else:
+            self.supersede(written, state)
+
+    def save_job(self, job: Job) -> None:
+        """Stores the job's record. The document is written only if it does not name this job yet."""
+        if not (self._written and self._has_record_of(job)):
+            self.supersede(self._written, replace(self.state, job=job).pruned())
             return
-        self.supersede(self.current, state)
+        if job != self._written.job:
+            with self._rescuing(replace(self.state, job=job, serial=self._written.serial + 1)):
+                self.put(job_records.item_of(job), job_records.encode(job))
+        self.current, self._written = replace(self.state, job=job), replace(self._written, job=job)
+        self._track()
+
+    def _has_record_of(self, job: Job) -> bool:
+        stored = self._written.job if self._written and not self._is_inline else None
+        return stored is not None and stored.as_started() == job.as_started()
 
     def supersede(self, previous: ClusterState | None, state: ClusterState) -> None:
         """Writes `state` as the document that comes after `previous`, even if they are alike."""
@@ -94,18 +138,23 @@ class Transaction:
         spent = previous.spent_by(moment) if previous else state.spent
         state = replace(state, serial=serial, updated_at=moment, updated_by=who(), spent=spent)
         state = scrubbing.before_write(self.store, state, self.put)
-        content = documents.encode(state)
-        try:
-            self.swap_document(content)
-        except Superseded:
-            raise
-        except MusterError as problem:
-            from muster.engine.state.rescue import rescue
-
-            raise MusterError(*problem.diagnostics, rescue(state, content)) from None
-        self.current = state
+        with self._rescuing(state):
+            self.write(state)
         self._track()
-        self._add_to_history(content)
+        # With the job, since the history outlives the job's record.
+        self._history.add(documents.encode(replace(state.as_document(), job=state.job)))
+
+    def write(self, state: ClusterState) -> None:
+        """Writes the manifests and the job's record, and then the document that names them."""
+        apart = None if self._is_inline else self._written
+        for name, manifest in state.manifests.items():
+            if not (apart and name in apart.manifests):
+                self.put(manifest_item(name), msgspec.json.encode(manifest))
+        if state.job and not (apart and apart.job == state.job):
+            self.put(job_records.item_of(state.job), job_records.encode(state.job))
+        self.swap_document(documents.encode(state.as_document()))
+        self.current = self._written = state
+        self._is_inline = False
 
     def update(self, **fields: object) -> None:
         self.save(replace(self.state, **fields))
@@ -123,7 +172,7 @@ class Transaction:
         scrubbing.scrub(self.store, self.name, self.put)
         self.swap_document(None)
         self._forgotten = None if purged else self.current
-        self.current = None
+        self.current = self._written = None
         self.clear_leftovers()
 
     def clear_leftovers(self) -> None:
@@ -143,14 +192,18 @@ class Transaction:
         detail = f"Something else wrote the state of {self.name} while this process held its lock."
         raise Superseded(error("State changed underneath", detail, "Run the command again."))
 
-    def _track(self) -> None:
-        if self._is_tracked and (state := self.current):
-            tracking.track(self.store, state)
+    @contextlib.contextmanager
+    def _rescuing(self, state: ClusterState) -> Iterator[None]:
+        """Writes `state` to a rescue file if the block cannot store it."""
+        try:
+            yield
+        except Superseded:
+            raise
+        except MusterError as problem:
+            from muster.engine.state.rescue import rescue
 
-    def _add_to_history(self, content: bytes) -> None:
-        if self._history is None:
-            self._history = self.store.history(self.name)
-        self._history.append(max(self._history, default=0) + 1)
-        self.store.blobs.write(key_of(self.name, history_item(self._history[-1])), content)
-        while len(self._history) > HISTORY_LENGTH:
-            self.store.blobs.write(key_of(self.name, history_item(self._history.pop(0))), None)
+            raise MusterError(*problem.diagnostics, rescue(state, documents.encode(state))) from None
+
+    def _track(self) -> None:
+        if self._is_tracked and self._written:
+            tracking.track(self.store, self._written)

@@ -20,7 +20,7 @@ FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
 def test_a_state_opens_whole_and_a_newer_muster_makes_no_diff(folder):
     content = (folder / "state.json").read_bytes()
     state = Store(None).decode("train", content)
-    assert json.loads(documents.encode(state)) == json.loads(content)
+    assert json.loads(documents.encode(state)) == json.loads(content) | {"format_version": 3}
     spec = muster.load(folder / "train.yaml")[0].spec.in_store("s3")
     request = Request(spec, state.origin, state.manifests[state.files])
     assert make_plan(request, state, registry.open_catalog("aws"))[0].changes == ()

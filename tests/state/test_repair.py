@@ -58,7 +58,7 @@ def test_restore_says_why_it_cannot(store, lab):
     assert "No such entry" in lab.run("state", "restore", "train", "9", code=1).err
     assert "Did you mean" in lab.run("state", "history", "trian", code=1).err
     document = store.blobs.read(DOCUMENT)
-    store.blobs.write(DOCUMENT, b'{"format_version": 2}')
+    store.blobs.write(DOCUMENT, b'{"format_version": 4}')
     with pytest.raises(MusterError, match="newer muster"):
         restore(store, "1", force=True)
     store.blobs.write(DOCUMENT, document)

@@ -45,7 +45,7 @@ def test_a_fingerprint_survives_being_stored():
 
 @pytest.mark.unit
 def test_each_write_has_a_serial_and_the_newest_stay_in_history(stored, here, monkeypatch):
-    monkeypatch.setattr("muster.engine.state.transaction.HISTORY_LENGTH", 3)
+    monkeypatch.setattr("muster.engine.state.history.HISTORY_LENGTH", 3)
     with Transaction(stored, "train", "apply") as transaction:
         for number in (1, 2, 2, 3, 4):
             transaction.update(jobs_started=number)
@@ -154,7 +154,7 @@ def test_racing_processes_lose_no_write(stored):
 @pytest.mark.unit
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("", "Cannot read"), ('{"format_version": 1, "name"', "Cannot read"), ('{"format_version": 2}', "newer muster")],
+    [("", "Cannot read"), ('{"format_version": 1, "name"', "Cannot read"), ('{"format_version": 4}', "newer muster")],
 )
 def test_a_damaged_or_newer_document_is_never_an_empty_state(stored, here, content, message):
     (here / ".muster/clusters/train/state.json").write_text(content)

@@ -45,7 +45,9 @@ def state_after(keys, files, job_status="succeeded", state=None, cloud=LOCAL, **
     plan = plan_for(keys, files, state, cloud, **request)
     machines = tuple(replace(machine, id=machine.key) for machine in plan.machines)
     key, setup = fingerprint(manifest(files)), fingerprint(plan.setup)
-    state = ClusterState(1, "train", "lineage", 1, cloud.name, ORIGIN, plan.spec, plan.candidates[0].site, machines)
+    state = ClusterState(
+        FORMAT_VERSION, "train", "lineage", 1, cloud.name, ORIGIN, plan.spec, plan.candidates[0].site, machines
+    )
     host = Host(
         access=access_fingerprint(plan.spec, state.members),
         ready=fingerprint(plan.spec.ready),
