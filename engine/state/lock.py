@@ -5,9 +5,8 @@ import getpass
 import os
 import random
 import threading
-import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from muster.engine.state import documents
 from muster.engine.state.blobs import Blobs, Conflict
 from muster.engine.state.heartbeat import TAKEN, Heartbeat
 from muster.schemas.diagnostics import MusterError, error
+from muster.stacks.retry import poll
 
 RECORDING = "record"
 """An operation that holds the lock for one write, and so is worth waiting for."""
@@ -51,32 +51,30 @@ class Holder(msgspec.Struct, frozen=True, omit_defaults=True):
     pid: int
     birth: str
     pid_space: str
-    lease: float = 0.0  # none, from a release that did not renew its locks
+    lease: float
     renewals: int = 0
-    expired: bool = False  # what the reader found; it is never stored
+    expired: bool = False  # set on reading, and never stored
 
     def __str__(self) -> str:
         return f"{self.who} (pid {self.pid}), for {self.operation} since {self.since}. The lock's id is {self.id}"
 
     @property
     def is_dead(self) -> bool:
-        """The lock may be ignored: its lease had run out, or this process can see that the holder has gone."""
+        """Whether the lock may be taken over: its lease has run out, or its process on this machine has gone."""
         from muster.stacks.processes import ProcessId
 
-        is_here = self.pid_space == (_booted_pid_space() if self.lease else _pid_space())
-        return self.expired or (is_here and ProcessId(self.pid, self.birth).find() is None)
+        return self.expired or (self.pid_space == _pid_space() and ProcessId(self.pid, self.birth).find() is None)
 
 
 class Locked(MusterError):
     def __init__(self, cluster: str, holder: Holder) -> None:
-        unlock = f"run `muster force-unlock {holder.id}`"
-        gone = f"the lock expires within {holder.lease:g} s, or {unlock}" if holder.lease else unlock
+        gone = f"the lock expires within {holder.lease:g} s, or run `muster force-unlock {holder.id}`"
         fix = f"Wait for it, or pass --lock-timeout. If that process is gone, {gone}."
         super().__init__(error("Cluster is locked", f"{cluster} is held by {holder}.", fix))
 
 
 class Superseded(MusterError):
-    """Another process has taken over, so what this one knew is not worth keeping."""
+    """Another process has taken the cluster over, so this one's unsaved state is dropped."""
 
 
 class Lock:
@@ -87,25 +85,25 @@ class Lock:
         self._releasing = threading.Lock()
 
     def holder(self) -> Holder | None:
-        return self._judged(self._blobs.read(self._key))
+        return self._with_expiry(self._blobs.read(self._key))
 
     def acquire(self, operation: str, timeout: float = 0.0) -> None:
         from muster.stacks.processes import ProcessId
 
-        me, space, lease = ProcessId.of(os.getpid()), _booted_pid_space(), self._heartbeat.lease
-        for waited in _polling():
+        me, space, lease = ProcessId.of(os.getpid()), _pid_space(), self._heartbeat.lease
+        for waited in poll(_backoff):
             stored = self._blobs.read(self._key)
-            holder = self._judged(stored)
+            holder = self._with_expiry(stored)
             if holder is None or holder.is_dead:
                 mine = Holder(1, self._id, who(), operation, now(), me.pid, me.birth, space, lease)
                 with contextlib.suppress(Conflict), self._heartbeat.starting():
                     self._blobs.swap(self._key, stored, documents.encode(mine))
                     return
-            elif waited >= max(_RECORDING_TIMEOUT * (holder.operation == RECORDING), timeout):
+            elif waited >= timeout and (holder.operation != RECORDING or waited >= _RECORDING_TIMEOUT):
                 raise Locked(self._cluster, holder)
 
     def wait_until_free(self, seconds: float) -> None:
-        for waited in _polling():
+        for waited in poll(_backoff):
             holder = self.holder()
             if holder is None or holder.operation == RECORDING or holder.is_dead:
                 return
@@ -129,7 +127,7 @@ class Lock:
             raise kind(error("Lock lost", detail, "Run the command again."))
 
     def release(self) -> None:
-        """A second caller waits for the first, whose thread may be a daemon that an exit would cut short."""
+        """Releases the lock. A second caller waits for the first, which may be a daemon thread that exit would kill."""
         with self._releasing:
             if self._heartbeat.stop():
                 with contextlib.suppress(MusterError):  # it expires, and the error would hide what the command did
@@ -137,7 +135,7 @@ class Lock:
 
     def force(self, lock_id: str) -> bool:
         while held := self._if_held_by(lock_id):
-            with contextlib.suppress(Conflict):  # with a renewal
+            with contextlib.suppress(Conflict):  # a renewal came in between
                 self._blobs.swap(self._key, held[0], None)
                 return True
         return False
@@ -145,7 +143,7 @@ class Lock:
     def _renew(self) -> bool:
         while held := self._if_held_by(self._id):
             stored, holder = held
-            with contextlib.suppress(Conflict):  # with an earlier renewal that was slow
+            with contextlib.suppress(Conflict):  # an earlier renewal arrived late
                 self._blobs.swap(self._key, stored, documents.encode(replace(holder, renewals=holder.renewals + 1)))
                 return True
         return False
@@ -155,10 +153,10 @@ class Lock:
         holder = self._decode(stored)
         return (stored, holder) if stored and holder and holder.id == lock_id else None
 
-    def _judged(self, stored: bytes | None) -> Holder | None:
-        """The age is the store's own measure, so no two machines' clocks are ever compared."""
+    def _with_expiry(self, stored: bytes | None) -> Holder | None:
+        """Decodes the holder, and judges its lease by the store's clock, so that no two clocks are compared."""
         holder = self._decode(stored)
-        if holder and holder.lease and self._blobs.age(self._key) > holder.lease:
+        if holder and self._blobs.age(self._key) > holder.lease:
             return replace(holder, expired=True)
         return holder
 
@@ -169,24 +167,18 @@ class Lock:
         return documents.decode(stored, Holder, newest=1, file=self._blobs.describe(self._key), what="lock", fix=fix)
 
 
-def _polling() -> Iterator[float]:
-    """Yields the seconds waited so far, at growing and uneven intervals so that waiters do not move in step."""
-    start = time.monotonic()
-    while True:
-        yield (waited := time.monotonic() - start)
-        time.sleep(min(0.02 + waited / 5, 2) * random.uniform(0.5, 1))
+def _backoff(tries: int) -> float:
+    """Returns growing and uneven waits, so that waiters do not move in step."""
+    return min(0.02 * 1.15 ** min(tries - 1, 40), 2) * random.uniform(0.5, 1)
 
 
 def _pid_space() -> str:
-    """What a lock without a lease has. Processes on one machine with the same value see the same pids."""
-    namespace, machine = Path("/proc/self/ns/pid"), Path("/etc/machine-id")
-    machine_id = machine.read_text().strip() if machine.exists() else ""
-    return f"{user_name()}@{os.uname().nodename}/{machine_id}/{namespace.readlink() if namespace.exists() else ''}"
-
-
-def _booted_pid_space() -> str:
-    """CI runners that were cloned from one image may differ in nothing but their boot."""
+    """Returns a value that processes share if they see the same pids. Cloned CI runners differ only in their boot."""
     import psutil
 
+    namespace, machine = Path("/proc/self/ns/pid"), Path("/etc/machine-id")
     boot = Path("/proc/sys/kernel/random/boot_id")
-    return f"{_pid_space()}/{boot.read_text().strip() if boot.exists() else psutil.boot_time()}"
+    machine_id = machine.read_text().strip() if machine.exists() else ""
+    namespace_id = namespace.readlink() if namespace.exists() else ""
+    boot_id = boot.read_text().strip() if boot.exists() else psutil.boot_time()
+    return f"{user_name()}@{os.uname().nodename}/{machine_id}/{namespace_id}/{boot_id}"
