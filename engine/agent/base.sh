@@ -16,7 +16,8 @@ load() {
 
 boot_id() {
     local id=${MUSTER_BOOT_ID:-}
-    if [[ $id ]] || load id /proc/sys/kernel/random/boot_id; then echo "$id"; else sysctl -n kern.bootsessionuuid; fi
+    [[ $id ]] || load id /proc/sys/kernel/random/boot_id
+    echo "$id"
 }
 
 now() {
@@ -93,7 +94,7 @@ hello() {
     fi
     wake_container "$boot"
     if [[ -s $node/buckets && $(cat "$node/buckets.boot" 2>/dev/null) != "$boot" ]]; then
-        # A bucket that is gone must not lock anyone out. `launch` tries again, and does insist.
+        # A bucket that is gone must not lock anyone out. `launch` tries again, and fails if it cannot mount.
         (restore_buckets) >/dev/null 2>&1
         publish "$node/buckets.boot" "$boot"
     fi

@@ -5,7 +5,7 @@ fetch_commit() {
     local wanted
     command -v git >/dev/null || fail "A workdir from git needs git on the node."
     mkdir -p "$1" && cd "$1" || exit 1
-    if [[ -e $node/placed ]]; then # a borrowed host, where the folder may hold its owner's work
+    if [[ -e $node/placed ]]; then # a static host, where the folder may hold its owner's work
         [[ ! -e .git || $(git config muster.checkout) ]] || fail "$1 is a repository that muster did not make. Move it away."
     fi
     git init -q . && git config remote.origin.url "$2" || exit 1

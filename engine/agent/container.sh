@@ -165,7 +165,7 @@ set_container() {
     eval "$1"
     mkdir -p "$node/container" || exit 1
     # A call whose connection dropped may still be at work.
-    { exec 9>"$node/container/lock" && flock 9; } || fail "Containers need Linux, and its flock."
+    { exec 9>"$node/container/lock" && flock 9; } || fail "Containers need flock on the node. Install util-linux there."
     need_engine "${engines[@]}"
     if engine container inspect -- "$name" >/dev/null 2>&1 && [[ ! $(own_containers --filter "name=^/?$name\$") ]]; then
         fail "A container called $name is there already, and is not this node's. Remove it, or choose another name."
@@ -331,7 +331,7 @@ start_container() {
     ((status == 0)) || fail "Cannot start this node's container: $said"
 }
 
-# wake_container BOOT: once for each. An engine that fails must not lock anyone out; a login tries again, and insists.
+# wake_container BOOT: once for each. An engine that fails must not lock anyone out; a login tries again, and may fail.
 wake_container() {
     [[ -f $node/container/facts && $(cat "$node/container/boot" 2>/dev/null) != "$1" ]] || return 0
     (start_container) >/dev/null 2>&1

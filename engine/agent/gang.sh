@@ -3,7 +3,7 @@
 # Ranks form a tree. Each publishes a `report` on itself and its children, which its parent waits for over SSH,
 # and waits in turn for its parent's `verdict`. Both are "succeeded" or "failed". These run in the step's folder.
 
-# keep_gang DELAY PATIENCE PARENT CHILD...: a peer is HOST_ID, and the head's PARENT is "-".
+# keep_gang DELAY TIMEOUT PARENT CHILD...: a peer is HOST_ID, and the head's PARENT is "-".
 # The delay is for a client that follows the job, and gives the verdict on a short one before any peer has logged in.
 keep_gang() {
     local patience=$2 parent=$3 child outcome
@@ -46,8 +46,8 @@ settle_subtree() {
     [[ ! $open ]]
 }
 
-# watch_peer HOST_ID FILE INTO PATIENCE. Ending a healthy job is the worst mistake, so a peer counts as lost only
-# if it says so, or if it answered once and then took no connection for PATIENCE seconds.
+# watch_peer HOST_ID FILE INTO TIMEOUT. Ending a healthy job is the worst mistake, so a peer counts as lost only
+# if it says so, or if it answered once and then took no connection for TIMEOUT seconds.
 watch_peer() {
     local answer status silent_since='' met=''
     local agent="${node#"$HOME"/}"

@@ -1,5 +1,5 @@
-# Idleness, and the timer behind `autostop`. It works in $node/idle, whose `config` sets limit, patience, waits_for,
-# power_off, head and peers. The head's timer decides for all. Each other node's steps in if the head's is gone.
+# Idleness, and the timer behind `autostop`. It works in $node/idle, whose `config` sets limit, waits_for, power_off,
+# head, peers and patience (a peer's timeout). The head's timer decides for all, and another's only if that is gone.
 
 note_work() {
     : 2>/dev/null >"$node/active"

@@ -1,6 +1,6 @@
 # Looking at files before muster replaces or removes them, and keeping copies.
 
-# find_each EXPRESSION PATH...: as `${as[@]}`. Paths that do not exist are passed over.
+# find_each EXPRESSION PATH...: as `${as[@]}`. Paths that do not exist are skipped.
 find_each() {
     (($# > 1)) || return 0
     printf '%s\0' "${@:2}" | LC_ALL=C xargs -0 "${as[@]}" sh -c "exec find \"\$@\" -maxdepth 0 $1" find 2>/dev/null

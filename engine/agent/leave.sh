@@ -1,6 +1,6 @@
-# On a host that muster only borrows: keeping account of what it puts there, and taking just that away again.
+# muster's footprint on a static host: recording what it puts there, and removing just that again.
 #
-# $node/placed lists "SIGNATURE PATH" for each version of each path that was sent, and "made PATH" for a folder or
+# $node/placed lists "HASH PATH" for each version of each path that was sent, and "made PATH" for a folder or
 # file that muster had to make. Clusters and hosts may share a home, so a path goes with the last node that lists it.
 # A file of the user's that a sync overwrites waits in ~/.muster/originals. Every list here has NULs between its items.
 
@@ -32,7 +32,7 @@ read_other_nodes() {
     done
 }
 
-# Fills `mine` with each path's signatures.
+# Fills `mine` with each path's hashes.
 read_placed() {
     local entry
     [[ -f $node/placed ]] || return 0

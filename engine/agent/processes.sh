@@ -5,11 +5,6 @@
 step_processes() {
     local file stat pid grew=1 lineage=${node%/*}
     local -a fields mine=() parent=() group=() born=() groups=()
-    if [[ ! -d /proc/self ]]; then
-        # shellcheck disable=SC2009
-        ps -axEww -o pid=,command= | grep -F -- " MUSTER_STEP=$1" | awk '!/grep -F/ { print $1 ":" }'
-        return
-    fi
     for file in /proc/[0-9]*; do
         stat=''
         read -r -d '' stat 2>/dev/null <"$file/stat"

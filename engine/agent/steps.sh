@@ -5,7 +5,7 @@
 #   exit       "CODE TIME", once the script has ended
 #   stopped    "WHY TIME", if muster or the gang ended it
 #   stopping   a link to "PID BOOT" of the stop that is under way, on a node without flock
-#   spare.*    a block each, set aside for these words in case the disk fills
+#   spare.*    a block each, reserved for these files in case the disk fills
 
 # launch ID SCRIPT ENVIRONMENT GANG UPLOAD_TIMEOUT SECRET...: GANG is the arguments of keep_gang, or empty.
 launch() {
@@ -129,10 +129,9 @@ supervisor_of() {
     claim=$(readlink "$1/claim") && [[ ${claim#* } == "$(boot_id)" ]] && echo "${claim%% *}"
 }
 
-# supervised FOLDER PID: the supervisor works in the step's folder, which a reused pid would not.
+# supervised FOLDER PID: whether the supervisor runs. It works in the step's folder, which a reused pid would not.
 supervised() {
-    [[ $2 ]] || return
-    if [[ -d /proc/self ]]; then [[ /proc/$2/cwd -ef $1 ]]; else kill -0 "$2" 2>/dev/null; fi
+    [[ $2 && /proc/$2/cwd -ef $1 ]]
 }
 
 # step_status ID: absent, running, lost, "exited CODE TIME", or "WHY TIME" for a step that was stopped.
@@ -213,7 +212,7 @@ end_last_start() {
     stop_step "$last" cancelled
 }
 
-# Sets aside a step that was cut short, so that its id can be launched again.
+# Renames a step that was cut short, so that its id can be launched again.
 forget_step() {
     [[ $(step_status "$1") =~ ^(lost|cancelled) ]] || return 0
     kill_processes "$node/steps/$1"

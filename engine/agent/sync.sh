@@ -92,7 +92,7 @@ sync_prepare() {
     for path in "${guards[@]}"; do [[ -L $path ]] && diverted+=("$path"); done
     for path in "${old_files[@]}"; do [[ -f $path && ! -L $path ]] && doomed+=("$path"); done
     for path in "${old_links[@]}"; do [[ -L $path ]] && doomed+=("$path"); done
-    # A borrowed host gives up a file later, and only if it is unchanged. Just what is in the way goes now.
+    # On a static host a file is removed later, and only if it is unchanged. Just what is in the way goes now.
     local -A needed=()
     [[ ! -e $node/placed ]] || for path in "${folders[@]}" "${files[@]}" "${links[@]}"; do needed[$path]=1; done
     [[ ! -e $node/placed ]] || for path in "${roots[@]}"; do
@@ -135,7 +135,7 @@ sync_extract() {
     shift
     choose_rights "$@"
     local -a sparing=()
-    [[ ! -e $node/placed ]] || sparing=(--no-overwrite-dir) # the modes of a borrowed host's own folders
+    [[ ! -e $node/placed ]] || sparing=(--no-overwrite-dir) # the modes of a static host's own folders
     # A connection that stalled may still deliver, and its tar would then cut short a file that this one has written.
     [[ ! -s $node/extracting ]] || kill_here "$node/extracting" 0
     echo >"$node/extracting" || exit 1

@@ -76,7 +76,7 @@ lacks_tool() {
     esac
 }
 
-# Where the two differ, `python` is the one that an image has furnished.
+# Where the two differ, `python` is the one that an image provides.
 usual_python() {
     if [[ $(python --version 2>&1) == "Python 3"* ]]; then echo python; else echo python3; fi
 }

@@ -30,9 +30,9 @@ class StepStatus:
     def parse(cls, text: bytes) -> "StepStatus":
         match text.decode(errors="replace").split():
             case ["exited", code, time, *diagnostics]:
-                return cls("exited", int(code), float(time.rstrip("N")), "full" in diagnostics)
+                return cls("exited", int(code), float(time), "full" in diagnostics)
             case ["cancelled" | "stopped" as kind, time]:
-                return cls(kind, None, float(time.rstrip("N")))
+                return cls(kind, None, float(time))
             case ["absent" | "running" as kind]:
                 return cls(kind)
         return cls("lost")  # also what a power cut makes of a status file
