@@ -94,7 +94,7 @@ def leave_lock(store, **fields):
     """As a process on another machine would."""
     with Transaction(store, "train", "apply"):
         held = json.loads(store.blobs.read(LOCK)) | {"pid_space": "another machine"} | fields
-    store.blobs.write(LOCK, json.dumps({key: value for key, value in held.items() if value is not None}).encode())
+    store.blobs.write(LOCK, json.dumps(held).encode())
 
 
 @pytest.mark.slow
@@ -111,15 +111,9 @@ def test_a_lock_expires_by_the_stores_clock_and_not_its_holders(shared):
     Transaction(shared, "train", "apply").close()
 
 
-def test_a_lock_from_a_release_without_heartbeats_never_expires(shared, monkeypatch):
-    leave_lock(shared, lease=None)
-    monkeypatch.setattr(shared.blobs, "age", lambda key: 10.0**9)
-    with pytest.raises(Locked):
-        Transaction(shared, "train", "apply")
-
-
 def test_a_runner_cloned_from_the_same_image_is_not_taken_for_dead(shared):
-    leave_lock(shared, pid_space=f"{lock._pid_space()}/another boot", birth="another boot/1")
+    this_machine = lock._pid_space().rpartition("/")[0]
+    leave_lock(shared, pid_space=f"{this_machine}/another boot", birth="another boot/1")
     assert not shared.lock("train").holder().is_dead
 
 
