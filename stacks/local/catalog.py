@@ -1,5 +1,6 @@
 """The local cloud's light half. It grants any request, and changes machines as a real cloud would."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
@@ -102,6 +103,8 @@ def _container_diagnostics(confined: bool, has_podman: bool, is_new: bool) -> It
 
 
 def _diagnostics(spec: ClusterSpec, confined: bool, is_new: bool) -> Iterator[Diagnostic]:
+    if sys.platform != "linux":
+        yield error("The local cloud needs Linux", "Its nodes read /proc.", "Choose another cloud with --cloud.")
     wanted = spec.first_choice
     if is_new and (wanted != Resources(cloud=wanted.cloud) or spec.network != Network()):
         detail = "Local nodes share this machine's hardware and network, whatever the spec asks for."

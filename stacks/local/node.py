@@ -6,7 +6,6 @@ import secrets
 import shutil
 import socket
 import subprocess
-import sys
 import time
 import uuid
 from dataclasses import dataclass
@@ -115,7 +114,7 @@ class LocalNode:
 def _free_endpoint(user: str) -> Endpoint:
     """Linux answers on all of 127/8, so each boot gets a new address, as on a real cloud."""
     octets = (1 + secrets.randbelow(254) for _ in range(3))
-    address = "127.{}.{}.{}".format(*octets) if sys.platform == "linux" else "127.0.0.1"
+    address = "127.{}.{}.{}".format(*octets)
     with socket.create_server((address, 0)) as probe:
         return Endpoint(user, address, probe.getsockname()[1], address)
 

@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,8 +19,6 @@ _NAMESPACES = ("--unshare-user", "--uid", "1000", "--gid", "1000", "--unshare-pi
 
 def works() -> bool:
     """Whether this user may make the namespaces. Until bwrap has been fetched, unshare answers for it."""
-    if sys.platform != "linux":
-        return False
     if bwrap := toolchain.find("bwrap"):
         trial = [str(bwrap), *_NAMESPACES, "--ro-bind", "/", "/", "--proc", "/proc", "true"]
     elif unshare := shutil.which("unshare"):
