@@ -31,15 +31,16 @@ demo: .venv/runtime
 test-unit: install
 	$(BIN)/pytest -n 2 -m unit $(ARGS)
 
+# More workers than cores, since a test spends much of its time waiting for a node or a provider.
 test: .venv/mirror/complete
 	$(BIN)/pytest -n 6 --dist loadgroup -m "not slow" $(ARGS)
 
 test-slow: .venv/mirror/complete
-	$(BIN)/pytest -n 4 --dist loadgroup -m slow $(ARGS)
+	$(BIN)/pytest -n 6 --dist loadgroup -m slow $(ARGS)
 
 # The long form of every trial. It prints its figures.
 torture: .venv/mirror/complete
-	TORTURE=long $(BIN)/pytest -n 2 -rP --timeout 3600 $$(grep -rl trial_size tests --include "test_*.py") $(ARGS)
+	TORTURE=long $(BIN)/pytest -n 2 -rP --timeout 3600 $$(grep -rlw trial_size tests --include "test_*.py") $(ARGS)
 
 # Rents machines in the AWS account and the GCP project that you are signed in to. ARGS="-k gcp" picks one.
 test-cloud: install

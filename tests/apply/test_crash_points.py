@@ -16,7 +16,7 @@ from tests.support.faults import lost_lock
 from tests.support.lab import eventually, hold_file_lock, read_until
 
 
-def test_an_interrupt_names_what_goes_on_and_the_next_apply_takes_it_up(lab):
+def test_an_interrupt_names_what_goes_on_and_the_next_apply_resumes_it(lab):
     waiting = "echo {0} >> ~/count; echo {0} waits; until [[ -e ~/{0} ]]; do sleep 0.0999; done; echo {0} ended"
     lab.spec(setup=waiting.format("setup"), run=waiting.format("run"))
     store = Store(str(lab.project / ".muster"))
@@ -51,7 +51,8 @@ def test_an_interrupt_is_heard_whichever_thread_the_kernel_gives_it_to(lab):
         assert "Interrupted" in lab.finish(waiting, code=1).err
 
 
-def test_machines_that_settle_between_plan_and_apply_are_planned_again(lab):
+@pytest.mark.slow
+def test_machines_that_change_between_plan_and_apply_are_planned_again(lab):
     lab.env["https_proxy"] = "http://127.0.0.1:9"  # which Pulumi's talk with its own program must not go through
     lab.spec(setup="echo one")
     lab.apply()
@@ -71,6 +72,7 @@ def test_machines_that_settle_between_plan_and_apply_are_planned_again(lab):
     assert "Already destroyed" in lab.run("destroy", "train", "-y").err and not remains.exists()
 
 
+@pytest.mark.slow
 def test_a_holder_that_has_lost_its_lock_leaves_the_next_ones_machines_alone(lab):
     lab.spec()
     lab.apply()
@@ -89,6 +91,7 @@ def test_a_holder_that_has_lost_its_lock_leaves_the_next_ones_machines_alone(lab
     assert theirs.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["before", "during"])
 def test_a_lost_lock_is_named_as_the_cause_of_pulumis_end(lab, moment):
     lab.spec()

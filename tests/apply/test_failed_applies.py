@@ -4,6 +4,8 @@ import json
 import os
 import signal
 
+import pytest
+
 from tests.support.lab import read_until
 from tests.support.refused_logins import refusing
 
@@ -12,6 +14,7 @@ def machines(lab):
     return [folder.name for folder in lab.node_folders()]
 
 
+@pytest.mark.slow
 def test_only_a_machine_that_never_accepted_a_login_is_removed(lab):
     lab.spec(num_nodes=3, setup="echo kept > ~/file; sleep 999")
     applying = lab.start("apply", "train.yaml", "-y", wrapper=refusing("node-[12]-*", wait=True))
@@ -35,6 +38,7 @@ def test_only_a_machine_that_never_accepted_a_login_is_removed(lab):
     assert machines(lab) == ["node-0-g1", "node-1-g1", "node-2-g2"]
 
 
+@pytest.mark.slow
 def test_a_machine_outlasts_an_interrupt_and_the_flag_but_not_a_start_that_gives_up(lab):
     lab.spec()
     applying = lab.start("apply", "train.yaml", "-y", wrapper=refusing("*", wait=True), bufsize=0)
@@ -65,6 +69,7 @@ def test_a_failed_apply_ends_with_the_bill_wherever_its_output_goes(lab):
     assert (failure["summary"], bill["detail"]) == ("Job failed", "It has 1 machine running.")
 
 
+@pytest.mark.slow
 def test_survivors_are_stopped_once_a_job_is_out_of_retries_and_an_unreachable_replacement_goes(lab):
     lab.spec(resources={"cloud": "local", "use_spot": True}, num_nodes=2, detach=True, run="sleep 999")
     lab.apply()
@@ -76,6 +81,7 @@ def test_survivors_are_stopped_once_a_job_is_out_of_retries_and_an_unreachable_r
     assert (machines(lab), lab.node_processes()) == (["node-0-g1"], set())
 
 
+@pytest.mark.slow
 def test_workers_whose_turn_never_came_get_a_login_before_any_is_removed(lab):
     machine = {"node_config": {"InstanceType": "m6i.large"}, "resources": {}}
     keys = {

@@ -12,7 +12,9 @@ from tests.support.faults import late_kill
 from tests.support.faults.cluster_lives import APPLY, DESTROY, STEPS, World
 from tests.support.faults.interrupter import INTERRUPTS, KILLS, attack
 from tests.support.faults.trial_size import sized
+from tests.support.lab import eventually, is_alive
 
+pytestmark = pytest.mark.slow
 _FIRST_GUESS = {"local": 16, "aws": 24}
 
 
@@ -97,3 +99,22 @@ def test_an_interrupt_frees_the_lock_and_says_how_to_go_on(lab, monkeypatch, clo
                 seconds.append(outcome.seconds_to_exit)
     assert len(seconds) > count // 2
     print(f"figures: {len(seconds)} interrupts, the slowest exit after {max(seconds):.1f} s")
+
+
+@pytest.mark.parametrize("then", ["apply", "destroy"])
+def test_pulumi_dies_with_muster_and_the_next_command_converges(lab, then):
+    lab.spec(num_nodes=6, run="echo ran")
+    applying = lab.start("apply", "train.yaml", "-y")
+    eventually(lab.node_folders)
+    applying.kill()
+    applying.wait()
+    eventually(lambda: not lab.client_processes())
+    lab.finish(applying, code=None)
+    before = lab.node_processes()
+    if then == "apply":
+        assert lab.apply().by_rank() == {rank: ["ran"] for rank in range(6)}
+        assert (len(lab.node_folders()), lab.planned()) == (6, {})
+        assert not [*lab.project.rglob("*.attrs")]  # which a kill can leave empty, and the checkpoint unreadable
+    lab.run("destroy", "train", "-y")
+    assert not lab.node_folders()
+    assert not any(map(is_alive, before))

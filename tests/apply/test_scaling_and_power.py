@@ -1,14 +1,8 @@
 """Machines: ranks, scaling, power and destruction."""
 
-import json
-import subprocess
-from pathlib import Path
-
-import psutil
 import pytest
 
 from tests.support.lab import is_alive
-from tests.support.mirror import CACHE
 
 
 def test_a_skypilot_file_runs_unchanged_and_destroy_leaves_nothing(lab):
@@ -125,101 +119,3 @@ def test_update_restart_and_power_keep_the_disk(lab):
     lab.write("cfg/x", "edited, and not applied")
     lab.run("start", "train", "-y")
     assert lab.shell("cat /tmp/cfg/x; echo $SKYPILOT_NUM_GPUS_PER_NODE").out == "kept2\n"
-
-
-def test_after_a_reboot_a_node_reads_as_stopped_and_its_old_pid_is_left_alone(lab):
-    lab.spec(setup="echo once")
-    lab.apply()
-    node = lab.node(0)
-    record = node.folder / "boot.json"
-    with subprocess.Popen(["sleep", "600"]) as bystander:
-        ticks = Path(f"/proc/{bystander.pid}/stat").read_text().split()[21]
-
-        def reboot():
-            """Another process now has the node's pid, and even its start time, in another boot."""
-            node.stop()
-            process = {"pid": bystander.pid, "birth": f"an earlier boot/{ticks}"}
-            record.write_text(json.dumps(json.loads(record.read_text()) | {"process": process}))
-
-        try:
-            reboot()
-            assert lab.status()["nodes"][0]["power"] == "stopped"
-            assert lab.planned("--refresh")["train.node[0]"] == "start"
-            assert lab.apply().by_rank() == {}
-            assert lab.shell("echo up").out == "up\n"
-            reboot()
-            lab.run("destroy", "train", "-y")
-            assert bystander.poll() is None
-        finally:
-            bystander.kill()
-    assert not lab.node_folders()
-
-
-def test_a_machine_that_has_vanished_is_made_again_at_its_rank(lab):
-    lab.spec(num_nodes=3, setup="echo new")
-    lab.apply()
-    lab.run("plan", "train.yaml", "--out", "saved")
-    lab.node(1).delete()
-    assert "stale" in lab.run("apply", "saved", code=1).err
-    assert lab.planned() == {"train.node[1]": "create", "train.setup": "setup"}
-    assert lab.apply().by_rank() == {1: ["new"]}
-
-
-def test_a_change_that_only_pulumi_sees_stops_the_apply(lab):
-    lab.spec()
-    lab.apply()
-    (checkpoint,) = (lab.project / ".muster").rglob("stacks/**/cluster.json")
-    checkpoint.write_text(checkpoint.read_text().replace('[\\"local\\"', '[\\"other\\"'))
-    before = lab.status()["nodes"]
-    lab.edit(num_nodes=2)
-    assert "Pulumi would update train.node[0]" in lab.apply(code=1).err
-    assert (lab.status()["nodes"], len(lab.node_folders())) == (before, 1)
-
-
-def test_two_states_with_one_name_never_touch_each_other(lab):
-    lab.spec(run="echo mine")
-    for state in ("one", "two"):
-        lab.apply("--state", state)
-    assert "another state" in lab.run("doctor", "--state", "one").out
-    lab.run("destroy", "train", "-y", env={"MUSTER_STATE": "one"})
-    assert lab.run("--state", "two", "logs", "train").by_rank() == {0: ["mine"]}
-
-
-def test_eight_clusters_start_pulumi_at_once_whatever_the_users_login(lab):
-    login = lab.root / "home/.pulumi/credentials.json"
-    login.parent.mkdir()
-    login.write_text('{"current": "http://127.0.0.1:9"}')
-    for number in range(8):
-        lab.write(f"clusters/c{number}.yaml", "run: echo $MUSTER_CLUSTER")
-    lab.write("muster.toml", 'cloud = "local"\nstate = "our state"\n')
-    theirs = {"PULUMI_BACKEND_URL": "http://127.0.0.1:9", "PULUMI_STACK": "x", "PULUMI_CONFIG_PASSPHRASE_FILE": "/none"}
-    out = lab.run("apply", "clusters", "-y", env=theirs).out
-    assert all(f"[c{number} rank 0] c{number}\n" in out for number in range(8))
-    assert [path.read_text() for path in login.parent.iterdir()] == ['{"current": "http://127.0.0.1:9"}']
-    assert len(lab.json("state", "list", "--state", "our state")["clusters"]) == 8
-
-
-def test_75_nodes_under_a_low_limit_on_open_files(lab):
-    lab.spec(num_nodes=75, run="ulimit -Sn")
-    assert "Too few open files" in lab.apply(code=1, wrapper=["prlimit", "--nofile=256:256"]).err
-    assert not lab.node_folders()
-    assert lab.apply(wrapper=["prlimit", "--nofile=256:4096"]).by_rank() == {rank: ["4096"] for rank in range(75)}
-
-
-def test_where_bubblewrap_does_not_work_nodes_run_unconfined_and_still_leave_nothing(lab):
-    """The real bwrap stands outside, to make an ordinary account even for root. muster finds a broken one."""
-    lab.write("broken/bwrap", "#!/bin/sh\nexit 1\n", mode=0o755)
-    passwd = lab.write("passwd", f"someone:x:1000:1000::{lab.env['HOME']}:/bin/bash\n")
-    account = [CACHE / "muster/tools/bin/bwrap", "--unshare-user", "--uid", "1000", "--gid", "1000"]
-    account += ["--dev-bind", "/", "/", "--ro-bind", passwd, "/etc/passwd"]
-    story = '"$0" apply train.yaml -y && "$0" cp passwd train:copy && "$0" exec train --ranks 0 -- ls ../copy'
-    wrapper = [*account, "sh", "-c", story + ' && "$0" destroy train -y']
-    daemon = f"setsid sleep 999 & echo $! > {lab.root}/pid$MUSTER_NODE_RANK"
-    lab.spec(num_nodes=2, workdir="broken", run=f"{daemon}; ls; ssh train-1 'echo $HOME'")
-    result = lab.run(wrapper=wrapper, env={"PATH": f"{lab.project}/broken:{lab.env['PATH']}"})
-    assert "Scripts run unconfined" in result.err
-    listing, peer_home = result.by_rank()[0]
-    assert listing == "bwrap" and peer_home.endswith("node-1-g1/root/home/muster")
-    daemons = {int(path.read_text()) for path in lab.root.glob("pid*")}
-    assert len(daemons) == 2 and not [p for p in psutil.process_iter() if p.pid in daemons and is_alive(p)]
-    assert not lab.node_folders() and not list((lab.root / "home").iterdir())

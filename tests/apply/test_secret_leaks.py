@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
+
 from muster.engine.files import snapshots
 from muster.engine.state.keys import read_keys
 from muster.engine.state.store import Store
 from tests.support.lab import command_line, eventually
 
+pytestmark = pytest.mark.slow
 FOR_THE_JOB = {"flag", "envfile", "literal", "url", "typed", "listed"}
 RUN = """
 set -x

@@ -2,6 +2,10 @@
 
 import shutil
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def write_spec(lab, file, name, **keys):
     lines = {"name": name, "resources": "{cloud: local}", "workdir": ".", **keys}

@@ -83,6 +83,7 @@ def test_a_plan_is_reviewed_applied_checked_and_destroyed(hub):
     assert "has been applied already" in errors(hub.run("apply", event=first_merge, code=1))
 
 
+@pytest.mark.slow
 def test_an_old_job_run_again_does_not_undo_a_later_merge(hub):
     hub.push_to_main({"team/clusters/muster.toml": f'state = "{hub.lab.env.pop("MUSTER_STATE")}"'})
     merges, inputs = [], {"working-directory": "team", "detach": "true"}
@@ -96,6 +97,7 @@ def test_an_old_job_run_again_does_not_undo_a_later_merge(hub):
     assert "a has since been applied from a later commit" in errors(again)
 
 
+@pytest.mark.slow
 def test_a_spec_cannot_have_the_token_as_a_secret(hub):
     pr = hub.open_pull({"clusters/a.yaml": spec(run="true", secrets={"INPUT_TOKEN": None})})
     hub.run("plan", pr)
@@ -115,6 +117,7 @@ def test_one_comment_is_kept_up_to_date_among_pages_of_others(hub):
     assert "| `a.node[0-2]` | create 3 |" in comment
 
 
+@pytest.mark.slow
 def test_each_folder_and_each_name_has_its_own_comment(hub):
     pr = hub.open_pull(A | {"team/clusters/b.yaml": spec()})
     for inputs in ({}, {"working-directory": "team"}, {"name": "staging"}, {"paths": "team/clusters"}):
@@ -156,6 +159,7 @@ def test_a_branch_that_conflicts_with_the_current_base_is_refused(hub):
     assert not hub.api.artifacts
 
 
+@pytest.mark.slow
 def test_a_late_run_changes_neither_a_newer_plan_nor_a_merged_one(hub):
     pr = hub.open_pull(A)
     older = hub.event(pr)
@@ -169,6 +173,7 @@ def test_a_late_run_changes_neither_a_newer_plan_nor_a_merged_one(hub):
     assert hub.comments(pr) == shown
 
 
+@pytest.mark.slow
 def test_apply_trusts_only_the_plan_that_its_own_comment_showed(hub):
     pr = hub.open_pull(A)
     hub.run("plan", pr)
@@ -197,7 +202,7 @@ def test_apply_trusts_only_the_plan_that_its_own_comment_showed(hub):
     assert not hub.lab.node_folders()
 
 
-def test_a_push_that_was_never_reviewed_fails_and_shows_what_it_owes(hub):
+def test_a_push_that_was_never_reviewed_fails_and_shows_what_is_pending(hub):
     hub.push_to_main(A)
     job = hub.run("apply", code=1)
     assert "No reviewed plan: There are changes, but no pull request was merged" in errors(job)
@@ -215,6 +220,7 @@ def test_a_plan_that_has_changed_since_its_review_is_not_applied(hub):
     assert not hub.lab.node_folders()
 
 
+@pytest.mark.slow
 def test_a_missing_permission_is_named(hub):
     pr = hub.open_pull(A)
     job = hub.run("plan", pr, permissions={"pull-requests": "read"}, code=1)
@@ -224,6 +230,7 @@ def test_a_missing_permission_is_named(hub):
     assert "Give the job `actions: read`" in errors(hub.run("apply", permissions={"pull-requests": "write"}, code=1))
 
 
+@pytest.mark.slow
 def test_a_plan_over_the_cost_cap_fails(hub):
     pr = hub.open_pull({"clusters/a.yaml": spec(resources={"cloud": "aws", "accelerators": "T4:1"}, num_nodes=1000)})
     assert "$5.00" in errors(hub.run("plan", pr, {"max-hourly-cost": "5"}, code=1))
@@ -231,12 +238,14 @@ def test_a_plan_over_the_cost_cap_fails(hub):
     assert "`a.node[0-999]` | create 1,000" in hub.comments(pr)[0]
 
 
+@pytest.mark.slow
 def test_later_steps_get_the_command_but_not_the_actions_python(hub):
     job = hub.run("validate", hub.open_pull(A))
     found = subprocess.run(["bash", "-c", "muster --version; command -v python3"], env=job.env, capture_output=True)
     assert b"muster, version" in found.stdout and job.env["RUNNER_TEMP"].encode() not in found.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "event", "inputs", "cause"),
     [
@@ -255,6 +264,7 @@ def test_wrong_usage_fails_with_its_cause(hub, command, event, inputs, cause):
     assert cause in errors(hub.run(command, event=hub.event(hub.open_pull(A), event), inputs=inputs, code=1))
 
 
+@pytest.mark.slow
 def test_a_checkout_of_another_commit_is_not_planned_as_the_pull_request(hub):
     event = hub.event(hub.open_pull(A)) | {"sha": hub.event()["sha"]}
     assert "Wrong commit" in errors(hub.run("plan", event=event, code=1))

@@ -77,6 +77,7 @@ def test_the_hook_validates_the_specs_that_it_matches(lab):
     assert re.findall(r"(?m)^(\S+?):\d.*error", said) == ["clusters/b.yml"]
 
 
+@pytest.mark.slow
 def test_the_gitlab_jobs_scripts_carry_a_cluster(lab):
     pipeline = yaml.safe_load((CHECKOUT / "examples/ci/gitlab-ci.yml").read_text())
     lab.env |= {"MUSTER_STATE": str(lab.root / "store"), "CI_MERGE_REQUEST_TARGET_BRANCH_NAME": "main"}

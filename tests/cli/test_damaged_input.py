@@ -71,7 +71,7 @@ def trials(here, capsys):
     assert trials.counts["passed"] and trials.counts["refused"]
 
 
-def test_specs(trials):
+def test_a_damaged_spec_is_no_crash(trials):
     rng, seeds = random.Random(1), [yaml.safe_load(path.read_text()) for path in SPECS]
     for _, content, is_reshaped in damaged(seeds, partial(yaml.dump, Dumper=yaml.CSafeDumper), sized(150, 2000), rng):
         Path("train.yaml").write_bytes(content)
@@ -79,7 +79,7 @@ def test_specs(trials):
             trials.run("plan", "train.yaml", "--format", rng.choice(["text", "markdown"]), "--out", "../plan.json")
 
 
-def test_settings_and_env_files(trials):
+def test_damaged_settings_and_env_files_are_no_crash(trials):
     rng = random.Random(2)
     samples = {
         "muster.toml": b'state = "s"\ncloud = "aws"\nmax_hourly_cost = 20\nssh_keys = []\n'
@@ -109,7 +109,7 @@ def applied_specs():
         yield path, json.loads(documents.encode(state_after(yaml.safe_load(path.read_text()), {"a": 1}, cloud=cloud)))
 
 
-def test_saved_plans(trials):
+def test_a_damaged_saved_plan_is_no_crash(trials):
     rng, seeds = random.Random(3), [json.loads((RELEASED / "plan.json").read_bytes())]
     for spec, state in applied_specs():
         shutil.copy(spec, "train.yaml")
@@ -122,7 +122,7 @@ def test_saved_plans(trials):
             trials.run("show", "plan.json", "--format", "markdown")
 
 
-def test_states(trials):
+def test_a_damaged_state_is_no_crash(trials):
     rng, (specs, seeds) = random.Random(4), zip(*applied_specs(), strict=True)
     for number, content, _ in damaged(seeds, json.dumps, sized(150, 2000), rng):
         shutil.copy(specs[number], "train.yaml")

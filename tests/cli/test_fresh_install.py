@@ -16,7 +16,7 @@ import pytest
 from muster.stacks.local.node import LocalNode
 from tests.support.mirror import CHECKOUT, MIRROR
 
-pytestmark = pytest.mark.xdist_group("installed")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("installed")]
 NOBODY = 65534
 
 

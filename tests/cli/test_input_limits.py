@@ -61,7 +61,7 @@ def confine():
 
 
 @pytest.mark.parametrize("name", ABSURD)
-def test_the_absurd_is_refused_in_a_few_lines(lab, name):
+def test_absurd_input_is_refused_in_a_few_lines(lab, name):
     file, text, summary = ABSURD[name]
     for path, content in ({"train.yaml": "", ".env": ""} | {file: text()}).items():
         (lab.project / path).write_text(content)

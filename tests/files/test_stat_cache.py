@@ -1,4 +1,4 @@
-"""The cache may spare a reading, and may never change a signature."""
+"""The cache may spare a reading, and may never change a hash."""
 
 import hashlib
 import os

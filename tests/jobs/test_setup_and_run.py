@@ -31,7 +31,7 @@ def test_values_reach_the_node_as_typed(lab):
     assert lab.apply().by_rank()[3] == ["3.10 NO 007", '$(exit 1) "a\'b" `x`']
 
 
-def test_when_one_rank_fails_the_others_are_stopped_and_the_run_stays_owed(lab):
+def test_when_one_rank_fails_the_others_are_stopped_and_the_run_stays_pending(lab):
     lab.edit(
         run=f"if [[ $SKYPILOT_NODE_RANK == 2 ]]; then {UNTIL_TOLD}; seq 100; exit 7; fi; setsid sleep 999 & sleep 999"
     )
@@ -64,6 +64,7 @@ def test_a_detached_job_goes_on_through_an_unrelated_change(lab):
     assert lab.shell("cat notes.md", "--ranks", "0").out == "new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", [0, 2])
 def test_with_no_client_one_ranks_failure_still_stops_the_others(lab, failing):
     script = f"case $MUSTER_NODE_RANK in {failing}) {UNTIL_TOLD}; exit 3;; 1) exit 0;; esac; sleep 999"
@@ -78,6 +79,7 @@ def test_with_no_client_one_ranks_failure_still_stops_the_others(lab, failing):
     assert lab.planned() == {"train.run": "run"}
 
 
+@pytest.mark.slow
 def test_every_descendant_is_gone_before_the_next_run_and_nothing_else(lab):
     stubborn = "setsid sleep 999 & (env -i setsid sleep 999 &); (trap '' TERM; exec sleep 999) &>/dev/null & sleep 999"
     lab.edit(setup="setsid sleep 888 &", run=stubborn)
@@ -88,7 +90,7 @@ def test_every_descendant_is_gone_before_the_next_run_and_nothing_else(lab):
     assert len(lab.node_processes("888")) == 4
 
 
-def test_cancel_gives_a_grace_period_and_the_job_is_not_owed(lab):
+def test_cancel_gives_a_grace_period_and_the_job_does_not_run_again(lab):
     lab.edit(run="trap 'sleep 1; echo saved; exit' TERM; echo up; sleep 999 & wait")
     applying = lab.start("apply", "train.yaml", "-y")
     read_until(applying, "] up", times=4)  # which it shows once it has freed the lock
@@ -100,7 +102,7 @@ def test_cancel_gives_a_grace_period_and_the_job_is_not_owed(lab):
     assert "no running job" in lab.run("cancel", "train").out
 
 
-def test_a_failed_setup_is_owed_only_where_it_failed(lab):
+def test_a_failed_setup_runs_again_only_where_it_failed(lab):
     lab.edit(setup="echo trying; [[ $SKYPILOT_SETUP_NODE_RANK != 1 ]] || rm ~/go", run="echo ran")
     result = lab.apply(code=1)
     assert "Rank 1: setup exited 1" in result.err and "] ran" not in result.out
@@ -109,6 +111,7 @@ def test_a_failed_setup_is_owed_only_where_it_failed(lab):
     assert lab.apply().by_rank() == {0: ["ran"], 1: ["trying", "ran"], 2: ["ran"], 3: ["ran"]}
 
 
+@pytest.mark.slow
 def test_scripts_get_what_setup_put_in_an_interactive_bashrc(lab):
     bashrc = "echo a banner\ncase $- in *i*) ;; *) return;; esac\nPATH=~/bin:$PATH\nactivate() { echo active; }\n"
     lab.edit(setup=f"cat > ~/.bashrc <<'END'\n{bashrc}END", run="activate; cat; echo ${PATH%%:*}")
@@ -117,6 +120,7 @@ def test_scripts_get_what_setup_put_in_an_interactive_bashrc(lab):
     assert lab.run("ssh", "train", "--", "echo ${PATH%%:*}").out.endswith("/home/muster/bin\n")
 
 
+@pytest.mark.slow
 def test_progress_bars_show_while_the_job_runs_and_a_long_line_arrives_whole(lab):
     bar = "until [[ -e ~/go ]]; do printf '\\rstep %s' $((++n)); sleep 0.2; done; rm ~/go"
     lab.edit(run=f"(($MUSTER_NODE_RANK)) && exit 0; {bar}; echo; head -c 1000000 /dev/zero | tr '\\0' x")
@@ -126,6 +130,7 @@ def test_progress_bars_show_while_the_job_runs_and_a_long_line_arrives_whole(lab
     assert lab.finish(applying).by_rank()[0][-1] == "x" * 1_000_000
 
 
+@pytest.mark.slow
 def test_a_dropped_connection_loses_and_doubles_nothing(lab):
     lab.edit(run=f"seq 1 3; {UNTIL_TOLD}; seq 4 6")
     applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
@@ -152,6 +157,7 @@ def test_of_two_applies_one_runs_and_the_other_names_the_holder(lab):
     assert lab.finish(winner).by_rank()[0] == ["waiting", "ran"]
 
 
+@pytest.mark.slow
 def test_force_unlock_stops_the_holder_before_its_next_write(lab):
     lab.edit(setup=f"echo blocked; {UNTIL_TOLD}", run="echo ran")
     applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
@@ -162,9 +168,10 @@ def test_force_unlock_stops_the_holder_before_its_next_write(lab):
     assert "Lock lost" in result.err and "] ran" not in result.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("step", ["setup", "run"])
-def test_the_next_apply_takes_up_a_step_that_outlived_its_client(lab, step, how):
+def test_the_next_apply_resumes_a_step_that_outlived_its_client(lab, step, how):
     lab.edit(**{step: f"echo x >> ~/{step}{how}; echo began; {UNTIL_TOLD}; wc -l < ~/{step}{how}"})
     applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
     read_until(applying, "] began", times=4)
@@ -214,6 +221,7 @@ def test_a_secret_is_in_no_plan_state_output_or_process_list(lab):
     assert private.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_what_a_launcher_starts_over_ssh_ends_with_the_job_even_if_ssh_files_are_mounted(lab):
     lab.write("config", "# the user's own\n")
     lab.edit(file_mounts={"~/.ssh/config": "config"}, run="(($MUSTER_NODE_RANK)) || ssh train-1 sleep 999")
@@ -223,6 +231,7 @@ def test_what_a_launcher_starts_over_ssh_ends_with_the_job_even_if_ssh_files_are
     assert not lab.node_processes("999")
 
 
+@pytest.mark.slow
 def test_a_plan_made_after_an_unattended_failure_does_not_go_stale_by_itself(lab):
     lab.edit(run="[[ -e ~/failed ]] || { touch ~/failed; exit 3; }")
     lab.apply("--detach")
@@ -231,6 +240,7 @@ def test_a_plan_made_after_an_unattended_failure_does_not_go_stale_by_itself(lab
     assert "succeeded" in lab.run("apply", "saved").out
 
 
+@pytest.mark.slow
 def test_cancel_ends_a_setup_that_outlived_its_client(lab):
     lab.edit(setup="[[ -e ~/again ]] || { touch ~/again; sleep 999; }; echo done")
     applying = lab.start("apply", "train.yaml", "-y")
@@ -242,6 +252,7 @@ def test_cancel_ends_a_setup_that_outlived_its_client(lab):
     assert lab.apply().by_rank()[0][-1] == "done"
 
 
+@pytest.mark.slow
 def test_the_run_still_follows_a_rerun_setup_that_failed_at_first(lab):
     lab.edit(setup="! rm ~/go 2>/dev/null", run="echo $PWD", envs={"PATH": "/opt/bin:/bin"})
     assert lab.apply().by_rank()[0] == ["/home/muster/sky_workdir"]

@@ -2,9 +2,11 @@
 
 import pytest
 
+from muster.stacks.local.node import LocalNode
 from tests.support.lab import eventually, read_until
 from tests.support.paused_pulumi import paused_at_pulumi
 
+pytestmark = pytest.mark.slow
 # Notes each start, and exits with the code that the test puts in ~/code.
 JOB = """
 trap 'echo saved a checkpoint; exit 0' TERM
@@ -62,7 +64,6 @@ def test_a_job_that_exits_while_its_machines_are_being_stopped_does_not_run_agai
     assert [starts(home) for home in homes] == [["1", "2", "3"]] * 2
 
 
-@pytest.mark.slow
 def test_a_job_that_a_stop_cuts_short_is_stopped_though_it_exits_0_and_runs_again_at_the_start(lab):
     lab.spec(resources={"cloud": "local", "use_spot": True}, run=JOB)
     following = lab.start("apply", "train.yaml", "-y")
@@ -85,7 +86,6 @@ def test_a_job_that_a_stop_cuts_short_is_stopped_though_it_exits_0_and_runs_agai
     assert starts(home) == ["1", "2"]
 
 
-@pytest.mark.slow
 def test_after_a_stop_by_hand_or_by_autostop_the_disk_tells_how_the_job_ended(lab):
     lab.spec(resources={"cloud": "local", "autostop": 600}, detach=True, run=JOB)
     lab.apply()
@@ -105,3 +105,37 @@ def test_after_a_stop_by_hand_or_by_autostop_the_disk_tells_how_the_job_ended(la
     assert outcome(lab) == (2, "stopped", None, None)
     assert lab.json("drift")["findings"] == []
     assert starts(home) == ["1", "2"]
+
+
+def test_stop_interrupts_a_service_and_start_brings_it_back(lab):
+    lab.spec(detach=True, secrets={"IN_THE_FILE": "value"}, run="trap 'echo bye; exit' TERM; sleep 999 & wait")
+    lab.apply()
+    eventually(lambda: lab.node_processes("999"))
+    assert "interrupts the running job" in lab.run("stop", "train", "-y").out
+    assert lab.run("logs", "train").by_rank() == {0: ["bye"]}
+    assert "job 2 running" in lab.run("start", "train", "-y").out
+    eventually(lambda: lab.node_processes("999"))
+
+
+def test_a_job_that_finished_before_an_outside_stop_does_not_run_again(lab):
+    lab.spec(num_nodes=2, detach=True, run="echo ran >> ~/count")
+    lab.apply()
+    nodes = [LocalNode(folder) for folder in lab.node_folders()]
+    eventually(lambda: all(list(node.root.glob("home/*/.muster/*/*/steps/run-1/exit")) for node in nodes))
+    for node in nodes:
+        node.stop()
+    assert "job 1 succeeded" in lab.run("start", "train", "-y").out
+    assert (lab.shell("cat ~/count").by_rank(), lab.planned()) == ({0: ["ran"], 1: ["ran"]}, {})
+
+
+def test_start_never_runs_a_script_that_was_applied_while_stopped(lab):
+    lab.write("f", "v1")
+    lab.spec(workdir=".", run="echo one $(cat f)")
+    lab.apply()
+    lab.write("f", "v2")
+    lab.edit(run="echo two $(cat f)", power="stopped")
+    lab.apply()
+    started = lab.run("start", "train", "-y")
+    assert "An apply is still owed" in started.err and "job 1 succeeded" in started.out
+    lab.edit(power="running")
+    assert lab.apply().by_rank() == {0: ["two v2"]}

@@ -73,6 +73,7 @@ def numbers(count):
     return [str(number) for number in range(1, count + 1)]
 
 
+@pytest.mark.slow
 @both_clients
 def test_resets_lose_and_double_nothing_however_many_there_are(reach, own, client):
     node, link = reach(client)
@@ -86,6 +87,7 @@ def test_resets_lose_and_double_nothing_however_many_there_are(reach, own, clien
     assert (link.faults, (own.home("a") / "count").read_text()) == ([], "ran\n")
 
 
+@pytest.mark.slow
 @both_clients
 @pytest.mark.parametrize("kind", ["reset", "stall"])
 def test_an_exit_status_that_overtakes_the_output_does_not_pass_for_its_end(reach, client, kind):
@@ -105,6 +107,7 @@ def test_an_exit_status_that_overtakes_the_output_does_not_pass_for_its_end(reac
     assert 0 < len(b"".join(chunks)) < 3_000_000
 
 
+@pytest.mark.slow
 @both_clients
 def test_a_silent_stall_in_a_log_is_followed_on_from_the_same_byte(reach, client):
     node, link = reach(client, silence=SILENCE)
@@ -113,6 +116,7 @@ def test_a_silent_stall_in_a_log_is_followed_on_from_the_same_byte(reach, client
     assert (followed(node), link.faults) == (("exited 0", numbers(100_000)), [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [0, 100, 100_000], ids=["opening a session", "exec", "writing"])
 def test_no_wait_of_paramikos_outlasts_a_stall(reach, after):
     node, link = reach("paramiko", silence=SILENCE)
@@ -126,6 +130,7 @@ def test_no_wait_of_paramikos_outlasts_a_stall(reach, after):
     assert (digest.split()[0].decode(), link.struck) == (hashlib.md5(payload).hexdigest(), 1)
 
 
+@pytest.mark.slow
 def test_a_login_that_stalls_or_breaks_is_not_taken_for_a_denied_key(reach, own):
     node, link = reach("paramiko")
 
@@ -175,6 +180,7 @@ def test_a_list_of_wanted_files_that_was_cut_short_removes_none(reach, own):
     assert (len(list(own.home("a").glob("0*"))), link.struck) == (1000, 1)
 
 
+@pytest.mark.slow
 def test_a_stalled_upload_that_wakes_up_later_spoils_no_file(reach, own, lab):
     node, link = reach("paramiko", silence=SILENCE)
     files = {f"f{number:02}": random.Random(number).randbytes(700_000) for number in range(12)}
@@ -218,6 +224,7 @@ def test_every_byte_of_an_argument_arrives_and_one_shell_serves_all_calls(reach,
     assert node.call("in_turn", "echo $$") != shell
 
 
+@pytest.mark.slow
 @both_clients
 def test_a_dead_link_ends_in_an_error_that_names_the_rank(reach, client):
     node, link = reach(client, login_timeout=1, silence=SILENCE)
@@ -229,6 +236,7 @@ def test_a_dead_link_ends_in_an_error_that_names_the_rank(reach, client):
     assert "Rank 0" in gone.value.diagnostics[0].detail
 
 
+@pytest.mark.slow
 def test_a_reader_that_pauses_and_a_job_that_is_quiet_are_no_stall(reach):
     silence = 12
     node, link = reach("paramiko", silence=silence)
@@ -244,6 +252,7 @@ def test_a_reader_that_pauses_and_a_job_that_is_quiet_are_no_stall(reach):
     assert (lines, len(link.connections)) == (numbers(500_000), 1)
 
 
+@pytest.mark.slow
 @both_clients
 def test_a_slow_banner_and_a_long_one(reach, own, client):
     node, link = reach(client, settings=["Banner /etc/services"])
@@ -280,6 +289,7 @@ def test_with_one_session_allowed_a_job_is_stopped_while_it_is_followed(reach, c
     assert len(link.connections) == before + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quirk", [":", "flock() { return 127; }"], ids=["with flock", "without flock"])
 def test_a_second_stop_leaves_the_grace_period_to_the_first(reach, own, quirk):
     """`cancel`, an apply that follows the job, and the gang itself all stop each rank."""
@@ -295,6 +305,7 @@ def test_a_second_stop_leaves_the_grace_period_to_the_first(reach, own, quirk):
     assert followed(node) == ("cancelled", ["saved"])
 
 
+@pytest.mark.slow
 def test_new_keys_in_mid_stream(reach):
     """sshd asks for them in the quick form. In the long one Paramiko does, as it will after each 512 MiB."""
     node, link = reach("paramiko", settings=[f"RekeyLimit {sized('256K', '4G')}", "ClientAliveInterval 5"])
@@ -305,6 +316,7 @@ def test_new_keys_in_mid_stream(reach):
     assert len(link.connections) == 1
 
 
+@pytest.mark.slow
 def test_an_apply_through_200_ms_of_latency_with_resets_and_a_stall(lab):
     lab.spec(envs={"MUSTER_SILENCE_TIMEOUT": SILENCE})
     lab.apply()

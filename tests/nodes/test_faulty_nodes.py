@@ -55,7 +55,7 @@ def test_a_reboot_repeats_a_setup_within_the_same_apply_and_loses_a_job(lab, own
     assert [(own.home("a") / name).read_text() for name in ("tries", "runs")] == ["\n\n", "\n"]
 
 
-def test_a_full_disk_is_named_repeats_nothing_and_can_be_mended(lab, own):
+def test_a_full_disk_is_named_repeats_nothing_and_can_be_fixed(lab, own):
     own.add("a", mounts=small_home())
     count = own.home("a").parent / "count"
     lab.write("code/big", "x" * (5 << 20))
@@ -78,6 +78,7 @@ def test_a_full_disk_is_named_repeats_nothing_and_can_be_mended(lab, own):
     assert (result.by_rank()[0][0], "job 1 succeeded" in result.out) == ("smaller", True)
 
 
+@pytest.mark.slow
 def test_with_no_client_a_rank_that_filled_its_disk_still_stops_its_gang(lab, own):
     own.add("a")
     own.add("b", mounts=small_home())
@@ -90,6 +91,7 @@ def test_with_no_client_a_rank_that_filled_its_disk_still_stops_its_gang(lab, ow
     assert (job["status"], job["exit_code"]) == ("failed", 1)
 
 
+@pytest.mark.slow
 def test_a_read_only_target_with_no_sudo_is_named_and_what_needs_no_rights_works(lab, own):
     own.add("a", mounts=("--tmpfs", "/frozen", "--remount-ro", "/frozen"))
     lab.write("f", "content")
@@ -120,6 +122,7 @@ def test_login_shells_that_are_noisy_or_not_bash(lab, own):
     assert "Welcome" not in result.all and "Bye" not in result.all and "motd" not in result.all
 
 
+@pytest.mark.slow
 def test_a_small_sync_on_a_slow_link_is_not_taken_for_silence(lab, own):
     with own.add_behind_link("a") as link:
         on_hosts(lab, envs={"MUSTER_SILENCE_TIMEOUT": 12})
@@ -132,6 +135,7 @@ def test_a_small_sync_on_a_slow_link_is_not_taken_for_silence(lab, own):
     assert ((own.home("a") / "data").read_bytes(), link.faults) == (data, [unsent])
 
 
+@pytest.mark.slow
 def test_a_login_shell_that_refuses_is_quoted(lab, own):
     own.add("a")
     on_hosts(lab, envs={"MUSTER_SSH_TIMEOUT": 1})
@@ -140,6 +144,7 @@ def test_a_login_shell_that_refuses_is_quoted(lab, own):
     assert "It said: Please log in as ubuntu" in lab.shell("true", code=1).err
 
 
+@pytest.mark.slow
 def test_a_script_that_uses_apt_waits_for_its_lock(lab, own):
     own.add("a")
     (own.home("a").parent.parent / "var/cache/apt/archives/partial").mkdir(parents=True)
@@ -156,6 +161,7 @@ def test_a_script_that_uses_apt_waits_for_its_lock(lab, own):
     assert lab.finish(applying).by_rank() == {0: ["as apt-get does"]}
 
 
+@pytest.mark.slow
 def test_scripts_that_read_stdin_leave_daemons_or_print_bytes_that_are_no_text(lab, own):
     own.add("a")
     daemon = "(while sleep 0.1; do echo chatter; done) &"
@@ -177,6 +183,7 @@ def test_scripts_that_read_stdin_leave_daemons_or_print_bytes_that_are_no_text(l
     assert every_byte.replace(b"\0", b"") in err
 
 
+@pytest.mark.slow
 def test_a_flood_of_output_arrives_whole_in_bounded_memory(lab):
     def digest_and_peak(*words):
         digest, peak, size = hashlib.md5(), 0, 0
@@ -207,6 +214,7 @@ def test_a_flood_of_output_arrives_whole_in_bounded_memory(lab):
         assert (digest, peak < 150 << 20) == (expected.hexdigest(), True)
 
 
+@pytest.mark.slow
 def test_one_dead_node_is_named_while_the_others_finish_their_setup(lab, own):
     names = [f"h{number}" for number in range(sized(3, 32))]
     with own.add_behind_link(names[1]) as link:
@@ -225,6 +233,7 @@ def test_one_dead_node_is_named_while_the_others_finish_their_setup(lab, own):
         assert lab.apply().by_rank() == {rank: ["2"] * (rank == 1) + ["ran"] for rank in range(len(names))}
 
 
+@pytest.mark.slow
 def test_odd_text_stays_text_and_a_mount_writes_only_in_its_target(lab, own):
     own.add("a")
     home, outside = own.home("a"), own.home("a") / "outside"

@@ -38,7 +38,7 @@ def all_differ(values):
 
 
 @given(lookalikes())
-def test_clusters(names):
+def test_clusters_with_similar_names_share_nothing(names):
     clusters = [Identity(name, f"{n:016x}", Site("r"), Network(), {}) for n, name in enumerate(names)]
     assert all_differ(key_of(name, "state.json") for name in names)
     assert len({aws.tags(cluster)[aws.CLUSTER_TAG] for cluster in clusters}) == len(names)
@@ -51,7 +51,7 @@ def test_clusters(names):
 
 @pytest.mark.unit
 @given(lookalikes())
-def test_node_types_of_one_cluster(names):
+def test_node_types_with_similar_names_share_nothing(names):
     cluster = Identity("train", "0" * 16, Site("r"), Network(), {})
     keys = {f"{group_name(name)}-0-g1" for name in [*names, *(name.replace("-", " ") + "!" for name in names[:1])]}
     machines = [gcp.machine_name(cluster, key) for key in keys]

@@ -156,7 +156,7 @@ def test_a_fault_at_any_request_loses_nothing(store, place, lab, monkeypatch):
 
 
 @on_buckets
-def test_a_write_that_landed_unheard_does_not_block_the_next(store, place, monkeypatch):
+def test_a_write_whose_reply_was_lost_does_not_block_the_next(store, place, monkeypatch):
     faults = FaultyFront(place, monkeypatch)
     with Transaction(store, "train", "apply") as transaction:
         faults.arm("reply lost", 1, 10**9)

@@ -181,6 +181,7 @@ def test_a_ray_cluster_with_file_mounts_scales_and_takes_a_changed_file(lab, reg
     assert everywhere("cat /started") == ["v2v2"] * 5
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("cloud", "said"), [(LocalCatalog(False), "bubblewrap"), (LocalCatalog(True, False), "podman")]
 )

@@ -1,9 +1,16 @@
-"""A worktree with credentials in and beside its `.git`, from the plan to the node and the store."""
+"""Workdirs that git knows: a worktree with credentials beside it, and a private repository."""
+
+import functools
+import http.server
+import threading
+
+import pytest
 
 from muster.engine.files import snapshots
 from muster.engine.state.keys import read_keys
 from muster.engine.state.store import Store
 
+pytestmark = pytest.mark.slow
 MARKER = "made-up-marker"
 
 
@@ -46,3 +53,41 @@ def test_a_worktree_works_on_the_node_and_credentials_stay_here(lab):
     scratch, tree = kept()
     assert "~/sky_workdir/.git/refs/tags/v2" in tree.entries
     assert holders(lab.home(0)) == holders(scratch) == holders(lab.root / "store") == []
+
+
+def test_every_node_gets_the_same_commit_of_a_private_repository_until_asked_for_a_newer(lab):
+    source = lab.root / "source"
+    source.mkdir()
+
+    def commit(text):
+        for name in ("code", "config"):
+            (source / name).write_text(text)
+        for words in (("init", "-b", "main"), ("add", "."), ("commit", "-m", text), ("update-server-info",)):
+            lab.git(*words, cwd=source)
+
+    class Private(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            super().do_GET() if self.headers["Authorization"] == "Basic eC1hY2Nlc3MtdG9rZW46dDBr" else self.send_error(
+                403
+            )
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Private, directory=source)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        commit("one")
+        lab.write("mine", "-mounted")
+        workdir = {"url": f"http://127.0.0.1:{server.server_port}/.git", "ref": "main"}
+        lab.write("code", "from a folder")
+        lab.spec(workdir=".")
+        lab.apply()
+        lab.spec(workdir=workdir, file_mounts={"config": "mine"}, run="cat code config; echo")
+        assert "set GIT_TOKEN" in lab.apply(code=1).err
+        lab.env["GIT_TOKEN"] = "t0k"
+        assert lab.apply().by_rank() == {0: ["one-mounted"]}
+        commit("two")
+        lab.edit(num_nodes=2)
+        assert lab.apply().by_rank() == {0: ["one-mounted"], 1: ["one-mounted"]}
+        assert lab.apply("--rerun", "sync").by_rank() == {0: ["two-mounted"], 1: ["two-mounted"]}
+        lab.edit(file_mounts={})
+        assert lab.apply().by_rank() == {0: ["twotwo"], 1: ["twotwo"]}
+        server.shutdown()
+    assert lab.planned() == {} and "eC1h" not in (lab.home(0) / "sky_workdir/.git/config").read_text()

@@ -62,6 +62,7 @@ def test_a_newer_checkpoint_is_neither_overwritten_nor_deleted(lab):
     assert (on_nodes(lab, "out/last.ckpt"), copies(lab, "last.ckpt")) == (["newer\n", None], [])
 
 
+@pytest.mark.slow
 def test_a_conflict_ends_no_job_and_a_checkpoint_saved_at_the_stop_is_kept(lab):
     job = f"save() {{ {SAVE}; }}; trap 'save; echo at the stop >> out/last.ckpt; exit' TERM; "
     lab.edit(run=job + "mkdir -p out; save; sleep 999 & wait")
@@ -82,6 +83,7 @@ def test_a_conflict_ends_no_job_and_a_checkpoint_saved_at_the_stop_is_kept(lab):
     assert on_nodes(lab, "out/last.ckpt") == saved
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_become_a_file_ends_no_job(lab):
     lab.write("out/README", "sent")
     lab.edit(run="echo trained > out/last.ckpt; sleep 999")
@@ -93,6 +95,7 @@ def test_a_folder_that_cannot_become_a_file_ends_no_job(lab):
     assert lab.node_processes("999") == sleepers and on_nodes(lab, "out/README") == ["sent"] * 2
 
 
+@pytest.mark.slow
 def test_an_edit_over_ssh_needs_consent_and_a_copy_is_kept(lab):
     names = ["plain", "back\\slash and\nnew line", "becomes a link", "becomes a folder"]
     for name in names:
@@ -115,6 +118,7 @@ def test_an_edit_over_ssh_needs_consent_and_a_copy_is_kept(lab):
     assert [copies(lab, name) for name in names] == [["edited\n"]] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("answer", "code", "left"), [("n", 1, "edited\n"), ("y", 0, "second")])
 def test_a_terminal_is_asked(lab, answer, code, left):
     lab.write("a", "first")
@@ -128,6 +132,7 @@ def test_a_terminal_is_asked(lab, answer, code, left):
     assert "Overwrite them" in said and on_nodes(lab, "a")[0] == left
 
 
+@pytest.mark.slow
 def test_what_setup_rewrote_is_replaced_with_a_copy_but_not_what_it_only_touched(lab):
     for name in ("uv.lock", "weights"):
         lab.write(name, "first")
@@ -141,6 +146,7 @@ def test_what_setup_rewrote_is_replaced_with_a_copy_but_not_what_it_only_touched
     assert "own version of ~/sky_workdir/weights." in lab.apply(code=1).err
 
 
+@pytest.mark.slow
 def test_bytecode_that_a_run_compiled_anew_is_no_conflict(lab):
     lab.edit(run="cat lib/__pycache__/a.pyc; echo compiled there > lib/__pycache__/a.pyc")
     for text in ("first", "second"):
@@ -149,6 +155,7 @@ def test_bytecode_that_a_run_compiled_anew_is_no_conflict(lab):
     assert copies(lab, "a.pyc") == []
 
 
+@pytest.mark.slow
 def test_a_repair_undoes_a_persons_edit_and_an_images_file_is_no_conflict(lab):
     lab.write("a", "sent")
     lab.write("profile", "true\n")
@@ -160,6 +167,7 @@ def test_a_repair_undoes_a_persons_edit_and_an_images_file_is_no_conflict(lab):
     assert (on_nodes(lab, "a"), copies(lab, "a")) == (["sent", "sent"], ["edited\n"])
 
 
+@pytest.mark.slow
 def test_git_shows_the_applied_commit_whenever_a_script_starts(lab):
     def commit(tag, **keys):
         lab.edit(**keys)
@@ -189,6 +197,7 @@ def test_git_shows_the_applied_commit_whenever_a_script_starts(lab):
     assert lab.apply("--rerun", "run").by_rank() == {0: ["v3"], 1: ["v3"]}
 
 
+@pytest.mark.slow
 def test_a_checkout_from_git_keeps_what_the_job_wrote_in_tracked_files(lab):
     origin = lab.project / "origin"
 

@@ -25,6 +25,7 @@ def workdir(lab):
     return lab.home(0) / "sky_workdir"
 
 
+@pytest.mark.slow
 def test_a_second_plan_is_empty_from_any_clone(lab):
     lab.write("a.py", "1", mode=0o644)
     lab.write(".gitignore", "saved\n")
@@ -110,6 +111,7 @@ def test_sync_removes_only_what_it_put_there(lab):
     assert left == {"train.yaml", "mixed", "mixed/out", "to-folder", "to-folder/a", "to-file"}
 
 
+@pytest.mark.slow
 def test_edits_from_two_machines_leave_the_node_with_just_the_last_tree(lab):
     """The node's record grows by changes, and a machine remembers only the record that it last sent."""
     chance = random.Random(1)
@@ -123,6 +125,7 @@ def test_edits_from_two_machines_leave_the_node_with_just_the_last_tree(lab):
         assert there == here
 
 
+@pytest.mark.slow
 def test_a_file_that_a_failed_sync_removed_comes_back_with_the_old_tree(lab):
     lab.write("a", "1")
     lab.write("b/c", "")
@@ -139,6 +142,7 @@ def test_a_file_that_a_failed_sync_removed_comes_back_with_the_old_tree(lab):
     assert (workdir(lab) / "a").read_text() == "1"
 
 
+@pytest.mark.slow
 def test_an_absolute_mount_stays_inside_the_node(lab):
     lab.write("data.txt", "inside")
     lab.spec(file_mounts={"/sky_data": ".", "/new/deep/one": "data.txt"}, run="cat /sky_data/data.txt /new/deep/one")
@@ -146,6 +150,7 @@ def test_an_absolute_mount_stays_inside_the_node(lab):
     assert not Path("/sky_data").exists()
 
 
+@pytest.mark.slow
 def test_results_where_a_dead_link_was_are_kept_and_named(lab):
     (lab.project / "out").symlink_to("/elsewhere")
     assert "A link leaves the synced tree" in lab.run("plan", "train.yaml").err
@@ -161,6 +166,7 @@ def test_results_where_a_dead_link_was_are_kept_and_named(lab):
     assert lab.planned() == {}
 
 
+@pytest.mark.slow
 def test_a_link_on_the_node_does_not_lead_a_sync_out_of_its_mount(lab):
     lab.write("sub/a", "1")
     lab.write("sub/b", "1")
@@ -184,6 +190,7 @@ def test_a_saved_plan_is_refused_after_the_state_or_a_file_has_changed(lab):
     assert "state of train" in lab.run("apply", "saved.json", code=1).err
 
 
+@pytest.mark.slow
 def test_a_name_belongs_to_the_file_that_it_came_from(lab):
     lab.write("other.yaml", "name: train\nresources: {cloud: local}\n")
     for command in ("plan", "destroy"):

@@ -42,6 +42,7 @@ def where(module):
     return f'python -c \'import {module}; print({module}.__file__.split("/tools/")[1].split("/lib/")[0])\''
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
@@ -91,7 +92,8 @@ def test_what_scripts_name_is_installed_once_and_a_failure_is_only_a_warning(lab
     assert lab.apply("--rerun", "run").by_rank()[0][-1] == "conda/envs/fresh" and not mirror.asked
 
 
-def test_a_python_that_cannot_get_pip_gives_way_to_one_that_has_it(lab, mirror):
+@pytest.mark.slow
+def test_a_python_that_cannot_get_pip_is_replaced_by_one_that_has_it(lab, mirror):
     """As on Ubuntu's images, which have neither pip nor ensurepip. Nothing is left outside the node's own folder."""
     hiding = "import sys\nif sys.base_prefix == '/usr':\n    sys.modules.update(pip=None, ensurepip=None)\n"
     lab.write("site/sitecustomize.py", hiding)

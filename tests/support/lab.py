@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import json
 import subprocess
 import sys
@@ -20,6 +21,14 @@ from tests.support.mirror import CACHE, CHANNEL, CHECKOUT
 
 MUSTER = str(Path(sys.executable).with_name("muster"))
 _SCHEMA_OF = {"validate": "validate", "plan": "plan", "show": "plan", "offers": "offers", "drift": "drift"}
+
+
+@functools.cache
+def _validator(name):
+    schema = json.loads((CHECKOUT / f"schemas/output/{name}.schema.json").read_text())
+    validator = jsonschema.validators.validator_for(schema)
+    validator.check_schema(schema)
+    return validator(schema)
 
 
 def eventually(condition, seconds=120):
@@ -98,6 +107,7 @@ class Lab:
             "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
             "GCE_METADATA_HOST": "127.0.0.1:9",
             "NO_GCE_CHECK": "true",
+            "GOGC": "400",  # Pulumi and the providers live briefly, and would spend much of that collecting garbage
             "TEST_LAB": str(root),
         }
 
@@ -140,7 +150,7 @@ class Lab:
         """Every report that a test reads is checked against its published schema."""
         report = json.loads(self.run(*words, "--format", "json", **options).out)
         name = _SCHEMA_OF.get(words[0], "status") if {"clusters", "offers", "findings"} & report.keys() else "messages"
-        jsonschema.validate(report, json.loads((CHECKOUT / f"schemas/output/{name}.schema.json").read_text()))
+        _validator(name).validate(report)
         return report
 
     def apply(self, *words, **options):
@@ -149,6 +159,9 @@ class Lab:
     def planned(self, *words, **options):
         changes = self.json("plan", "train.yaml", *words, **options)["resource_changes"]
         return {change["address"]: change["action"] for change in changes}
+
+    def findings(self, *words, code=2):
+        return {(found["address"], found["kind"]) for found in self.json("drift", *words, code=code)["findings"]}
 
     def status(self, name="train"):
         return self.json("status", name)["clusters"][0]
@@ -164,6 +177,9 @@ class Lab:
         return sorted((self.root / "state/muster/local").glob("*/*"))
 
     def node(self, rank):
+        """Asks `status` only if the folders' names leave a doubt."""
+        if len(found := list((self.root / "state/muster/local").glob(f"*/node-{rank}-g*"))) == 1:
+            return LocalNode(found[0])
         return LocalNode(Path(self.status()["nodes"][rank]["machine_id"]))
 
     def home(self, rank):

@@ -1,10 +1,20 @@
 """What both cloud emulators need in order to run: their servers, and a Pulumi plugin that is the bridge."""
 
+import functools
 import shlex
 import sys
+import tempfile
 import threading
 
 from tests.support.mirror import CHECKOUT
+
+_TEMPORARY = tempfile.gettempdir()  # before a test points TMPDIR at its own folder
+
+
+@functools.cache
+def _plugin_cache():
+    """Shared by this process's tests, and removed when it exits."""
+    return tempfile.TemporaryDirectory(prefix="bridge-", dir=_TEMPORARY)
 
 
 def install_plugin(folder, package):
@@ -12,7 +22,8 @@ def install_plugin(folder, package):
     folder.mkdir()
     launcher = folder / f"pulumi-resource-{package}"
     plugin = shlex.join([sys.executable, "-m", "tests.support.bridge.plugin", package])
-    launcher.write_text(f"#!/bin/sh\ncd {shlex.quote(str(CHECKOUT))} && exec {plugin}\n")
+    cache = shlex.quote(_plugin_cache().name)
+    launcher.write_text(f"#!/bin/sh\ncd {shlex.quote(str(CHECKOUT))} && BRIDGE_CACHE={cache} exec {plugin}\n")
     launcher.chmod(0o755)
     return folder
 

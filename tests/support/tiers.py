@@ -21,7 +21,16 @@ def pytest_collection_modifyitems(config, items):
     unrequested = ON_REQUEST.keys() - {config.getoption("also")}
     left_out = [item for item in items if any(map(item.get_closest_marker, unrequested))]
     config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    items[:] = sorted((item for item in items if item not in left_out), key=_start_order)
+
+
+def _start_order(item):
+    """The longest tests start first, so that no core is idle at the end. A file's tests stay together otherwise."""
+    if item.get_closest_marker("slow") and {"aws", "gcp"} & set(item.fixturenames):
+        return 0
+    if item.get_closest_marker("unit"):
+        return 2
+    return 1
 
 
 @pytest.fixture

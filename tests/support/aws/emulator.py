@@ -29,6 +29,7 @@ from tests.support.serving import as_proxy, install_plugin, serve
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
 _MOTO = DomainDispatcherApplication(create_backend_app)
 _DENIED = "<ErrorResponse><Error><Code>AccessDenied</Code><Message>User is not authorized to perform: s3:ListTagsForResource</Message></Error></ErrorResponse>"  # noqa: E501
+_MAKING_CLIENTS = threading.Lock()  # a session is not safe for threads
 OUR_KEY, OTHER_ACCOUNTS_KEY = "user", "elsewhere"
 
 
@@ -46,9 +47,20 @@ class Call:
 
 
 @functools.cache
+def _session():
+    """One for all tests, since each would read the services' large models again."""
+    return boto3.Session("test", "test")
+
+
+@functools.cache
+def _ec2_model():
+    return botocore.session.get_session().get_service_model("ec2")
+
+
+@functools.cache
 def documented_filters(action):
     """botocore's model lists an operation's filters only in its documentation."""
-    shape = botocore.session.get_session().get_service_model("ec2").operation_model(action).input_shape
+    shape = _ec2_model().operation_model(action).input_shape
     return set(re.findall(r"<code>([\w.:-]+)", shape.members["Filters"].documentation))
 
 
@@ -87,7 +99,8 @@ class Emulator:
 
     def client(self, service, region="us-east-1"):
         config = Config(proxies={}, s3={"addressing_style": "path"})
-        return boto3.Session("test", "test", region_name=region).client(service, endpoint_url=self.url, config=config)
+        with _MAKING_CLIENTS:
+            return _session().client(service, region, endpoint_url=self.url, config=config)
 
     def fail(self, action, status, code, message="Injected.", when=lambda call: True, times=10**9):
         self.faults.append([action, when, times, Refusal(status, code, message)])
@@ -177,7 +190,7 @@ class Emulator:
         created_tags = self._tags_of_new_bucket(call, request, environ)
         response = Response.from_app(_MOTO, environ, buffered=True)
         if response.status_code < 300:
-            self._mend(call, response, created_tags)
+            self._correct(call, response, created_tags)
             if token:
                 self._answered[token] = response.get_data()
         return response
@@ -201,7 +214,7 @@ class Emulator:
         environ["wsgi.input"] = io.BytesIO(body)
         return dict(re.findall(r"<Key>(.*?)</Key><Value>(.*?)</Value>", body.decode()))
 
-    def _mend(self, call, response, bucket_tags):
+    def _correct(self, call, response, bucket_tags):
         if bucket_tags:  # moto drops those that come with CreateBucket
             s3_backends[ACCOUNT]["aws"].put_bucket_tagging(call.form["path"].strip("/"), bucket_tags)
         if call.action in ("RunInstances", "StopInstances", "StartInstances", "TerminateInstances"):
@@ -210,7 +223,7 @@ class Emulator:
                 or re.findall(r"<instanceId>(.*?)<", response.get_data(as_text=True))[:1]
             ):
                 instance = ec2_backends[ACCOUNT][call.region].get_instance(name)
-                if mend := getattr(self.gaps, f"after_{call.action}", None):
-                    mend(call.form, instance)
+                if correct := getattr(self.gaps, f"after_{call.action}", None):
+                    correct(call.form, instance)
                 if instance.state != "running":
                     self.machines.follow(instance)

@@ -48,7 +48,7 @@ class Refusal(Exception):
 
 
 class Gaps:
-    """A method named as an action answers it. One named after_ACTION mends what moto then holds."""
+    """A method named as an action answers it. One named after_ACTION corrects what moto then holds."""
 
     def __init__(self):
         self.images = [

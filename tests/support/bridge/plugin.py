@@ -8,6 +8,7 @@ import functools
 import importlib
 import json
 import os
+import pickle
 import re
 import sys
 import threading
@@ -79,8 +80,7 @@ class Provider:
         self.package = package
         self.settings = json.loads(os.environ[f"BRIDGE_{package.upper()}"])
         self.terraform = Terraform(Path(self.settings["binary"]))
-        self.schema = self._load_schema(Path(self.settings["schema_cache"]))
-        self._kinds = functools.cache(self._kind)
+        self._kinds = functools.cache(self._cached_kind)
         self._importing = threading.Lock()
         self.stand_ins: Object = {}  # by type, for what the Terraform provider lacks
 
@@ -88,7 +88,18 @@ class Provider:
         with self._importing:  # the SDK's lazy modules are not safe to load from two threads
             return self._kinds(token)
 
-    def _load_schema(self, cache: Path) -> Any:
+    def _cached_kind(self, token: str) -> Kind:
+        """Importing the SDK's classes takes longer than all else that a plugin does."""
+        cache = Path(os.environ["BRIDGE_CACHE"], token.replace("/", "."))
+        if not cache.exists():
+            draft = cache.with_name(f"draft-{os.getpid()}")
+            draft.write_bytes(pickle.dumps(vars(self._kind(token))))
+            draft.replace(cache)
+        return Kind(**pickle.loads(cache.read_bytes()))
+
+    @functools.cached_property
+    def schema(self) -> Any:
+        cache = Path(self.settings["schema_cache"])
         if not cache.exists():
             draft = cache.with_suffix(f".{os.getpid()}")
             draft.write_bytes(self.terraform.call("GetSchema").SerializeToString())
@@ -96,7 +107,11 @@ class Provider:
         return MESSAGES["GetSchemaReply"].FromString(cache.read_bytes())
 
     def _kind(self, token: str) -> Kind:
-        """aws:ec2/vpc:Vpc is aws_vpc."""
+        """aws:ec2/vpc:Vpc is aws_vpc, and aws is the provider itself."""
+        if token == self.package:
+            return Kind(
+                token, shape(self.schema.provider.block, importlib.import_module(f"pulumi_{token}").ProviderArgs)
+            )
         _, module, member = re.split(r"/\w+:|:", token)
         sdk_type = getattr(importlib.import_module(f"pulumi_{self.package}.{module}"), member)
         snake = re.sub(r"(?<![A-Z])(?=[A-Z])|(?=[A-Z][a-z])", "_", member).lower()
@@ -132,7 +147,7 @@ class Provider:
         return plugin_pb2.PluginInfo(version=version(f"pulumi_{self.package}"))
 
     def Configure(self, request: pb.ConfigureRequest) -> Any:
-        fields = shape(self.schema.provider.block, importlib.import_module(f"pulumi_{self.package}").ProviderArgs)
+        fields = self.kind(self.package).fields
         given = self.settings.get("config", {}) | MessageToDict(request.args)
         self.stand_ins[tpu_vm.TOKEN] = tpu_vm.TpuVm(given)
         values = {  # the SDK sends whatever is not a string as JSON text

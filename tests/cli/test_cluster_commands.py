@@ -1,7 +1,6 @@
-"""exec, ssh, cp, readiness checks and the terminal. The tests share two nodes."""
+"""exec, ssh, cp, and what apply shows on a terminal, in JSON and in Python. The tests share two nodes."""
 
 import contextlib
-import shlex
 import subprocess
 import sys
 import urllib.request
@@ -10,8 +9,9 @@ import pytest
 
 from tests.support.lab import eventually
 from tests.support.terminal import on_a_terminal
+from tests.support.web_server import head_address, serve
 
-pytestmark = pytest.mark.xdist_group("day-two")
+pytestmark = pytest.mark.xdist_group("commands")
 
 
 @pytest.fixture
@@ -19,17 +19,6 @@ def lab(shared_lab):
     shared_lab.spec(num_nodes=2, envs={"A": 1})
     shared_lab.apply("--allow-interrupt")
     return shared_lab
-
-
-def head_address(lab):
-    """No other test binds it, so its ports stay free."""
-    return lab.status()["nodes"][0]["address"]
-
-
-def serve(address, port):
-    handler = "http.server.SimpleHTTPRequestHandler"  # HTTPServer would ask DNS for the address's name
-    server = f"socketserver.ThreadingTCPServer(({address!r}, {port}), {handler})"
-    return shlex.join(["python3", "-c", f"import http.server, socketserver; {server}.serve_forever()"])
 
 
 def test_exec_and_ssh_see_the_envs_and_the_rank(lab):
@@ -54,6 +43,7 @@ def test_exec_passes_its_words_on_as_they_are(lab):
     assert "no rank 2" in lab.shell("true", "--ranks", "2", code=1).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script",
     [
@@ -93,6 +83,7 @@ def test_ssh_config_works_with_plain_ssh_and_peers_reach_each_other(lab):
     assert subprocess.check_output(["ssh", "-F", config, "train-1", script], text=True) == "node-1-g1\nnode-0-g1\n"
 
 
+@pytest.mark.slow
 def test_ssh_keys_let_people_in_until_they_are_removed(lab):
     key = lab.root / "person"
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
@@ -111,6 +102,7 @@ def test_ssh_keys_let_people_in_until_they_are_removed(lab):
         assert subprocess.run(login, capture_output=True, check=False).returncode == status
 
 
+@pytest.mark.slow
 def test_ssh_forwards_a_port(lab):
     head = head_address(lab)
     serving = f"{serve(head, 8202)} & read; kill $!"
@@ -122,41 +114,6 @@ def test_ssh_forwards_a_port(lab):
 
     assert eventually(answer) == 200
     lab.finish(tunnel, code=None)
-
-
-def test_checks_pass_in_order_before_anything_else(lab):
-    head = head_address(lab)
-    flaky = "echo >> ~/tries; [[ $(wc -l < ~/tries) != [13] ]]"
-    server = f"(($MUSTER_NODE_RANK)) || (sleep 1; {serve(head, 8203)}) &"
-    checks = [
-        {"command": flaky, "interval": "100ms", "stable_for": "1s"},
-        {"command": server},
-        {"tcp": f"{head}:8203", "interval": "200ms"},
-        {"http": f"http://{head}:8203/?x=1"},
-    ]
-    lab.edit(ready=checks, run="wc -l < ~/tries")
-    assert all(int(tries) >= 5 for (tries,) in lab.apply().by_rank().values())
-    assert lab.planned() == {}
-
-    lab.edit(ready=[{"http": f"http://{head}:8203/missing", "timeout": 8}], run="echo ran")
-    result = lab.apply(code=1)
-    assert "HTTP 404" in result.err and "] ran" not in result.out
-
-
-@pytest.mark.parametrize(
-    ("check", "said"),
-    [
-        ({"command": "echo no driver; sleep 777"}, "no driver"),
-        ({"command": "mkdir ~/tried 2>/dev/null || sleep 777; echo not yet; false", "interval": "100ms"}, "not yet"),
-        ({"tcp": "127.0.0.1:9"}, "No connection"),
-    ],
-)
-def test_a_check_that_hangs_or_fails_ends_at_its_timeout(lab, check, said):
-    lab.edit(ready=[check | {"timeout": "8s"}])
-    err = lab.apply(code=1).err
-    assert "did not pass within 8 s" in err and f"| {said}" in err and "Killed" not in err
-    assert lab.planned() == {"train.ready": "run"}
-    assert not lab.node_processes("777")
 
 
 def test_a_terminal_is_asked_and_gets_a_live_table_and_ci_gets_plain_lines(lab):

@@ -1,0 +1,89 @@
+"""The timer that powers idle nodes off, and the nodes that cannot have one."""
+
+import contextlib
+import json
+import os
+import shutil
+
+import psutil
+import pytest
+
+from tests.support.lab import eventually
+
+UNTIL_TOLD = "until [[ -e ~/go ]]; do sleep 0.1; done"
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [("power_off='sudo -n poweroff' peers=", "needs sudo"), ("power_off=true peers=node-1", "needs an ssh client")],
+)
+def test_autostop_is_refused_where_it_could_not_work(call, tmp_path, monkeypatch, config, said):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/bash").symlink_to(shutil.which("bash"))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    status, errors = call("set_autostop", config)
+    assert status == 1 and said in errors and not (tmp_path / "idle").exists()
+
+
+def advance_clocks(homes, seconds):
+    """A timer measures idleness by the age of the agent's files, so this makes them older."""
+    for path in (path for home in homes for path in home.glob(".muster/*/*/**/*")):
+        with contextlib.suppress(FileNotFoundError):
+            then = path.stat().st_mtime - seconds
+            os.utime(path, (then, then))
+
+
+def await_idle_checks(lab, nodes):
+    """Returns once each node's timer has made a whole check, which it does between two pauses."""
+    boots = [json.loads((node.folder / "boot.json").read_text())["id"] for node in nodes]
+    pauses = {boot: set() for boot in boots}
+
+    def has_each_paused_twice():
+        for timer in lab.node_processes("watch_idle"):
+            with contextlib.suppress(psutil.Error, KeyError):
+                pauses[timer.environ()["MUSTER_BOOT_ID"]] |= {c for c in timer.children() if c.name() == "sleep"}
+        return all(len(seen) >= 2 for seen in pauses.values())
+
+    eventually(has_each_paused_twice)
+
+
+def await_exit(home):
+    eventually(lambda: any(home.glob(".muster/*/*/steps/run-1/exit")))
+
+
+@pytest.mark.slow
+def test_autostop_waits_for_the_whole_cluster_and_the_next_change_starts_it_again(lab):
+    resources = {"cloud": "local", "autostop": {"idle_minutes": 1, "wait_for": "jobs"}}
+    # Each outlasts the limit on one node while the other idles: setup on the head, then the run on the worker.
+    setup = f"[[ $SKYPILOT_SETUP_NODE_RANK = 1 || -e ~/runs ]] || {{ touch ~/began; {UNTIL_TOLD}; }}"
+    run = f"[ $MUSTER_NODE_RANK = 0 ] || {UNTIL_TOLD}; echo ran >> ~/runs"
+    lab.spec(resources=resources, num_nodes=2, setup=setup, run=run)
+    applying = lab.start("apply", "train.yaml", "-y", "--detach")
+    eventually(lambda: any((folder / "root/home/muster/began").exists() for folder in lab.node_folders()))
+    nodes, homes = [lab.node(rank) for rank in (0, 1)], [lab.home(rank) for rank in (0, 1)]
+    advance_clocks(homes, 70)
+    await_idle_checks(lab, nodes)
+    (homes[0] / "go").touch()
+    lab.finish(applying)
+
+    await_exit(homes[0])
+    advance_clocks(homes, 75)
+    await_idle_checks(lab, nodes[:1])
+    (homes[1] / "go").touch()
+    await_exit(homes[1])
+    await_idle_checks(lab, nodes[:1])
+    assert all(node.endpoint() for node in nodes)
+
+    advance_clocks(homes, 60)
+    eventually(lambda: not any(node.endpoint() for node in nodes))
+
+    assert lab.findings(code=0) == set()
+    assert (lab.status()["autostopped"], lab.status()["job"]["status"]) == (True, "ended")
+    assert "No changes" in lab.apply().out and not any(node.endpoint() for node in nodes)
+    lab.edit(ssh_keys=[], envs={"A": 1}, run="cat ~/runs")
+    assert lab.apply().by_rank() == {0: ["ran"], 1: ["ran"]}
+
+    for node in nodes:
+        node.stop()
+    assert lab.findings() == {("train.node[0]", "stopped"), ("train.node[1]", "stopped")}
