@@ -12,7 +12,7 @@ from muster.engine.views import reporting, reports
 from muster.schemas.credentials import credential_names, credential_spans
 from muster.schemas.placeholders import placeholder_name, with_placeholders, with_values
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("here")]
 MARKER = "marker0123456789marker0123456789ab"
 HF = f"hf_{MARKER}"
 PEM = f"-----BEGIN RSA PRIVATE KEY-----\n{MARKER}\n{MARKER}==\n-----END RSA PRIVATE KEY-----\n"

@@ -14,7 +14,7 @@ from muster.engine.state.decoding import decode_state
 from muster.schemas.diagnostics import MusterError
 from tests.support.mirror import CHECKOUT
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("here")]
 RELEASED = CHECKOUT / "tests/state/format-1"
 WINDOWS = {
     "bom": lambda text: text.encode("utf-8-sig"),

@@ -1,3 +1,5 @@
+"""Loading a task file and the settings: the spec that results, and how a mistake is reported."""
+
 import json
 from pathlib import Path
 
@@ -8,23 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import muster
-from muster.schemas.loader import load_specs
-from muster.schemas.spec import Overrides, Quantity
+from muster.schemas.spec import Quantity
 from tests.support.mirror import CHECKOUT
+from tests.support.specs import diagnostics_of, spec_of
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("here")]
 SCHEMA = json.loads((CHECKOUT / "schemas/task.schema.json").read_text())
 KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAABAgMEBQYHCAkKCwwNDg8QERITFBUWFxgZGhscHR4f"
-
-
-def spec_of(text, **overrides):
-    Path("train.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return muster.load("train.yaml", **overrides)[0].spec
-
-
-def diagnostics_of(text):
-    Path("train.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return load_specs([Path("train.yaml")], Overrides())[1]
 
 
 def test_one_run_reports_every_independent_mistake():

@@ -9,10 +9,10 @@ import pytest
 import muster
 from muster.schemas.loader import secrets_in
 from muster.schemas.spec import Checkout, Container, Probe, SshHost
-from tests.schemas.test_loading import diagnostics_of, spec_of
 from tests.support.mirror import CHECKOUT
+from tests.support.specs import diagnostics_of, spec_of
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("here")]
 IMAGE = "resources: {image_id: 'docker:team/app:1'}\n"
 LOGIN = "{SKYPILOT_DOCKER_USERNAME: me, SKYPILOT_DOCKER_PASSWORD: hunter2, SKYPILOT_DOCKER_SERVER: r.example}"
 SERVER = "run: serve\nresources: {ports: 80}\n"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from muster.schemas import schema_errors, validation
-from tests.schemas.test_loading import diagnostics_of
+from tests.support.specs import diagnostics_of
 
 pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("here")]
 VALID, INVALID = "num_nodes: 1\nsecrets: {TOKEN: hunter2}", "num_nodes: true\nsecrets: {TOKEN: hunter2}"
