@@ -105,6 +105,7 @@ def test_an_image_whose_disks_outlive_a_machine_is_a_warning(aws, session):
     ]
 
 
+@pytest.mark.slow
 def test_a_rule_is_sent_once_and_a_role_goes_with_what_others_attached_to_it(lab, aws, session):
     office = "203.0.113.0/24"
     wanted = {"ssh_from": [office, "198.51.100.0/24"], "ports": [], "rules": [f"tcp 22 from {office}"]}
@@ -122,6 +123,7 @@ def test_a_rule_is_sent_once_and_a_role_goes_with_what_others_attached_to_it(lab
     assert {list(call.form.values()).count(office) for call in aws.called("AuthorizeSecurityGroupIngress")} == {1}
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("text", "kind"),
     [

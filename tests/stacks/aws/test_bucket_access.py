@@ -86,6 +86,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 def test_a_bucket_passes_only_if_the_nodes_can_use_it(bucket, preflight):
     for mount, resources, bucket.owner, bucket.admits, found in CASES:  # in one test, since an account is slow to make
         assert preflight(mount, resources) == ([found] if found else []), (mount, resources, bucket)

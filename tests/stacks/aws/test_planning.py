@@ -33,6 +33,7 @@ def places(cloud, **resources):
     return [f"{candidate.site} {candidate.shapes['node'].instance_type}" for candidate in plan.candidates]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("resources", "first"),
     [
@@ -52,10 +53,11 @@ def places(cloud, **resources):
         ),
     ],
 )
-def test_where_a_request_lands(cloud, resources, first):
+def test_where_a_request_is_placed(cloud, resources, first):
     assert places(cloud, **resources)[: len(first)] == first
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("resources", "said"),
     [
@@ -75,6 +77,7 @@ def test_an_impossible_request_says_what_is_nearest(cloud, resources, said):
     assert re.search(said, " ".join(f"{d.detail} {d.fix}" for d in refusal.value.diagnostics))
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     "resources", [{"instance_type": "g99.huge"}, {"accelerators": "T4", "region": "ap-south-2"}, {"use_spot": True}]
 )
@@ -82,6 +85,7 @@ def test_what_the_catalog_lacks_still_plans_with_its_cost_unknown(cloud, resourc
     assert plan_for({"resources": resources}, {}, cloud=cloud).cost_after is None
 
 
+@pytest.mark.unit
 def test_cost_before_and_after_includes_disks(cloud):
     keys = {"num_nodes": 2, "resources": {"accelerators": "A10G", "disk_size": 730}}
     state = state_after(keys, {}, cloud=cloud)
@@ -90,6 +94,7 @@ def test_cost_before_and_after_includes_disks(cloud):
     assert plan_for(keys | {"power": "stopped"}, {}, state, cloud).cost_after == pytest.approx(2 * 0.08)
 
 
+@pytest.mark.unit
 def test_a_new_catalog_never_makes_a_diff(cloud):
     keys = {"resources": {"accelerators": "A10G"}}
     state = state_after(keys, {}, cloud=cloud)
@@ -99,18 +104,21 @@ def test_a_new_catalog_never_makes_a_diff(cloud):
         assert plan_for(keys, {}, state, AwsCatalog(PriceTable(types, is_full=True))).changes == ()
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("edit", [{"resources": {"region": "eu-west-1"}}, {"network": {"create": True}}])
 def test_a_cluster_never_moves(cloud, edit):
     with pytest.raises(MusterError, match="cannot move"):
         plan_for(edit, {}, state_after({}, {}, cloud=cloud), cloud)
 
 
+@pytest.mark.unit
 def test_a_smaller_disk_is_a_replacement_that_loses_it(cloud):
     state = state_after({"resources": {"disk_size": 200}}, {}, cloud=cloud)
     change = plan_for({"resources": {"disk_size": 100}}, {}, state, cloud).change("node")
     assert (change.action, change.risks) == ("replace", ("loses_disk",))
 
 
+@pytest.mark.unit
 def test_what_is_open_and_what_is_lost_is_marked(cloud):
     keys = {"resources": {"accelerators": "T4"}, "network": {"ssh_from": "203.0.113.0/24"}}
     keys["file_mounts"] = {"/a": {"name": "kept"}, "/b": {"name": "scratch", "persistent": False}}

@@ -32,6 +32,7 @@ def changes_made(aws):
     return [c.action for c in aws.calls if c.key != "test" and not c.action.startswith(("Describe", "Get", "HEAD"))]
 
 
+@pytest.mark.slow
 def test_a_vpc_with_no_route_out_is_refused_before_anything_is_made(lab, aws):
     ec2 = aws.client("ec2")
     for subnet in ec2.describe_subnets()["Subnets"]:
@@ -84,6 +85,7 @@ def test_doctor_names_an_acl_and_a_detached_gateway(lab, aws):
     assert f"{vpc.gateway}, which is not attached" in lab.run("doctor", "train.yaml", code=1).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
@@ -98,6 +100,7 @@ def test_a_permanent_mistake_is_neither_retried_nor_taken_elsewhere(lab, aws, ke
     assert (changes_made(aws), {call.region for call in aws.calls}) == ([], {"us-east-1"})
 
 
+@pytest.mark.slow
 def test_a_reservation_decides_the_zone(lab, aws):
     aws.gaps.reservations["cr-1"] = {"instanceType": "g5.xlarge", "state": "active", "availabilityZone": "us-east-1c"}
     aws.spec({"accelerators": "A10G", "reservation": "cr-1"})

@@ -13,6 +13,7 @@ from muster.stacks.gcp import errors as gcp_errors
 PURGE = ("destroy", "train", "-y", "--purge")
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("classify", "message", "hopeless"),
     [

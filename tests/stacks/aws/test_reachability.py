@@ -1,8 +1,11 @@
+"""Whether a subnet's routes and ACLs let SSH through, and how AWS's errors are classified."""
+
 import pytest
 
 from muster.stacks.aws.errors import classify
 from muster.stacks.aws.reachability import acl_problem, route_problem
 
+pytestmark = pytest.mark.unit
 LOCAL = {"DestinationCidrBlock": "10.0.0.0/16", "GatewayId": "local"}
 OUT = {"DestinationCidrBlock": "0.0.0.0/0", "GatewayId": "igw-1"}
 OFFICE = "203.0.113.0/24"

@@ -1,3 +1,5 @@
+"""The spot example, preempted on the emulated AWS."""
+
 import json
 import shutil
 

@@ -11,8 +11,8 @@ from muster.stacks.errors import CloudError
 from muster.stacks.gcp import errors, firewall, hardware, inventory, names, removal
 from muster.stacks.gcp.session import Session
 from muster.stacks.machines import Identity, Site
-from tests.stacks.gcp.test_emulator import VM
 from tests.support.gcp.emulator import PROJECT
+from tests.support.gcp.samples import VM
 from tests.support.gcp.world import HANDLERS
 
 INSTANCES = f"projects/{PROJECT}/zones/us-central1-b/instances"
@@ -102,6 +102,7 @@ def test_every_name_of_long_twins_fits_and_none_is_shared():
     assert len(set(found)) == len(found)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("text", "kind"),
     [

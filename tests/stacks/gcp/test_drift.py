@@ -1,3 +1,5 @@
+"""Drift in a project's machines, firewall rules and buckets, and its repair."""
+
 import pytest
 
 from tests.support.gcp.world import COMPUTE, HOME

@@ -8,17 +8,11 @@ import requests
 
 from muster.stacks import toolchain
 from tests.support.gcp.emulator import PROJECT, Emulator
+from tests.support.gcp.samples import VM
 from tests.support.mirror import CACHE
 
 ZONE = f"compute/v1/projects/{PROJECT}/zones/us-central1-b"
 NODES = f"tpu/v2/projects/{PROJECT}/locations/us-central1-b/nodes"
-IMAGE = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64"
-VM = {
-    "name": "vm",
-    "machineType": "zones/us-central1-b/machineTypes/n2-standard-4",
-    "disks": [{"boot": True, "autoDelete": True, "initializeParams": {"sourceImage": IMAGE}}],
-    "networkInterfaces": [{"accessConfigs": [{}]}],
-}
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ def cloud():
     return registry.open_catalog("gcp")
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("resources", "machine", "hosts", "price"),
     [
@@ -48,6 +49,7 @@ def test_a_machine_is_priced_with_its_accelerators(cloud, resources, machine, ho
     assert plan_for(keys, {}, state_after(keys, {}, cloud=cloud), cloud).changes == ()
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
@@ -70,6 +72,7 @@ def test_an_impossible_request_says_why(cloud, keys, said):
     assert re.search(said, " ".join(f"{d.detail} {d.fix}" for d in refusal.value.diagnostics))
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("keys", "checks"),
     [
@@ -86,6 +89,7 @@ def test_a_deep_learning_image_gets_a_check_that_the_spec_can_replace(cloud, key
     assert bool(plan.change("ready")) == bool(checks)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("text", "chosen"),
     [
@@ -133,6 +137,7 @@ def test_the_full_catalog_is_known_by_its_regions_and_adds_machine_to_accelerato
     assert offers("--gpus", "tpu-v2-8") == [("asia-east1", 5)]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("text", "kind"),
     [

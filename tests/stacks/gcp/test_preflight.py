@@ -62,6 +62,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", REFUSED)
 def test_a_cause_is_named_and_nothing_is_made(lab, gcp, case):
     arrange, resources, network, said = REFUSED[case]

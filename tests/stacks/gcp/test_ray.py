@@ -9,7 +9,7 @@ from tests.support.proxy_token import MARKER, files_with_marker, needing_token
 pytestmark = pytest.mark.slow
 
 
-def test_a_ray_file_lands_in_its_own_project_and_zones_with_its_metadata(lab, gcp):
+def test_a_ray_file_runs_in_its_own_project_and_zones_with_its_metadata(lab, gcp):
     lab.env["GOOGLE_CLOUD_PROJECT"] = "another-project"
     metadata = [{"key": "job", "value": "tuning"}, {"key": "db-password", "value": MARKER}]
     worker = {"machineType": "n1-standard-4", "metadata": {"items": metadata}}

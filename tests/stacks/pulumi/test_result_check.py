@@ -10,8 +10,10 @@ from muster.engine.state.transaction import Transaction
 from muster.stacks import registry
 from tests.support.model import plan_for, state_after
 
+pytestmark = pytest.mark.unit
 
-def test_a_reviewed_change_that_did_not_happen_is_an_error_and_stays_owed(here, monkeypatch):
+
+def test_a_reviewed_change_that_did_not_happen_is_an_error_and_stays_pending(here, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(here / "state"))
     state = state_after({}, {})
     state = replace(state, site=replace(state.site, pins={"folder": str(here / "no-nodes")}))

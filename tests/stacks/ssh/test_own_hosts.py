@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import signal
 
+import pytest
 import yaml
 
 from tests.support.lab import eventually
@@ -18,6 +19,7 @@ def as_the_user(own, name, script):
     return own.tool("ssh", *options, name, script)
 
 
+@pytest.mark.slow
 def test_the_example_through_an_agent_and_a_jump_host(lab, own):
     locked = own.new_key("work", passphrase="sesame")
     own.boot("gpu-1", locked), own.boot("gpu-2", locked), own.boot("gate")
@@ -145,6 +147,7 @@ def test_the_owners_edits_repository_and_own_logins_are_left_alone(lab, own):
     assert "a repository that muster did not make" in lab.apply(code=1).err
 
 
+@pytest.mark.slow
 def test_hosts_and_clusters_that_share_a_home_keep_apart(lab, own):
     own.add("a")
     own.alias("twin", "a")
@@ -179,6 +182,7 @@ def test_hosts_and_clusters_that_share_a_home_keep_apart(lab, own):
     assert own.disk("a") == before
 
 
+@pytest.mark.slow
 def test_leaving_removes_the_container(lab, own, monkeypatch):
     with contextlib.closing(Registry()) as registry:
         registry.publish("one")
@@ -194,6 +198,7 @@ def test_leaving_removes_the_container(lab, own, monkeypatch):
     assert not (own.home("a") / ".muster").exists()
 
 
+@pytest.mark.slow
 def test_a_host_that_cannot_be_trusted_or_reached(lab, own):
     own.boot("a"), own.boot("b")
     own.alias("a"), own.alias("b", None, "StrictHostKeyChecking no")

@@ -1,9 +1,11 @@
 """Own hosts behind a proxy command that holds a credential."""
 
+import pytest
 import yaml
 
 from tests.support.proxy_token import files_with_marker, needing_token
 
+pytestmark = pytest.mark.slow
 RELAY = """bash -c 'exec 3<>/dev/tcp/%h/%p; cat <&0 >&3 & up=$!; cat <&3 & trap "kill $up $!" EXIT; wait -n'"""
 
 

@@ -7,6 +7,7 @@ from muster.schemas.diagnostics import MusterError
 from muster.stacks.ssh.catalog import SshCatalog
 from tests.support.model import ORIGIN, plan_for, spec_from, state_after
 
+pytestmark = pytest.mark.unit
 CLOUD = SshCatalog()
 
 
