@@ -4,13 +4,56 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from muster.engine.api import MusterError, apply, load, plan
+    from muster.engine.api.applying import apply, apply_paths
+    from muster.engine.api.callbacks import Callbacks
+    from muster.engine.api.clouds import doctor, offers, update_catalog
+    from muster.engine.api.drift import drift
+    from muster.engine.api.jobs import cancel, execute, logs
+    from muster.engine.api.lifecycle import destroy, start, stop
+    from muster.engine.api.planning import load, plan, plan_paths, show, validate
+    from muster.engine.api.recovery import recover
+    from muster.engine.api.ssh import copy, ssh_command, ssh_config
+    from muster.engine.api.state import (
+        force_unlock,
+        state_forget,
+        state_history,
+        state_init,
+        state_list,
+        state_move,
+        state_pull,
+        state_push,
+        state_restore,
+    )
+    from muster.engine.api.status import status
+    from muster.schemas.diagnostics import MusterError
 
-__all__ = ["MusterError", "apply", "load", "plan"]
+__all__ = [
+    "Callbacks", "MusterError", "apply", "apply_paths", "cancel", "copy", "destroy", "doctor", "drift", "execute",
+    "force_unlock", "load", "logs", "offers", "plan", "plan_paths", "recover", "show", "ssh_command", "ssh_config",
+    "start", "state_forget", "state_history", "state_init", "state_list", "state_move", "state_pull", "state_push",
+    "state_restore", "status", "stop", "update_catalog", "validate",
+]  # fmt: skip
+
+_NAMES_BY_MODULE = {
+    "engine.api.applying": "apply apply_paths",
+    "engine.api.callbacks": "Callbacks",
+    "engine.api.clouds": "doctor offers update_catalog",
+    "engine.api.drift": "drift",
+    "engine.api.jobs": "cancel execute logs",
+    "engine.api.lifecycle": "destroy start stop",
+    "engine.api.planning": "load plan plan_paths show validate",
+    "engine.api.recovery": "recover",
+    "engine.api.ssh": "copy ssh_command ssh_config",
+    "engine.api.state": "force_unlock state_forget state_history state_init state_list state_move state_pull "
+    "state_push state_restore",
+    "engine.api.status": "status",
+    "schemas.diagnostics": "MusterError",
+}
 
 
 def __getattr__(name: str) -> object:
-    # Lazy, because helper processes import parts of this package and need none of the engine.
-    if name in __all__:
-        return getattr(importlib.import_module("muster.engine.api"), name)
+    # Lazy, so that a command imports only its own module, and a helper process none of the engine.
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"muster.{module}"), name)
     raise AttributeError(f"module 'muster' has no attribute {name!r}")

@@ -2,6 +2,8 @@
 
 import click
 
+from muster.engine.api.reporting import messages
+from muster.engine.api.reports import DriftReport, PlanReport, Report, StatusReport, ValidateReport
 from muster.engine.ci import comments, reviewed, workflow
 from muster.engine.ci.base import merge_current_base
 from muster.engine.ci.github import Pull
@@ -9,8 +11,6 @@ from muster.engine.ci.inputs import Inputs
 from muster.engine.ci.invoke import Outcome, muster, stored_clusters
 from muster.engine.views import markdown
 from muster.engine.views.plan_text import plan_lines
-from muster.engine.views.reporting import messages
-from muster.engine.views.reports import DriftReport, PlanReport, Report, StatusReport, ValidateReport
 from muster.schemas.diagnostics import MusterError, failure, note, warning
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from muster.engine.api.reporting import messages
 from muster.engine.ci import workflow
 from muster.engine.ci.github import Comment, GitHub, retried
 from muster.engine.ci.inputs import given
-from muster.engine.views.reporting import messages
 from muster.schemas.diagnostics import note
 
 _AUTHOR = "github-actions[bot]"  # no person can have this login

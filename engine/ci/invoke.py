@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from muster.engine.api.reports import ClusterStatus, Report, StatusReport
 from muster.engine.ci import workflow
 from muster.engine.ci.inputs import PREFIX, Inputs
-from muster.engine.views.reports import ClusterStatus, Report, StatusReport
 from muster.schemas.diagnostics import failure
 from muster.schemas.settings import find_settings
 

@@ -6,9 +6,9 @@ import zipfile
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from muster.engine.api.reports import ClusterStatus
 from muster.engine.ci.comments import Binding, binding_of, own_comment, was_applied
 from muster.engine.ci.github import Comment, GitHub, retried
-from muster.engine.views.reports import ClusterStatus
 from muster.schemas.diagnostics import MusterError, failure
 
 FILE_NAME = "reviewed.plan"

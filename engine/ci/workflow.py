@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from muster.engine.api.reports import Message
 from muster.engine.ci.github import Pull
 from muster.engine.views.inert import defused, inert
-from muster.engine.views.reports import Message
 from muster.schemas.diagnostics import failure
 
 _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}

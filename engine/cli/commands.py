@@ -1,4 +1,4 @@
-"""The commands, and the one place where errors become exit statuses."""
+"""The group of all commands, and the one place where errors become exit statuses."""
 
 import contextlib
 import importlib
@@ -10,20 +10,17 @@ from typing import TextIO
 
 import click
 
-from muster.engine.apply.bills import attached
-from muster.engine.cli import common
-from muster.engine.views import reporting, reports
+from muster.engine.api import reporting, reports
+from muster.engine.cli import options, output
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
 
 _COMMANDS_BY_MODULE = {
-    "planning": ("validate", "plan", "show"),
-    "applying": ("apply", "destroy", "stop", "start"),
+    "plan_commands": ("validate", "plan", "show", "drift"),
+    "apply_commands": ("apply", "destroy", "stop", "start", "recover"),
     "job_commands": ("status", "logs", "exec", "cancel"),
-    "openssh": ("ssh", "ssh-config", "cp"),
-    "scheduled_commands": ("drift", "recover"),
-    "prices": ("offers", "catalog"),
-    "state": ("state",),
-    "maintenance": ("force-unlock", "doctor"),
+    "ssh_commands": ("ssh", "ssh-config", "cp"),
+    "state_commands": ("state", "force-unlock"),
+    "cloud_commands": ("offers", "catalog", "doctor"),
 }
 
 
@@ -32,7 +29,7 @@ class _LoadedOnDemand(click.Group):
         return sorted(name for names in _COMMANDS_BY_MODULE.values() for name in names)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        """An unknown name loads them all, so that click can suggest one."""
+        """Imports the command's module. An unknown name imports them all, so that click can suggest one."""
         homes = [module for module, names in _COMMANDS_BY_MODULE.items() if cmd_name in names]
         for module in homes or _COMMANDS_BY_MODULE:
             for found in vars(importlib.import_module(f"{__package__}.{module}")).values():
@@ -41,20 +38,20 @@ class _LoadedOnDemand(click.Group):
         return super().get_command(ctx, cmd_name)
 
     def invoke(self, ctx: click.Context) -> object:
-        """Keeps what an apply has to say of its machines, where click would drop the error."""
+        """Runs the command, and keeps the bills of an error that click would drop."""
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt as interrupt:
-            if not (left := attached(interrupt)):
+            if not (bills := _bills_of(interrupt)):
                 raise
             with contextlib.suppress(OSError):
                 click.echo(err=True)  # after the ^C
-            raise MusterError(error("Interrupted", fix="Run the same command to go on."), *left) from None
+            raise MusterError(error("Interrupted", fix="Run the same command to go on."), *bills) from None
         except BrokenPipeError as problem:
-            if not (left := attached(problem)):
+            if not (bills := _bills_of(problem)):
                 raise
             closed = error("Output closed", "muster ended early, since nothing reads its output any more.")
-            raise MusterError(closed, *left) from None
+            raise MusterError(closed, *bills) from None
 
 
 @click.group(
@@ -62,8 +59,8 @@ class _LoadedOnDemand(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="muster-cluster", prog_name="muster")
-@common.where
-def muster() -> None:
+@options.where
+def muster(state: str | None) -> None:
     """Plan and apply for ML clusters."""
 
 
@@ -82,20 +79,25 @@ def run() -> int:
     except OSError as problem:
         file = os.fsdecode(problem.filename) if problem.filename else None
         fix = "Check the path and its rights." if file else ""
-        _fail(error("System error", f"{problem.strerror or problem}.", fix, file=file), *attached(problem))
+        _fail(error("System error", f"{problem.strerror or problem}.", fix, file=file), *_bills_of(problem))
     return 1  # 2 means "changes", so wrong usage may not use it
+
+
+def _bills_of(problem: BaseException) -> tuple[Diagnostic, ...]:
+    """Returns what the API has added to an exception that is no MusterError."""
+    return getattr(problem, "diagnostics", ())
 
 
 def _fail(*diagnostics: Diagnostic) -> None:
     try:
-        common.say(diagnostics)
+        output.say(diagnostics)
     except OSError:  # as under `2>&1 | head`, where there may still be a terminal to tell
         _discard(sys.stderr)
         with contextlib.suppress(OSError), Path("/dev/tty").open("w") as tty, contextlib.redirect_stderr(tty):
-            common.say(diagnostics)
+            output.say(diagnostics)
     try:
-        if common.chosen.get("format", "text") != "text":
-            common.show(reports.Report(diagnostics=reporting.messages(diagnostics)), lambda report: ())
+        if options.chosen.get("format", "text") != "text":
+            output.show(reports.Report(diagnostics=reporting.messages(diagnostics)), lambda report: ())
         sys.stdout.flush()
     except OSError:
         _discard(sys.stdout)

@@ -12,7 +12,7 @@ OnBytes = Callable[[int, int, bytes], None]
 """Takes a rank, a file descriptor (1 or 2) and masked bytes. Empty bytes end that rank's output."""
 
 
-def execute(fleet: Fleet, nodes: list[Node], words: Sequence[str], on_bytes: OnBytes) -> list[int]:
+def run_on_nodes(fleet: Fleet, nodes: list[Node], words: Sequence[str], on_bytes: OnBytes) -> list[int]:
     """Runs the words once on each node, as `run` would be run, and returns the exit statuses."""
     job = fleet.state.job
 

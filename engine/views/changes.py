@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from muster.engine.views.reports import PlannedCluster, ResourceChange
+from muster.engine.api.reports import PlannedCluster, ResourceChange
 from muster.engine.views.text import dollars, gpus
 
 STEPS = ("sync", "mount", "setup", "run")

@@ -17,14 +17,17 @@ from muster.engine.views.inert import defused, in_github_actions
 class CommandOutput:
     """One rank's bytes pass as they are. Several ranks get prefixes and, unless `live`, keep their order."""
 
-    def __init__(self, ranks: Sequence[int], *, live: bool) -> None:
-        self._prefixed, self._live = len(ranks) > 1, live
+    def __init__(self, *, live: bool) -> None:
+        self._prefixed, self._live = False, live
         self._logged = {descriptor for descriptor in (1, 2) if _may_reach_a_workflow_log(descriptor)}
-        self._waiting = list(ranks)
+        self._waiting: list[int] = []
         self._ended: set[int] = set()
         self._mid_line: dict[tuple[int, int], bytes] = {}
         self._spools: dict[int, IO[bytes]] = {}
         self._writing = threading.Lock()
+
+    def expect(self, ranks: Sequence[int]) -> None:
+        self._prefixed, self._waiting = len(ranks) > 1, list(ranks)
 
     def __call__(self, rank: int, descriptor: int, data: bytes) -> None:
         with self._writing:

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from muster.engine.views.changes import RISKS, STEPS, Entry, folded, location, place_rows, tally
-from muster.engine.views.markdown_page import Fold, Page, code
-from muster.engine.views.reports import (
+from muster.engine.api.reports import (
     Cost,
     DriftReport,
     Message,
@@ -14,6 +12,8 @@ from muster.engine.views.reports import (
     ResourceChange,
     StatusReport,
 )
+from muster.engine.views.changes import RISKS, STEPS, Entry, folded, location, place_rows, tally
+from muster.engine.views.markdown_page import Fold, Page, code
 from muster.engine.views.text import dollars, job_line, table
 from muster.schemas.diagnostics import counted
 

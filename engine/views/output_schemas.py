@@ -5,30 +5,24 @@ from pathlib import Path
 
 import msgspec
 
-from muster.engine.views.history import HistoryReport
-from muster.engine.views.reports import (
-    DriftReport,
-    OffersReport,
-    PlanReport,
-    Report,
-    StatusReport,
-    ValidateReport,
-    to_json,
-)
+from muster.engine.api import reports
 
 
 def schemas() -> dict[str, str]:
     kinds = {
-        "messages": Report,
-        "validate": ValidateReport,
-        "plan": PlanReport,
-        "status": StatusReport,
-        "offers": OffersReport,
-        "drift": DriftReport,
-        "history": HistoryReport,
+        "messages": reports.Report,
+        "validate": reports.ValidateReport,
+        "plan": reports.PlanReport,
+        "status": reports.StatusReport,
+        "offers": reports.OffersReport,
+        "drift": reports.DriftReport,
+        "history": reports.HistoryReport,
     }
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return {f"{name}.schema.json": to_json(dialect | msgspec.json.schema(kind)) + "\n" for name, kind in kinds.items()}
+    return {
+        f"{name}.schema.json": reports.to_json(dialect | msgspec.json.schema(kind)) + "\n"
+        for name, kind in kinds.items()
+    }
 
 
 if __name__ == "__main__":

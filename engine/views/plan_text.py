@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from click import style
 
+from muster.engine.api.reports import PlannedCluster, PlanReport
 from muster.engine.views.changes import RISKS, STEPS, Entry, folded, location, place_rows, tally
 from muster.engine.views.inert import inert
-from muster.engine.views.reports import PlannedCluster, PlanReport
 from muster.engine.views.text import dollars, table
 from muster.schemas.diagnostics import counted
 

@@ -5,9 +5,9 @@ import time
 
 import click
 
+from muster.engine.api.reporting import messages
 from muster.engine.events import Event, Output, Progress
 from muster.engine.views.inert import for_log
-from muster.engine.views.reporting import messages
 from muster.engine.views.text import message_lines
 
 _TRANSIENT_EVERY = 1.0

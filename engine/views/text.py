@@ -4,16 +4,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from click import style
 
-from muster.engine.views.inert import inert
-from muster.engine.views.reports import (
+from muster.engine.api.reports import (
     ClusterStatus,
     DriftReport,
+    HistoryReport,
     JobReport,
     Message,
     OffersReport,
     StatusReport,
     ValidateReport,
 )
+from muster.engine.views.inert import inert
 from muster.schemas.diagnostics import counted, listed
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
@@ -112,15 +113,12 @@ def drift_lines(report: DriftReport) -> Iterator[str]:
         yield f"{style(inert(finding.address), fg='yellow')}  {finding.kind.replace('_', ' ')}"
         yield f"    expected: {inert(finding.expected)}"
         yield f"    found:    {inert(finding.actual)}{cost}"
-    is_blind = any(message.severity == "error" for message in report.diagnostics)
     if report.findings:
         yield style(f"{counted(len(report.findings), 'finding')}. To repair: muster apply PATH --refresh", bold=True)
-    if is_blind or not report.findings:
-        yield (
-            "muster could not see everything."
-            if is_blind
-            else f"No drift in {counted(len(report.checked), 'cluster')}."
-        )
+    if report.has_errors:
+        yield "muster could not see everything."
+    elif not report.findings:
+        yield f"No drift in {counted(len(report.checked), 'cluster')}."
 
 
 def state_lines(report: StatusReport) -> Iterator[str]:
@@ -130,6 +128,21 @@ def state_lines(report: StatusReport) -> Iterator[str]:
         for c in report.clusters
     ]
     yield from table([header, *rows]) if rows else ["No clusters."]
+
+
+def history_lines(report: HistoryReport) -> Iterator[str]:
+    rows: list[tuple[object, ...]] = [("ENTRY", "SERIAL", "LINEAGE", "UPDATED", "BY", "RUNNING", "JOB", "")]
+    for entry in report.entries:
+        if not (d := entry.document):
+            rows.append((entry.entry, *[None] * 6, "damaged"))
+            continue
+        job = f"{d.job_number} {d.job_status}" if d.job_status else None
+        notes = ", ".join(
+            note for note, is_so in (("current", entry.current), ("changing machines", d.unfinished)) if is_so
+        )
+        nodes = f"{d.running_nodes}/{d.nodes}"
+        rows.append((entry.entry, d.serial, d.lineage[:8], d.updated_at, d.updated_by, nodes, job, notes))
+    yield from table(rows)
 
 
 def _place(cluster: ClusterStatus) -> str:

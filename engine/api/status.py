@@ -1,36 +1,41 @@
-"""What `status` reports: one store's clusters, or with --all those of every store."""
+"""status."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.engine.api import reporting
+from muster.engine.api.reports import ClusterStatus, StatusReport
+from muster.engine.api.targets import PathLike, open_store
 from muster.engine.observe.recording import refreshed
 from muster.engine.state import known_clusters, locations, projects, set_aside, tracking
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
-from muster.engine.views import reporting
-from muster.engine.views.reports import ClusterStatus, StatusReport
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, did_you_mean, failure, note, warning
 from muster.stacks import registry
 
 
-def in_store(store: Store, names: Sequence[str], *, refresh: bool) -> StatusReport:
+def status(*names: str, state: PathLike | None = None, refresh: bool = False, all_stores: bool = False) -> StatusReport:
+    """Reports clusters, their nodes and their jobs. With no name, it reports all of them."""
+    if all_stores:
+        return _in_every_store(names, refresh=refresh)
+    store = open_store(state)
     diagnostics: list[Diagnostic] = []
     states = [*map(store.require, names)] if names else store.states()
     tracking.untrack_ended(store)
-    for state in states:
-        locations.notice(store, state)
-    clusters = [_status(store, state, diagnostics, refresh=refresh) for state in states]
+    for stored in states:
+        locations.notice(store, stored)
+    clusters = [_status(store, stored, diagnostics, refresh=refresh) for stored in states]
     if not clusters and (others := known_clusters.everything()):
         detail = f"This machine has applied {counted(len(others), 'cluster')} in other stores."
         diagnostics.append(note("Clusters elsewhere", detail, "See `muster status --all`."))
     return StatusReport(clusters=clusters, diagnostics=reporting.messages(diagnostics))
 
 
-def in_every_store(names: Sequence[str], *, refresh: bool) -> StatusReport:
-    """A store or a cloud that cannot be asked is a warning, and hides no other cluster."""
+def _in_every_store(names: Sequence[str], *, refresh: bool) -> StatusReport:
+    """Reports all that this machine has applied. A store or cloud that cannot be asked is only a warning."""
     diagnostics: list[Diagnostic] = []
     _notice_stores_nearby(diagnostics)
     everything = known_clusters.everything()
@@ -56,34 +61,34 @@ def _of_known(known: KnownCluster, diagnostics: list[Diagnostic], *, refresh: bo
     try:
         found = locations.locate(known)
     except MusterError as problem:
-        diagnostics.append(_unseen(known, problem))
+        diagnostics.append(_cannot_see(known, problem))
         return None
     if not found:
         return None
     try:
-        status = _status(found.store, found.state, diagnostics, refresh=refresh)
+        report = _status(found.store, found.state, diagnostics, refresh=refresh)
     except MusterError as problem:
-        diagnostics.append(_unseen(known, problem))
-        status = reporting.cluster_status(found.state, None)
+        diagnostics.append(_cannot_see(known, problem))
+        report = reporting.cluster_status(found.state, None)
     address = found.store.real_location
     return replace(
-        status,
+        report,
         store=known.store if found.standing == "store_gone" else address,
         standing=found.standing,
         destroy_command=set_aside.destroy_command(known.name, address),
     )
 
 
-def _unseen(known: KnownCluster, problem: MusterError) -> Diagnostic:
+def _cannot_see(known: KnownCluster, problem: MusterError) -> Diagnostic:
     why = problem.diagnostics[0]
     detail = f"{known.name}, in {known.store}, may still bill. {why.summary}: {why.detail}"
     return warning("Cannot see a cluster", detail, why.fix)
 
 
 def _status(store: Store, state: ClusterState, diagnostics: list[Diagnostic], *, refresh: bool) -> ClusterStatus:
-    holder = store.lock(state.name).holder()
+    locked_by = reporting.lock_holder(store, state.name)
     if refresh or not registry.open_catalog(state.cloud).is_billed:
         seen = refreshed(store, state)
         state = seen.state
         diagnostics += seen.warnings
-    return reporting.cluster_status(state, str(holder) if holder and not holder.is_dead else None)
+    return reporting.cluster_status(state, locked_by)

@@ -1,4 +1,4 @@
-"""What `--format json` prints. Programs rely on these fields: add, and never rename or remove."""
+"""What commands return, and `--format json` prints. Programs rely on these fields: add, and never rename or remove."""
 
 from typing import Any, Literal
 
@@ -24,6 +24,10 @@ class Report(Struct, kw_only=True):
 
     format_version: int = 1
     diagnostics: list[Message]
+
+    @property
+    def has_errors(self) -> bool:
+        return any(message.severity == "error" for message in self.diagnostics)
 
 
 class ValidatedCluster(Struct):
@@ -168,6 +172,31 @@ class Offered(Struct):
 
 class OffersReport(Report, kw_only=True):
     offers: list[Offered]
+
+
+class StoredDocument(Struct):
+    lineage: str
+    serial: int
+    updated_at: str
+    updated_by: str
+    nodes: int
+    running_nodes: int
+    job_number: int | None
+    job_status: JobStatus | None
+    unfinished: list[str]  # addresses that were being changed
+
+
+class HistoryEntry(Struct):
+    entry: str
+    current: bool
+    document: StoredDocument | None  # null if it is damaged
+
+
+class HistoryReport(Report, kw_only=True):
+    """Oldest first."""
+
+    cluster: str
+    entries: list[HistoryEntry]
 
 
 def to_json(value: object) -> str:

@@ -1,63 +1,30 @@
-"""Makes the reports from plans, states and findings."""
+"""Makes the reports from plans and states."""
 
 from collections.abc import Iterable
 
-from muster.engine.plan.model import Change, ClusterPlan, Plan
-from muster.engine.state.lock import now
-from muster.engine.state.model import ClusterState, members_of
-from muster.engine.views.reports import (
+from muster.engine.api.reports import (
     ClusterStatus,
     Cost,
     Difference,
-    DriftReport,
-    Finding,
     JobReport,
     Message,
     NodeStatus,
-    Offered,
-    OffersReport,
     Place,
     PlannedCluster,
     PlanReport,
     ResourceChange,
-    ValidatedCluster,
-    ValidateReport,
+    StatusReport,
 )
-from muster.schemas.diagnostics import Diagnostic, has_errors
-from muster.schemas.spec import ClusterSpec
-from muster.stacks.machines import HOURS_A_MONTH, Deviation
-from muster.stacks.pricing.offers import Offer
-
-
-def offers_report(found: Iterable[tuple[str, Offer]]) -> OffersReport:
-    rows = [
-        Offered(
-            cloud, o.machine.name, o.machine.accelerators, o.machine.cpus, o.machine.memory, o.region, o.spot, o.price
-        )
-        for cloud, o in found
-    ]
-    return OffersReport(offers=rows, diagnostics=[])
-
-
-def drift_report(surveys: list[tuple[str, list[Deviation]]], diagnostics: list[Diagnostic]) -> DriftReport:
-    findings = [
-        Finding(off.subject, name, off.kind, off.expected, off.actual, off.hourly_cost)
-        for name, found in surveys
-        for off in found
-    ]
-    return DriftReport(checked=[name for name, _ in surveys], findings=findings, diagnostics=messages(diagnostics))
+from muster.engine.plan.model import Change, ClusterPlan, Plan
+from muster.engine.state.lock import now
+from muster.engine.state.model import ClusterState, members_of
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import Diagnostic
+from muster.stacks.machines import HOURS_A_MONTH
 
 
 def messages(diagnostics: Iterable[Diagnostic]) -> list[Message]:
     return [Message(d.severity, d.summary, d.detail, d.fix, d.file, d.line, d.column) for d in diagnostics]
-
-
-def validate_report(specs: Iterable[tuple[ClusterSpec, str | None]], diagnostics: list[Diagnostic]) -> ValidateReport:
-    clusters = []
-    for spec, cloud in specs:
-        first, *others = (choice.accelerators for choice in spec.groups[0].choices)
-        clusters.append(ValidatedCluster(spec.name, cloud, spec.num_nodes, first, others))
-    return ValidateReport(valid=not has_errors(diagnostics), clusters=clusters, diagnostics=messages(diagnostics))
 
 
 def plan_report(plan: Plan) -> PlanReport:
@@ -102,6 +69,17 @@ def _changed(cluster: str, change: Change) -> ResourceChange:
         difference.actions = ["delete" if change.after is None else "create"]
     ranks, risks = list(change.ranks), list(change.risks)
     return ResourceChange(change.address, cluster, change.type, change.action, change.reason, ranks, risks, difference)
+
+
+def status_report(store: Store, names: Iterable[str], diagnostics: Iterable[Diagnostic]) -> StatusReport:
+    """Reports those of these clusters that still exist, as they are stored."""
+    clusters = [cluster_status(state, None) for name in names if (state := store.read(name))]
+    return StatusReport(clusters=clusters, diagnostics=messages(diagnostics))
+
+
+def lock_holder(store: Store, name: str) -> str | None:
+    holder = store.lock(name).holder()
+    return str(holder) if holder and not holder.is_dead else None
 
 
 def cluster_status(state: ClusterState, locked_by: str | None) -> ClusterStatus:

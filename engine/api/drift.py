@@ -1,25 +1,61 @@
-"""`muster drift`: many clusters' surveys, and the warnings that go with them."""
+"""drift."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.engine.api import reporting
+from muster.engine.api.reports import DriftReport, Finding
+from muster.engine.api.targets import PathLike, store_address
 from muster.engine.nodes.fleet import in_parallel
 from muster.engine.observe.survey import Survey, survey
-from muster.engine.plan import gather
+from muster.engine.plan import gather, guards, origins
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, error, failure, note, warning
-from muster.schemas.loader import load_specs
+from muster.schemas.loader import claimed_name, load_specs, specs_in
 from muster.schemas.spec import Overrides
 
-_SIDE_BY_SIDE = 8
+_MAX_PARALLEL = 8
 
 
-def survey_all(store: Store, names: Sequence[str]) -> tuple[list[Survey], list[Diagnostic]]:
-    gate = threading.Semaphore(_SIDE_BY_SIDE)
+def drift(*targets: PathLike, state: PathLike | None = None) -> DriftReport:
+    """Compares the live machines with state, and writes nothing. With no target, it checks the whole store."""
+    address = store_address(state, targets)
+    store = Store(address)
+    states = store.states()
+    if guards.in_ci() and not (address or states):
+        raise failure("No store named", "A new runner's default store is always empty.", "Set MUSTER_STATE.")
+    given = [os.fspath(target) for target in targets]
+    paths = [Path(target) for target in given if not store.read(target)]
+    paths = [path for path in paths if path.exists() or origins.from_folder(path, states)]
+    folders = [path for path in paths if not path.is_file()]
+    files = [file for path in paths for file in (specs_in(path) if path in folders else [path])]
+    names = [store.require(target).name for target in given if Path(target) not in paths]
+    names += (name for file in files for name in origins.names_from(file, states))
+    abandoned, doubts = origins.orphans(store, folders, {*names, *map(claimed_name, files)})
+    names += (stored.name for folder in folders for stored in origins.from_folder(folder, states))
+    if not targets:
+        root = origins.project_root(Path("here"))
+        names = [stored.name for stored in states]
+        own = (root / stored.origin.file for stored in states if stored.name == stored.origin.claimed)
+        files = [file for file in own if file.is_file()]
+    surveys, diagnostics = _survey_all(store, list(dict.fromkeys(names)))
+    diagnostics += (*_unapplied(store, files, states, abandoned), *doubts)
+    findings = [
+        Finding(each.subject, found.state.name, each.kind, each.expected, each.actual, each.hourly_cost)
+        for found in surveys
+        for each in found.findings
+    ]
+    checked = [found.state.name for found in surveys]
+    return DriftReport(checked=checked, findings=findings, diagnostics=reporting.messages(diagnostics))
+
+
+def _survey_all(store: Store, names: Sequence[str]) -> tuple[list[Survey], list[Diagnostic]]:
+    gate = threading.Semaphore(_MAX_PARALLEL)
 
     def look(name: str) -> Survey:
         with gate:
@@ -38,11 +74,11 @@ def survey_all(store: Store, names: Sequence[str]) -> tuple[list[Survey], list[D
             diagnostics += [*result.diagnostics, error("Not checked", f"muster could not look at {name}.")]
         else:
             surveys.append(result)
-            diagnostics += [*result.diagnostics, *_idleness(result)]
+            diagnostics += [*result.diagnostics, *_idle_warnings(result)]
     return surveys, list(dict.fromkeys(diagnostics))
 
 
-def _idleness(found: Survey) -> Iterator[Diagnostic]:
+def _idle_warnings(found: Survey) -> Iterator[Diagnostic]:
     state = found.state
     if state.autostopped:
         yield note("Stopped by autostop", f"{state.name} was idle. The next change starts it again.")
@@ -53,14 +89,15 @@ def _idleness(found: Survey) -> Iterator[Diagnostic]:
     elif found.idle_seconds and state.hourly_cost != 0 and not state.spec.autostop:
         cost = "an unknown price" if state.hourly_cost is None else f"${state.hourly_cost:,.2f} an hour"
         hours, minutes = divmod(found.idle_seconds // 60, 60)
-        detail = f"{state.name} has had no job for {f'{hours} h ' * bool(hours)}{minutes} min, at {cost}."
+        idle = f"{hours} h {minutes} min" if hours else f"{minutes} min"
+        detail = f"{state.name} has had no job for {idle}, at {cost}."
         yield warning("Machines are idle", detail, f"Run `muster stop {state.name}`, or set resources.autostop.")
 
 
-def unapplied(
+def _unapplied(
     store: Store, files: Sequence[Path], states: Sequence[ClusterState], abandoned: Sequence[ClusterState]
 ) -> Iterator[Diagnostic]:
-    """Specs that differ from what was last applied, and clusters whose spec has gone."""
+    """Warns of specs that differ from what was last applied, and of clusters whose spec has gone."""
     for orphan in abandoned:
         detail = f"{orphan.origin.file} is gone, and {orphan.name} still exists."
         yield warning("Spec not applied", detail, "Apply the folder, to destroy it.")

@@ -1,0 +1,1 @@
+"""Every command's decisions, one module for each group of commands. The `muster` package exports the public ones."""

@@ -1,0 +1,198 @@
+"""apply, and the stages that it shares with destroy, stop, start and recover."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from muster.engine.api import planning, reporting
+from muster.engine.api.callbacks import SILENT, Callbacks, ignore
+from muster.engine.api.reports import PlanReport, StatusReport
+from muster.engine.api.targets import PathLike, cost_cap, open_store, store_address
+from muster.engine.apply import bills
+from muster.engine.apply.options import Options
+from muster.engine.events import Report
+from muster.engine.plan import guards, review, saved
+from muster.engine.plan.model import Plan, StalePlan
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, listed, note, raise_errors
+
+if TYPE_CHECKING:
+    from muster.engine.apply.runner import Outcome
+
+_REPLANS = 2
+
+
+def apply(
+    plan: Plan,
+    *,
+    allow_destroy: bool = False,
+    allow_interrupt: bool = False,
+    allow_overwrite: bool = False,
+    detach: bool = False,
+    retry_until_up: bool = False,
+    abandon_uploads: bool = False,
+    keep_unreachable: bool = False,
+    lock_timeout: float = 0.0,
+    on_event: Report | None = None,
+) -> list["Outcome"]:
+    """Does what the plan shows, or raises MusterError, which ends with what still bills.
+
+    `on_event` is called from several threads.
+    """
+    options = Options(detach, retry_until_up, abandon_uploads, lock_timeout, allow_overwrite, keep_unreachable)
+    with reporting_bills(plan):
+        raise_errors(missing_consent(plan, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt))
+    return run_plan(plan, options, on_event or ignore)
+
+
+def apply_paths(
+    *paths: PathLike,
+    state: PathLike | None = None,
+    reviewed: PathLike | None = None,
+    refresh: bool = False,
+    replace: Iterable[str] = (),
+    rerun: Iterable[str] = (),
+    max_hourly_cost: float | None = None,
+    allow_destroy: bool = False,
+    allow_interrupt: bool = False,
+    callbacks: Callbacks = SILENT,
+    **keys: Any,
+) -> StatusReport:
+    """Applies specs, folders or one saved plan, as `muster apply` does. It takes the keywords of `load` and `apply`."""
+    options = Options(**{each.name: keys.pop(each.name) for each in dataclasses.fields(Options) if each.name in keys})
+    if any(saved.is_saved_plan(Path(path)) for path in paths):
+        if len(paths) > 1 or reviewed or replace or rerun or any(keys.values()):
+            raise failure("A saved plan is applied as it is", "It takes no other path or override.", "Plan again.")
+        return _apply_saved(Path(paths[0]), state, max_hourly_cost, options, callbacks)
+    approved = saved.read_plan(Path(reviewed)) if reviewed else None
+    repair = refresh or bool(approved and any(cluster.repairs for cluster in approved.clusters))
+    plan_options = planning.PlanOptions(state, True, repair, list(replace), list(rerun), max_hourly_cost)
+
+    def attempt() -> StatusReport:
+        store = open_store(state, paths)
+        specs, folders = planning.load_paths(paths, store, keys)
+        names = [file.spec.name for file in specs]
+        with bills.reported_on_failure(store, names):
+            wait_for_locks(store, names, options.lock_timeout)
+            plan = planning.plan_specs(specs, folders, plan_options)
+        with reporting_bills(plan):
+            if approved:
+                plan = _as_reviewed(plan, approved, callbacks)
+                if max_hourly_cost is None:
+                    plan = guards.with_cap(plan, guards.cap_of((*plan.clusters, *approved.clusters)))
+                shown = show_plan(plan, callbacks)
+            else:
+                shown = show_plan(plan, callbacks)
+                get_approval(plan, shown, callbacks, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt)
+            return run_and_report(plan, shown, options, callbacks)
+
+    return replanning_if_stale(attempt, callbacks)
+
+
+def _apply_saved(
+    path: Path, state: PathLike | None, cap: float | None, options: Options, callbacks: Callbacks
+) -> StatusReport:
+    plan = saved.read_plan(path)
+    plan = msgspec.structs.replace(plan, state=store_address(state or os.environ.get("MUSTER_STATE") or plan.state))
+    if cap is None:
+        cap = guards.cap_of(plan.clusters, cost_cap(None))
+    with reporting_bills(plan):
+        plan = guards.with_cap(plan, cap)
+        return run_and_report(plan, show_plan(plan, callbacks, options.lock_timeout), options, callbacks)
+
+
+def _as_reviewed(plan: Plan, approved: Plan, callbacks: Callbacks) -> Plan:
+    try:
+        return review.as_reviewed(plan, approved)
+    except MusterError:
+        from muster.engine.observe.recording import record
+
+        show_plan(plan, callbacks)
+        for cluster in plan.clusters:  # or the next plan, which is offline, would miss what this one found
+            record(Store(plan.state), cluster.name)
+        raise
+
+
+def reporting_bills(plan: Plan) -> AbstractContextManager[None]:
+    return bills.reported_on_failure(Store(plan.state), plan.names)
+
+
+def replanning_if_stale(attempt: Callable[[], StatusReport], callbacks: Callbacks) -> StatusReport:
+    """Repeats an attempt whose plan went stale, as when machines that a killed command left starting come up."""
+    for _ in range(_REPLANS):
+        try:
+            return attempt()
+        except StalePlan as stale:
+            callbacks.on_event(note("Planning again", stale.diagnostics[0].detail))
+    return attempt()
+
+
+def wait_for_locks(store: Store, names: Iterable[str], timeout: float) -> None:
+    """Waits for other commands to end before planning, since their work would make the plan stale."""
+    if timeout:
+        for name in names:
+            store.wait_until_free(name, timeout)
+
+
+def show_plan(plan: Plan, callbacks: Callbacks, lock_timeout: float = 0.0) -> PlanReport:
+    """Shows the plan. Raises if another command is changing the state that it was made from."""
+    store = Store(plan.state)
+    for cluster in plan.clusters:
+        if cluster.changes or not plan.changes:
+            store.wait_until_free(cluster.name, lock_timeout)
+    shown = reporting.plan_report(plan)
+    callbacks.on_plan(shown)
+    return shown
+
+
+def get_approval(
+    plan: Plan, shown: PlanReport, callbacks: Callbacks, *, allow_destroy: bool = False, allow_interrupt: bool = False
+) -> None:
+    """Raises unless the caller approves the changes or, with nobody to ask, the flags allow their risks."""
+    if not callbacks.approve:
+        raise_errors(missing_consent(plan, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt))
+    elif plan.changes and not callbacks.approve(shown):
+        raise failure("Not approved", "Nothing was changed.")
+
+
+def missing_consent(plan: Plan, *, allow_destroy: bool, allow_interrupt: bool) -> Iterable[Diagnostic]:
+    """Yields an error for each risk that no flag allows. `destroy` and `stop` are consent; deleting a file is not."""
+    unasked = (cluster for cluster in plan.clusters if cluster.mode == "apply" or cluster.orphaned)
+    changes = [change for cluster in unasked for change in cluster.changes]
+    for allowed, risk, summary, flag in (
+        (allow_destroy, "loses_disk", "This would lose a disk", "--allow-destroy"),
+        (allow_interrupt, "interrupts_job", "This would interrupt a running job", "--allow-interrupt"),
+    ):
+        if not allowed and (risky := [change.address for change in changes if risk in change.risks]):
+            yield error(summary, f"{listed(risky)}. Nothing was changed.", f"Pass {flag}, or apply a saved plan.")
+
+
+def run_and_report(plan: Plan, shown: PlanReport, options: Options, callbacks: Callbacks) -> StatusReport:
+    """Runs an approved plan, and returns its clusters as they are afterwards."""
+    from muster.engine.nodes.overwrites import is_conflict
+
+    try:
+        with callbacks.events(len(plan.clusters)) as report:
+            run_plan(plan, options, report)
+    except MusterError as problem:
+        if options.allow_overwrite or not (callbacks.approve_overwrite and is_conflict(problem)):
+            raise
+        if not callbacks.approve_overwrite(problem):
+            raise failure("Not approved", "The nodes keep their files.") from None
+        return run_and_report(plan, shown, dataclasses.replace(options, allow_overwrite=True), callbacks)
+    result = reporting.status_report(Store(plan.state), plan.names, plan.diagnostics)
+    callbacks.on_applied(shown, result)
+    return result
+
+
+def run_plan(plan: Plan, options: Options, report: Report) -> list["Outcome"]:
+    """Carries out a plan, and asks nothing. Every command applies through this."""
+    from muster.engine.apply.runner import apply_plan
+
+    with reporting_bills(plan):
+        return apply_plan(plan, report, options)

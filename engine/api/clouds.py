@@ -1,0 +1,70 @@
+"""offers, catalog update and doctor."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from muster.engine.api import planning, reporting
+from muster.engine.api.callbacks import ignore
+from muster.engine.api.reports import Offered, OffersReport, Report
+from muster.engine.api.targets import PathLike, open_store
+from muster.engine.apply.doctor import diagnose, examine
+from muster.schemas.diagnostics import Diagnostic, MusterError, counted, failure, note
+from muster.schemas.loader import resources_from
+from muster.stacks import registry
+from muster.stacks.errors import NotThisCloud
+from muster.stacks.pricing.offers import Offer
+from muster.stacks.pricing.price_tables import CREDIT, PUBLIC_ADDRESS, fetch_price_table, store_price_table
+from muster.stacks.provider import Catalog
+
+
+def offers(*, spot: bool = False, **resources: str | float | None) -> OffersReport:
+    """Lists the machines that fit, cheapest first. It takes gpus, cpus, memory, instance_type, cloud and region."""
+    given = resources | {"use_spot": "true" if spot else None}
+    wanted = resources_from({name: str(value) for name, value in given.items() if value})
+    clouds = [registry.open_catalog(wanted.cloud)] if wanted.cloud else registry.billed_catalogs()
+    found: list[tuple[str, Offer]] = []
+    asked: list[Catalog] = []
+    refusals: list[Diagnostic] = []
+    for cloud in clouds:
+        try:
+            found += ((cloud.name, offer) for offer in cloud.offers(wanted))
+            asked.append(cloud)
+        except NotThisCloud as refusal:
+            refusals += refusal.diagnostics
+    if not asked:
+        raise MusterError(*refusals)
+    if not found:
+        nearest = " ".join(f"{cloud.title}: {cloud.nearest(wanted)}" for cloud in asked)
+        raise failure("Nothing fits", "No machine meets this request.", nearest)
+    rows = []
+    for name, offer in sorted(found, key=lambda pair: pair[1].ceiling):
+        hardware = (offer.machine.accelerators, offer.machine.cpus, offer.machine.memory)
+        rows.append(Offered(name, offer.machine.name, *hardware, offer.region, offer.spot, offer.price))
+    return OffersReport(offers=rows, diagnostics=[])
+
+
+def update_catalog(
+    *, source: PathLike | None = None, cloud: str | None = None, on_event: Callable[[Diagnostic], None] = ignore
+) -> None:
+    """Replaces the built-in prices with the full public catalog. `on_event` gets a note for each cloud."""
+    names = [name for name in registry.priced_names() if cloud in (None, name)]
+    if not names:
+        raise failure("Which cloud?", f"{cloud} has no prices.", f"Use {' or '.join(registry.priced_names())}.")
+    for address in [os.fspath(source)] if source else [PUBLIC_ADDRESS.format(cloud=name) for name in names]:
+        fetched = fetch_price_table(address)
+        owners = [name for name in names if any(registry.is_region(name, region) for region in fetched.regions)]
+        if not owners:
+            detail = f"{address} lists none of the regions of {' or '.join(names)}."
+            raise failure("Not a price catalog", detail, "Use that cloud's own vms.csv.")
+        store_price_table(owners[0], fetched)
+        sizes = f"{counted(len(fetched.types), 'machine type')} in {counted(len(fetched.regions), 'region')}"
+        on_event(note(owners[0], f"{sizes}, from {CREDIT}."))
+
+
+def doctor(*paths: PathLike, state: PathLike | None = None, **overrides: Any) -> Report:
+    """Checks the tools, the store and the clouds, and runs the preflight of specs. Each note is a check that passed."""
+    store = open_store(state, paths)
+    general = list(diagnose(store))
+    plan = planning.plan(planning.load(*paths, **overrides), state=store.address)
+    return Report(diagnostics=reporting.messages(examine(store, general, plan)))

@@ -1,0 +1,171 @@
+"""load, validate, plan and show."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from muster.engine.api import reporting
+from muster.engine.api.reports import PlanReport, ValidatedCluster, ValidateReport
+from muster.engine.api.targets import PathLike, cluster_names, open_store, store_address
+from muster.engine.plan import cloud_choice, default_store, gather, guards, origins, saved
+from muster.engine.plan.model import Mode, Plan
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import Diagnostic, failure, has_errors, raise_errors
+from muster.schemas.loader import SpecFile, load_specs, specs_in
+from muster.schemas.settings import find_settings
+from muster.schemas.spec import Overrides
+
+
+class PlanOptions(NamedTuple):
+    """The keyword arguments of `plan`."""
+
+    state: PathLike | None = None
+    refresh: bool = False
+    repair: bool = False
+    replace: Iterable[str] = ()
+    rerun: Iterable[str] = ()
+    max_hourly_cost: float | None = None
+
+
+def load(
+    *paths: PathLike,
+    name: str | None = None,
+    cloud: str | None = None,
+    gpus: str | None = None,
+    num_nodes: int | None = None,
+    envs: Mapping[str, str] | None = None,
+    env_file: PathLike | None = None,
+    workers: Mapping[str, int] | None = None,
+) -> list[SpecFile]:
+    """Reads specs, or folders of them. Raises MusterError with every mistake found."""
+    file = None if env_file is None else os.fspath(env_file)
+    overrides = Overrides(name, cloud, gpus, num_nodes, dict(envs or {}), dict(workers or {}), file)
+    specs, diagnostics = load_specs([Path(path) for path in paths], overrides)
+    raise_errors(diagnostics)
+    return specs
+
+
+def validate(*paths: PathLike, env_file: PathLike | None = None, **overrides: Any) -> ValidateReport:
+    """Checks specs, and returns their mistakes instead of raising them. It takes the arguments of `load`."""
+    given = {key: value for key, value in overrides.items() if value is not None}
+    file = None if env_file is None else os.fspath(env_file)
+    specs, diagnostics = load_specs([Path(path) for path in paths], Overrides(env_file=file, **given))
+    clusters = []
+    for each in specs:
+        diagnostics += map(each.document.locate, cloud_choice.lacking_clouds(each))
+        cloud = cloud_choice.named_cloud(each) or each.settings.cloud
+        first, *others = (choice.accelerators for choice in each.spec.groups[0].choices)
+        clusters.append(ValidatedCluster(each.spec.name, cloud, each.spec.num_nodes, first, others))
+    messages = reporting.messages(diagnostics)
+    return ValidateReport(valid=not has_errors(diagnostics), clusters=clusters, diagnostics=messages)
+
+
+def plan(
+    specs: Sequence[SpecFile],
+    *,
+    state: PathLike | None = None,
+    destroy: bool = False,
+    replace: Iterable[str] = (),
+    rerun: Iterable[str] = (),
+    refresh: bool = False,
+    repair: bool = False,
+    folders: Iterable[PathLike] = (),
+    max_hourly_cost: float | None = None,
+) -> Plan:
+    """Compares specs with stored state. It writes only to the cache, and is offline without `refresh` or `repair`."""
+    whole = [Path(folder) for folder in folders]
+    if not destroy:
+        return plan_specs(specs, whole, PlanOptions(state, refresh, repair, replace, rerun, max_hourly_cost))
+    address = _store_and_cap(specs, whole, state)[0] or default_store.default_address([file.path for file in specs])
+    store, names = Store(address), []
+    for file in specs:
+        names += [file.spec.name] if file.name_was_given else origins.stored_names(file.path, store)
+    return plan_stored(names, "destroy", address, refresh=refresh)
+
+
+def plan_paths(
+    *paths: PathLike,
+    state: PathLike | None = None,
+    out: PathLike | None = None,
+    destroy: bool = False,
+    refresh: bool = False,
+    replace: Iterable[str] = (),
+    rerun: Iterable[str] = (),
+    max_hourly_cost: float | None = None,
+    **overrides: Any,
+) -> Plan:
+    """Loads and plans, as `muster plan` does, and saves the plan in `out`."""
+    if destroy:
+        address = store_address(state, paths)
+        names = [overrides["name"]] if overrides.get("name") else cluster_names(paths, Store(address))
+        made = plan_stored(names, "destroy", address, refresh=refresh)
+    else:
+        specs, folders = load_paths(paths, open_store(state, paths), overrides)
+        made = plan_specs(specs, folders, PlanOptions(state, False, refresh, replace, rerun, max_hourly_cost))
+    if out:
+        saved.write_plan(made, Path(out))
+    return made
+
+
+def show(planfile: PathLike) -> PlanReport:
+    """Reads a saved plan."""
+    return reporting.plan_report(saved.read_plan(Path(planfile)))
+
+
+def load_paths(
+    paths: Sequence[PathLike], store: Store, overrides: Mapping[str, Any]
+) -> tuple[list[SpecFile], list[Path]]:
+    """Returns the specs, and the folders that stand for all their clusters, even those whose files have gone."""
+    folders = [] if overrides.get("name") else [Path(path) for path in paths if not Path(path).is_file()]
+
+    def was_emptied(folder: Path) -> bool:  # git takes a folder away with its last file
+        has_had_clusters = folder.is_dir() and store.blobs.children("clusters")
+        return not specs_in(folder) and bool(has_had_clusters or origins.orphans(store, [folder], ())[0])
+
+    emptied = [folder for folder in folders if was_emptied(folder)]
+    return load(*(path for path in paths if Path(path) not in emptied), **overrides), folders
+
+
+def plan_specs(specs: Sequence[SpecFile], folders: Sequence[Path], options: PlanOptions) -> Plan:
+    """Makes the plan of every command that reads specs."""
+    address, cap = _store_and_cap(specs, folders, options.state)
+    look = _surveyed if options.repair else _live_view if options.refresh else None
+    made = gather.plan_specs(specs, address, list(options.replace), list(options.rerun), look, folders)
+    clusters = (msgspec.structs.replace(cluster, repairs=options.repair) for cluster in made.clusters)
+    given = {file.spec.name: file.given_secrets for file in specs}
+    made = msgspec.structs.replace(made, clusters=tuple(clusters), given_secrets=given)
+    return guards.with_cap(made, cap if options.max_hourly_cost is None else options.max_hourly_cost)
+
+
+def plan_stored(names: Sequence[str], mode: Mode, address: str | None, *, refresh: bool) -> Plan:
+    """Makes the plan of destroy, stop and start, which read no spec."""
+    return gather.plan_stored(names, mode, address, _live_view if refresh else None)
+
+
+def _store_and_cap(
+    specs: Sequence[SpecFile], folders: Sequence[Path], state: PathLike | None
+) -> tuple[str | None, float | None]:
+    """Returns the store that `state` or the specs' muster.toml files name, and the lowest of those files' cost caps."""
+    settings = [*(file.settings for file in specs), *map(find_settings, folders)]
+    addresses = {os.fspath(state)} if state else {each.state for each in settings}
+    if len(addresses) > 1:
+        raise failure("Several stores", "These specs' muster.toml files name different stores.", "Plan them apart.")
+    return next(iter(addresses), None), guards.cap_of((), *(each.max_hourly_cost for each in settings))
+
+
+def _live_view(store: Store, state: ClusterState) -> tuple[ClusterState, Sequence[Diagnostic]]:
+    from muster.engine.observe.live import observe
+
+    return observe(store, state).state, ()
+
+
+def _surveyed(store: Store, state: ClusterState) -> tuple[ClusterState, Sequence[Diagnostic]]:
+    """Looks for drift. A node that cannot be seen is only a warning, since the repair may bring it back."""
+    from muster.engine.observe.survey import survey
+
+    found = survey(store, state)
+    return found.state, [msgspec.structs.replace(diagnostic, severity="warning") for diagnostic in found.diagnostics]
