@@ -37,8 +37,8 @@ muster.logs("train", on_event=lambda event: lines.append(event.text))
 assert lines == ["trained"]
 
 chunks = []
-muster.copy("train.yaml", "train:copied")
-muster.execute("train", "cat ~/copied", on_output=lambda rank, descriptor, data: chunks.append(data))
+muster.copy("train.yaml", "train:~/copied")
+muster.execute("train", "sh", "-c", "cat ~/copied", on_output=lambda rank, descriptor, data: chunks.append(data))
 assert b"".join(chunks) == pathlib.Path("train.yaml").read_bytes()
 with muster.ssh_command("train", "exit 7") as command:
     assert subprocess.run(command).returncode == 7
@@ -59,8 +59,8 @@ assert muster.state_history("train").entries
 def test_a_cluster_goes_through_its_life_from_python_alone(lab):
     lab.spec(envs={"PAUSE": "0"}, run="echo trained; sleep $PAUSE")
     command = [sys.executable, "-c", LIFE_CYCLE]
-    done = subprocess.run(command, cwd=lab.project, env=lab.env, stdin=subprocess.DEVNULL, capture_output=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+    done = subprocess.run(command, cwd=lab.project, env=lab.env, input="", capture_output=True, text=True)
+    assert (done.returncode, done.stdout + done.stderr) == (0, ""), done.stderr
     assert not list(lab.node_folders())
 
 
