@@ -16,7 +16,8 @@ from tests.support.github.runner import workflow_commands
 IN_ACTIONS = {"GITHUB_ACTIONS": "true"}
 EXEC = """
 from muster.engine.views.command_output import CommandOutput
-output = CommandOutput([0], live=False)
+output = CommandOutput(live=False)
+output.expect([0])
 for piece in (b"\\xff\\n :", b":error::a\\n#", b"#[error]b", b""):
     output(0, 1, piece)
 """

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
+from muster.engine.api.reporting import plan_report
+from muster.engine.api.reports import Cost, Difference, DriftReport, Finding, Message, Report
 from muster.engine.plan.model import Plan
 from muster.engine.views.markdown import drift_markdown, messages_markdown, plan_markdown
 from muster.engine.views.markdown_page import MOST_BYTES
-from muster.engine.views.reporting import plan_report
-from muster.engine.views.reports import Cost, Difference, DriftReport, Finding, Message, Report
 from tests.support.github.api import LONGEST_COMMENT
 from tests.support.github.runner import workflow_commands
 from tests.support.model import plan_for, state_after

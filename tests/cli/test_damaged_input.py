@@ -16,7 +16,7 @@ import pytest
 import yaml
 
 import muster
-from muster.engine.cli import common
+from muster.engine.cli import options, output
 from muster.engine.cli.commands import muster as command
 from muster.engine.state import documents
 from muster.stacks import registry
@@ -37,11 +37,11 @@ class Trials:
 
     def run(self, *words):
         """True if the command succeeded."""
-        common.chosen.clear()
+        options.chosen.clear()
         try:
             outcome = "refused" if command.main(words, standalone_mode=False) else "passed"
         except muster.MusterError as problem:
-            common.say(problem.diagnostics)
+            output.say(problem.diagnostics)
             outcome = "refused"
         except OSError:  # which the entry point words
             outcome = "refused"
@@ -64,7 +64,7 @@ def trials(here, capsys):
         patch.chdir(here / "project")
         patch.setenv("HOME", str(here / "project"))
         yield (trials := Trials(capsys))
-    common.chosen.clear()
+    options.chosen.clear()
     print(dict(trials.counts))
     if trials.crashes:
         pytest.fail("\n".join(f"{place} {what}" for place, what in trials.crashes.items()))

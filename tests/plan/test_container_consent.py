@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from muster.engine.api import missing_consent
+from muster.engine.api.applying import missing_consent
 from muster.engine.plan.model import Plan
 from muster.engine.plan.scripts import NOT_MADE
 from muster.engine.state.step_fingerprints import container_fingerprint

@@ -8,6 +8,7 @@ import yaml
 from msgspec.structs import replace
 
 import muster
+from muster.engine.api import reporting, reports
 from muster.engine.apply.setting_values import secure_setting_values
 from muster.engine.plan import review, saved
 from muster.engine.plan.model import Plan
@@ -17,7 +18,6 @@ from muster.engine.state.keys import create_keys, read_keys
 from muster.engine.state.machine_settings import edit_endpoints, edit_shapes
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
-from muster.engine.views import reporting, reports
 from muster.schemas.diagnostics import MusterError
 from muster.schemas.machine_settings import edit_spec, hiding, revealing
 from muster.schemas.spec import Network

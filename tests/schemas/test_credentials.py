@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 import muster
+from muster.engine.api import reporting, reports
 from muster.engine.apply.secrets import for_masking, secret_values
 from muster.engine.plan import review, saved
-from muster.engine.views import reporting, reports
 from muster.schemas.credentials import credential_names, credential_spans
 from muster.schemas.placeholders import placeholder_name, with_placeholders, with_values
 

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 import muster
 from muster import MusterError
-from muster.engine import api
-from muster.engine.cli import statuses
+from muster.engine.api import planning
 from muster.engine.plan import origins
 from muster.engine.state import known_clusters, moving
 from muster.engine.state.keys import create_keys, read_keys
@@ -72,7 +71,7 @@ def names_in(folder):
 
 
 def listed():
-    return [(c.name, c.standing, c.store) for c in statuses.in_every_store((), refresh=False).clusters]
+    return [(c.name, c.standing, c.store) for c in muster.status(all_stores=True).clusters]
 
 
 @pytest.fixture
@@ -215,7 +214,7 @@ def test_the_list_follows_a_checkout_that_is_renamed_and_a_cluster_that_is_moved
     renamed = project.rename(here / "renamed")
     with contextlib.chdir(new_project(here / "unrelated")):
         assert listed() == [("train", "store_gone", str(project / ".muster"))]
-        statuses.in_store(Store(str(renamed / ".muster")), (), refresh=False)
+        muster.status(state=renamed / ".muster")
         assert listed() == [("train", "stored", str(renamed / ".muster"))]
         moving.move("train", Store(str(renamed / ".muster")), Store(str(here / "team")), lock_timeout=0)
         assert listed() == [("train", "stored", str(here / "team"))]
@@ -308,13 +307,13 @@ def test_a_repeated_destroy_does_not_go_on_to_a_namesake_in_another_store(projec
         with Transaction(put_cluster(folder / ".muster", lineage=folder.name), "train", "destroy") as transaction:
             transaction.forget()
         with contextlib.chdir(folder), pytest.raises(MusterError, match=r"(?s)already destroyed.*a/\.muster"):
-            api.plan_stored(["train"], "destroy", None, refresh=False)
+            planning.plan_stored(["train"], "destroy", None, refresh=False)
 
     with contextlib.chdir(project / "b"):
-        assert api.plan_stored(["train"], "destroy", other.address, refresh=False).changes
+        assert planning.plan_stored(["train"], "destroy", other.address, refresh=False).changes
         with Transaction(other, "train", "apply") as transaction:
             transaction.update(applied=replace(applied, at="2999-01-01T00:00:00Z"))
-        assert api.plan_stored(["train"], "destroy", None, refresh=False).changes
+        assert planning.plan_stored(["train"], "destroy", None, refresh=False).changes
 
 
 @pytest.mark.unit
@@ -343,7 +342,7 @@ def test_with_no_root_a_spec_that_was_applied_from_a_folder_beside_it_makes_no_s
 def test_a_store_that_comes_back_learns_what_was_done_through_the_safe_copy(project, here):
     store = put_cluster(project / ".muster")
     project.rename(here / "unmounted")
-    (lost,) = statuses.in_every_store((), refresh=False).clusters
+    (lost,) = muster.status(all_stores=True).clusters
     with Transaction(Store(lost.destroy_command.split()[-1]), "train", "apply") as transaction:
         transaction.update(jobs_started=7)
     (here / "unmounted").rename(project)
@@ -367,6 +366,6 @@ def test_status_brings_a_safe_copy_up_to_what_another_home_has_written(project, 
         container.setenv("XDG_STATE_HOME", str(here / "container"))
         with Transaction(store, "train", "apply") as transaction:
             transaction.update(jobs_started=7)
-    statuses.in_store(store, (), refresh=False)
+    muster.status(state=store.address)
     git(project, "clean", "-xfd")
     assert store.require("train").jobs_started == 7
