@@ -15,6 +15,7 @@ import pytest
 
 from muster.stacks.local.node import LocalNode
 from tests.support.mirror import CHECKOUT, MIRROR
+from tests.support.tutorial import tutorial_steps
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("installed")]
 NOBODY = 65534
@@ -84,13 +85,17 @@ def run_demo(user, muster):
     return applied
 
 
-def test_from_a_built_wheel_with_tools_fetched_on_first_use(newcomer):
-    index = ["--no-index", "--find-links", f"{newcomer.mirror}/wheels/"]
-    newcomer.run(newcomer.home / "uv", "build", "-q", "--python", newcomer.python(), *index, "source")
-    (wheel,) = newcomer.home.glob("source/dist/*.whl")
+def test_as_the_tutorial_says_from_a_source_archive_with_tools_fetched_on_first_use(newcomer):
+    settings = newcomer.home / "uv.toml"
+    settings.write_text(f'no-index = true\nfind-links = ["{newcomer.mirror}/wheels/"]\n')
+    env = [f"UV_CONFIG_FILE={settings}", f"UV_PYTHON={newcomer.python()}", f"PATH={newcomer.home}:/usr/bin:/bin"]
+    newcomer.run("env", *env, "uv", "build", "-q", "--sdist", "source")
+    (archive,) = newcomer.home.glob("source/dist/*.tar.gz")
+    newcomer.run("tar", "xzf", archive)
+    newcomer.run("env", *env, "bash", "-ec", tutorial_steps()[0].commands, cwd=archive.name.removesuffix(".tar.gz"))
     shutil.rmtree(newcomer.home / ".cache/muster", ignore_errors=True)
-    assert "Fetching Pulumi" in run_demo(newcomer, newcomer.install("from-wheel", wheel)).stderr
-    packages = next(newcomer.home.glob("from-wheel/lib/*/site-packages"))
+    assert "Fetching Pulumi" in run_demo(newcomer, newcomer.home / ".local/bin/muster").stderr
+    packages = next(newcomer.home.glob(".local/share/uv/tools/*/lib/*/site-packages"))
     assert [name for name in ("muster", "engine", "stacks", "schemas") if (packages / name).exists()] == ["muster"]
 
 
