@@ -58,7 +58,7 @@ def no_such_bucket(url: str) -> MusterError:
 
 
 def denied(url: str, cause: str) -> MusterError:
-    fix = "Check who is signed in. docs/state.md lists the rights that plan and apply need."
+    fix = "Check who is signed in. docs/guides/state.md lists the rights that plan and apply need."
     return failure("State store denied access", f"{url}: {cause}", fix)
 
 

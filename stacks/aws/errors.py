@@ -55,7 +55,7 @@ def classify(text: str) -> CloudError:
         return CloudError("permanent", error("AWS refused", text, "Mend the cause, and run the command again."))
     if code in DENIED:
         action = _denied_action(text, message)
-        fix = f"Allow {action}. docs/aws.md has the whole policy."
+        fix = f"Allow {action}. docs/guides/aws.md has the whole policy."
         return CloudError("permanent", error("Permission denied", f"AWS denied {action}: {message}", fix))
     if code == "Client.InternalError":
         fix = "Most often the disk's KMS key is disabled, or its policy does not let you use it."

@@ -50,7 +50,7 @@ def classify(text: str) -> CloudError:
         fix = f"Run `gcloud services enable {service[1] if service else 'SERVICE'}`, wait a minute, and try again."
         return CloudError("permanent", error("API not enabled", said, fix))
     if denied := re.search(r"Required '([\w.]+)' permission|[Pp]ermission '?([a-z]+\.[\w.]+)'? (denied|is req)", text):
-        fix = f"Grant {denied[1] or denied[2]}. docs/gcp.md lists the roles."
+        fix = f"Grant {denied[1] or denied[2]}. docs/guides/gcp.md lists the roles."
         return CloudError("permanent", error("Permission denied", said, fix))
     for kind, pattern in _KINDS:
         if re.search(pattern, text, re.IGNORECASE):

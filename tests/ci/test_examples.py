@@ -61,7 +61,7 @@ def test_the_actions_own_steps_pass_actionlint(lab):
 
 
 def test_the_manual_lists_every_input_and_output():
-    listed = re.findall(r"(?m)^\| `([\w-]+)` \| (?:input|output)", (CHECKOUT / "docs/ci.md").read_text())
+    listed = re.findall(r"(?m)^\| `([\w-]+)` \| (?:input|output)", (CHECKOUT / "docs/guides/ci.md").read_text())
     assert listed == [*ACTION["inputs"], *ACTION["outputs"]]
 
 

@@ -10,7 +10,7 @@ from tests.support.mirror import CHECKOUT
 
 
 def documented_actions():
-    policy = json.loads(re.search(r"```json\n(.*?)```", (CHECKOUT / "docs/aws.md").read_text(), re.DOTALL)[1])
+    policy = json.loads(re.search(r"```json\n(.*?)```", (CHECKOUT / "docs/guides/aws.md").read_text(), re.DOTALL)[1])
     return [action for statement in policy["Statement"] for action in statement["Action"]]
 
 
