@@ -2,79 +2,62 @@
 
 from collections.abc import Iterable
 
-from muster.engine.api.reports import (
-    ClusterStatus,
-    Cost,
-    Difference,
-    JobReport,
-    Message,
-    NodeStatus,
-    Place,
-    PlannedCluster,
-    PlanReport,
-    ResourceChange,
-    StatusReport,
-)
+from muster.engine.api import reports
 from muster.engine.plan.model import Change, ClusterPlan, Plan
 from muster.engine.state.lock import now
-from muster.engine.state.model import ClusterState, members_of
+from muster.engine.state.model import ClusterState, Job, Member, members_of
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic
 from muster.stacks.machines import HOURS_A_MONTH
 
 
-def messages(diagnostics: Iterable[Diagnostic]) -> list[Message]:
-    return [Message(d.severity, d.summary, d.detail, d.fix, d.file, d.line, d.column) for d in diagnostics]
+def messages(diagnostics: Iterable[Diagnostic]) -> list[reports.Message]:
+    return [reports.Message(d.severity, d.summary, d.detail, d.fix, d.file, d.line, d.column) for d in diagnostics]
 
 
-def plan_report(plan: Plan) -> PlanReport:
-    return PlanReport(
+def plan_report(plan: Plan) -> reports.PlanReport:
+    return reports.PlanReport(
         clusters=[_planned(cluster) for cluster in plan.clusters],
         resource_changes=[_changed(cluster.name, change) for cluster in plan.clusters for change in cluster.changes],
         diagnostics=messages(plan.diagnostics),
     )
 
 
-def _planned(plan: ClusterPlan) -> PlannedCluster:
+def _planned(plan: ClusterPlan) -> reports.PlannedCluster:
     head = plan.spec.groups[0].name
-    places = [
-        Place(
-            place.site.region,
-            place.site.zone,
-            shape.instance_type,
-            bool(shape.attributes.get("use_spot")),
-            shape.hourly_cost,
-        )
-        for place in plan.candidates
-        if (shape := place.shapes.get(head))
-    ]
-    return PlannedCluster(
+    places = []
+    for candidate in plan.candidates:
+        if shape := candidate.shapes.get(head):
+            site, is_spot = candidate.site, bool(shape.attributes.get("use_spot"))
+            places.append(reports.Place(site.region, site.zone, shape.instance_type, is_spot, shape.hourly_cost))
+    before, after = (cost and round(cost * HOURS_A_MONTH, 2) for cost in (plan.cost_before, plan.cost_after))
+    return reports.PlannedCluster(
         name=plan.name,
         cloud=plan.cloud,
         region=plan.candidates[0].site.region,
         num_nodes=len(list(members_of(plan.machines))),
         instance_type=plan.machines[0].shape.instance_type if plan.machines else None,
-        hourly_cost=Cost(plan.cost_before, plan.cost_after),
-        monthly_cost=Cost(*(cost and round(cost * HOURS_A_MONTH, 2) for cost in (plan.cost_before, plan.cost_after))),
+        hourly_cost=reports.Cost(plan.cost_before, plan.cost_after),
+        monthly_cost=reports.Cost(before, after),
         places=places,
         held=list(plan.held),
     )
 
 
-def _changed(cluster: str, change: Change) -> ResourceChange:
-    difference = Difference(["update"], change.before, change.after)
+def _changed(cluster: str, change: Change) -> reports.ResourceChange:
+    difference = reports.Difference(["update"], change.before, change.after)
     if change.action == "replace":
         difference.actions = ["delete", "create"]
     elif change.before is None or change.after is None:
         difference.actions = ["delete" if change.after is None else "create"]
-    ranks, risks = list(change.ranks), list(change.risks)
-    return ResourceChange(change.address, cluster, change.type, change.action, change.reason, ranks, risks, difference)
+    what = (change.address, cluster, change.type, change.action, change.reason)
+    return reports.ResourceChange(*what, list(change.ranks), list(change.risks), difference)
 
 
-def status_report(store: Store, names: Iterable[str], diagnostics: Iterable[Diagnostic]) -> StatusReport:
+def status_report(store: Store, names: Iterable[str], diagnostics: Iterable[Diagnostic]) -> reports.StatusReport:
     """Reports those of these clusters that still exist, as they are stored."""
     clusters = [cluster_status(state, None) for name in names if (state := store.read(name))]
-    return StatusReport(clusters=clusters, diagnostics=messages(diagnostics))
+    return reports.StatusReport(clusters=clusters, diagnostics=messages(diagnostics))
 
 
 def lock_holder(store: Store, name: str) -> str | None:
@@ -82,25 +65,8 @@ def lock_holder(store: Store, name: str) -> str | None:
     return str(holder) if holder and not holder.is_dead else None
 
 
-def cluster_status(state: ClusterState, locked_by: str | None) -> ClusterStatus:
-    nodes = []
-    for member in state.members:
-        machine, endpoint = member.machine, member.host.endpoint
-        nodes.append(
-            NodeStatus(
-                rank=member.rank,
-                id=f"{state.lineage[:8]}-{member.id}",
-                resource=machine.address(state.name),
-                power=machine.power if machine.id else "absent",
-                address=endpoint.address if endpoint else None,
-                port=endpoint.port if endpoint else None,
-                instance_type=machine.shape.instance_type,
-                machine_id=machine.id,
-                fault=machine.fault,
-            )
-        )
-    job = state.job
-    return ClusterStatus(
+def cluster_status(state: ClusterState, locked_by: str | None) -> reports.ClusterStatus:
+    return reports.ClusterStatus(
         name=state.name,
         cloud=state.cloud,
         region=state.site.region,
@@ -111,10 +77,8 @@ def cluster_status(state: ClusterState, locked_by: str | None) -> ClusterStatus:
         updated_at=state.updated_at,
         updated_by=state.updated_by,
         locked_by=locked_by,
-        nodes=nodes,
-        job=JobReport(job.number, job.task_id, job.status, job.started_at, job.ended_at, job.failed_rank, job.exit_code)
-        if job
-        else None,
+        nodes=[_node_status(state, member) for member in state.members],
+        job=_job_report(state.job) if state.job else None,
         applied_by=state.applied.by if state.applied else None,
         applied_at=state.applied.at if state.applied else None,
         commit=state.applied.commit if state.applied else None,
@@ -123,3 +87,23 @@ def cluster_status(state: ClusterState, locked_by: str | None) -> ClusterStatus:
         autostopped=state.autostopped,
         parked=[machine.address(state.name) for machine in state.machines if machine.standby],
     )
+
+
+def _node_status(state: ClusterState, member: Member) -> reports.NodeStatus:
+    machine, endpoint = member.machine, member.host.endpoint
+    return reports.NodeStatus(
+        rank=member.rank,
+        id=f"{state.lineage[:8]}-{member.id}",
+        resource=machine.address(state.name),
+        power=machine.power if machine.id else "absent",
+        address=endpoint.address if endpoint else None,
+        port=endpoint.port if endpoint else None,
+        instance_type=machine.shape.instance_type,
+        machine_id=machine.id,
+        fault=machine.fault,
+    )
+
+
+def _job_report(job: Job) -> reports.JobReport:
+    outcome = (job.ended_at, job.failed_rank, job.exit_code)
+    return reports.JobReport(job.number, job.task_id, job.status, job.started_at, *outcome)

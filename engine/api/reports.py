@@ -18,6 +18,10 @@ class Message(Struct):
     line: int | None
     column: int | None
 
+    @property
+    def position(self) -> str:
+        return ":".join(str(part) for part in (self.file, self.line, self.column) if part)
+
 
 class Report(Struct, kw_only=True):
     """All that a command prints when it fails, or has only messages."""
@@ -133,10 +137,14 @@ class ClusterStatus(Struct):
     hourly_cost: float | None
     spent: float  # US dollars, estimated from list prices and from when muster saw machines run
     autostopped: bool
-    parked: list[str]  # stopped machines that are no longer wanted, and kept for later
+    parked: list[str]  # standby machines: stopped, no longer wanted, and kept for later
     store: str | None = None  # these three are set by `status --all`
     standing: Literal["stored", "store_gone", "purged"] | None = None
     destroy_command: str | None = None
+
+    @property
+    def running_nodes(self) -> int:
+        return sum(node.power == "running" for node in self.nodes)
 
 
 class StatusReport(Report, kw_only=True):

@@ -17,21 +17,20 @@ class Bill(Diagnostic, frozen=True):
     cluster: str = ""
 
 
-def attached(problem: BaseException | None) -> tuple[Diagnostic, ...]:
-    """All that an error has to say, in order."""
+def _attached(problem: BaseException) -> tuple[Diagnostic, ...]:
     return tuple(getattr(problem, "diagnostics", ()))
 
 
 def attach(problem: BaseException, diagnostics: Sequence[Diagnostic]) -> None:
-    """Adds to an error of any kind, with the bills last. A traceback ends with them too."""
-    vars(problem)["diagnostics"] = tuple(sorted((*attached(problem), *diagnostics), key=lambda d: isinstance(d, Bill)))
+    """Adds diagnostics to an exception of any kind, with the bills last. A traceback ends with them too."""
+    vars(problem)["diagnostics"] = tuple(sorted((*_attached(problem), *diagnostics), key=lambda d: isinstance(d, Bill)))
     for added in diagnostics:
         problem.add_note(f"{added.summary}: {added.detail} {added.fix}".rstrip())
 
 
 @contextlib.contextmanager
 def reported_on_failure(store: Store, names: Sequence[str], *, live: bool = False) -> Iterator[None]:
-    """Ends any error with the bills of those of these clusters that exist, and that it does not yet speak of.
+    """Ends any error with the bills of those of these clusters that exist, unless it has them already.
 
     With `live`, the cloud is asked which machines are left.
     """
@@ -49,7 +48,7 @@ def reported_on_failure(store: Store, names: Sequence[str], *, live: bool = Fals
 
 
 def as_the_cloud_has_it(state: ClusterState) -> ClusterState:
-    """Unchanged if the cloud cannot be asked."""
+    """Returns the state with its live machines, or unchanged if the cloud cannot be asked."""
     from muster.engine.state.live_machines import with_live_machines
 
     with contextlib.suppress(MusterError):
@@ -58,9 +57,9 @@ def as_the_cloud_has_it(state: ClusterState) -> ClusterState:
 
 
 def report(problem: BaseException, names: Iterable[str], find: Callable[[str], Bill | None]) -> None:
-    told = {found.cluster for found in attached(problem) if isinstance(found, Bill)}
+    billed = {found.cluster for found in _attached(problem) if isinstance(found, Bill)}
     attach(problem, [])  # merged errors have bills in their middle
-    for name in (name for name in names if name not in told):
+    for name in (name for name in names if name not in billed):
         try:
             bill = find(name)
         except MusterError:
@@ -75,7 +74,7 @@ def nothing_left(name: str) -> Bill:
 
 
 def billable_machines(state: ClusterState) -> tuple[Machine, ...]:
-    """Those that exist, and as running those that an unfinished apply may have made or started."""
+    """Returns the machines that exist and, as running, those that an unfinished apply may have made or started."""
     changing = [m for m in state.machines if m.address(state.name) in state.in_progress]
     settled = [m for m in state.machines if m.id and m.address(state.name) not in state.in_progress]
     return (*settled, *(replace(machine, power="running") for machine in changing))
@@ -96,19 +95,19 @@ def bill_of(state: ClusterState) -> Bill:
         return Bill("note", f"{name} is stopped", detail, destroy, cluster=name)
     else:
         return Bill("note", "Nothing bills", f"{name} has no machines.", destroy, cluster=name)
-    ways = []
+    hints = []
     if state.job and state.job.live:
         facts.append(f"Job {state.job.number} goes on.")
-        ways.append(f"`muster logs {name} -f` follows the job, and `muster cancel {name}` ends it.")
+        hints.append(f"`muster logs {name} -f` follows the job, and `muster cancel {name}` ends it.")
     elif any(record.status == "started" for member in state.members for record in member.host.records):
         facts.append("Where setup has started, it goes on.")
-        ways.append(f"`muster logs {name} --setup -f` follows it, and `muster cancel {name}` ends it.")
+        hints.append(f"`muster logs {name} --setup -f` follows it, and `muster cancel {name}` ends it.")
     if state.spec.autostop and (unarmed := sum(m.running and not m.host.access for m in state.members)):
         facts.append(f"Autostop may not be armed on {counted(unarmed, 'node')}.")
     cloud = registry.open_catalog(state.cloud)
     if state.established and all(cloud.capabilities(machine.shape).can_stop for machine in existing):
-        ways.append(f"`muster stop {name}` powers it off, and keeps its disks.")
-    return Bill("note", f"{name} is still up", " ".join(facts), " ".join([*ways, destroy]), cluster=name)
+        hints.append(f"`muster stop {name}` powers it off, and keeps its disks.")
+    return Bill("note", f"{name} is still up", " ".join(facts), " ".join([*hints, destroy]), cluster=name)
 
 
 def _rate(cost: float | None, bound: str = "") -> str:

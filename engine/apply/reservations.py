@@ -1,4 +1,4 @@
-"""Holds the cost cap for applies that run side by side.
+"""Enforces the cost cap for applies that run at the same time.
 
 Before it changes anything, an apply that adds cost reserves it in one document of the store, by compare and swap, so
 of two at once the second sees the first. A reservation lasts as long as the cluster's lock that it was made under:
@@ -73,7 +73,7 @@ def _lock_id(store: Store, name: str) -> str | None:
 
 
 def _cost_now(store: Store, state: ClusterState) -> float | None:
-    """An unfinished apply counts in full while it runs. Once it has died, the cloud says what it left."""
+    """Returns a cluster's cost. An apply counts in full while it runs; once it has died, the cloud is asked."""
     if state.in_progress and not _lock_id(store, state.name):
         with contextlib.suppress(MusterError):
             live = registry.open_provisioner(state.cloud).observe(state.identity)

@@ -4,6 +4,7 @@ import sys
 
 from muster.engine.api import reporting, reports
 from muster.engine.ci import commands, comments, workflow
+from muster.engine.ci.github import retried
 from muster.engine.ci.inputs import Inputs
 from muster.engine.views.markdown import messages_markdown
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
@@ -11,7 +12,7 @@ from muster.schemas.diagnostics import Diagnostic, MusterError, error
 
 def main(step: str) -> int:
     try:
-        return comments.post_draft() if step == "comment" else commands.run(Inputs.read())
+        return retried(comments.post_draft) if step == "comment" else commands.run(Inputs.read())
     except MusterError as problem:
         return _fail(*problem.diagnostics)
     except OSError as problem:

@@ -16,13 +16,13 @@ _CHECK_OUT = "Run actions/checkout first, with no `ref` and no `path`."
 
 
 def merge_current_base(pull: Pull) -> None:
-    held = _head_and_parents()
-    if pull.head.sha not in held:
+    commits = _head_and_parents()
+    if pull.head.sha not in commits:
         detail = f"The checkout is neither {pull.head.sha[:12]}, the pull request's head, nor its merge."
         raise failure("Wrong commit", detail, _CHECK_OUT)
     branch = f"refs/heads/{pull.base.ref}"
     tip = _git("ls-remote", "--exit-code", "origin", branch, fix="Give the job `contents: read`.").split()[0]
-    if tip in held:
+    if tip in commits:
         return
     print(f"Merging {tip[:12]}, where the base branch is now, into the checkout.", flush=True)
     whole_history = ["--unshallow"] if _git("rev-parse", "--is-shallow-repository") == "true" else []
@@ -32,7 +32,7 @@ def merge_current_base(pull: Pull) -> None:
 
 
 def _head_and_parents() -> list[str]:
-    """Read from the commit itself, since a shallow clone hides its parents from `git log`."""
+    """Returns HEAD and its parents, read from the commit itself, since a shallow clone hides them from `git log`."""
     header = _git("cat-file", "commit", "HEAD").partition("\n\n")[0].split("\n")
     return [_git("rev-parse", "HEAD"), *(line.split()[1] for line in header if line.startswith("parent "))]
 
@@ -45,7 +45,7 @@ def _git(*words: str, summary: str = "git failed", fix: str = _CHECK_OUT) -> str
 
 
 def _environment() -> dict[str, str]:
-    """The token goes neither on a command line nor into .git/config."""
+    """Returns git's environment. It carries the token, which must be neither on a command line nor in .git/config."""
     header = f"http.{workflow.variable('GITHUB_SERVER_URL')}/.extraheader"
     login = base64.b64encode(f"x-access-token:{given('token')}".encode()).decode()
     settings = [

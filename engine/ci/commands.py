@@ -6,23 +6,18 @@ from muster.engine.api.reporting import messages
 from muster.engine.api.reports import DriftReport, PlanReport, Report, StatusReport, ValidateReport
 from muster.engine.ci import comments, reviewed, workflow
 from muster.engine.ci.base import merge_current_base
-from muster.engine.ci.github import Pull
+from muster.engine.ci.github import Pull, retried
 from muster.engine.ci.inputs import Inputs
 from muster.engine.ci.invoke import Outcome, muster, stored_clusters
-from muster.engine.views import markdown
+from muster.engine.views.markdown import markdown_of
 from muster.engine.views.plan_text import plan_lines
 from muster.schemas.diagnostics import MusterError, failure, note, warning
 
 
 def run(inputs: Inputs) -> int:
-    commands = {"validate": validate, "plan": plan, "apply": apply, "drift": drift, "recover": recover}
-    return commands[inputs.command](inputs)
-
-
-def validate(inputs: Inputs) -> int:
-    outcome = muster(inputs, "validate", ValidateReport)
-    _publish(inputs, "validate", outcome.report)
-    return outcome.status
+    if inputs.command in ("validate", "recover"):
+        return _run_and_publish(inputs, inputs.command, StatusReport if inputs.command == "recover" else ValidateReport)
+    return {"plan": plan, "apply": apply, "drift": drift}[inputs.command](inputs)
 
 
 def plan(inputs: Inputs) -> int:
@@ -35,7 +30,7 @@ def plan(inputs: Inputs) -> int:
         detail = "A fork gets no credentials. To plan this, push it to a branch of this repository."
         workflow.annotate(messages([note("Validated, not planned", detail)]))
         workflow.summarize(detail)
-        return validate(inputs)
+        return _run_and_publish(inputs, "validate", ValidateReport)
     return _plan_for_review(inputs, pull)
 
 
@@ -62,13 +57,17 @@ def apply(inputs: Inputs) -> int:
     if not isinstance(planned, PlanReport) or not planned.resource_changes:
         return status
     hub, commit = comments.connect(), workflow.variable("GITHUB_SHA")
-    found = reviewed.find(hub, commit, workflow.variable("GITHUB_REF_NAME"), inputs.key)
+    found = retried(reviewed.find, hub, commit, workflow.variable("GITHUB_REF_NAME"), inputs.key)
     changed = {change.cluster for change in planned.resource_changes}
-    reviewed.refuse_going_back(hub, commit, [cluster for cluster in stored_clusters(inputs) if cluster.name in changed])
+    clusters = [cluster for cluster in stored_clusters(inputs) if cluster.name in changed]
+    retried(reviewed.refuse_older_commit, hub, commit, clusters)
     saved = workflow.scratch_file(reviewed.FILE_NAME)
     saved.write_bytes(found.plan)
     options = [f"--reviewed={saved}", *inputs.cap_option]
-    options += [f"--lock-timeout={inputs.lock_timeout}"] * bool(inputs.lock_timeout) + ["--detach"] * inputs.detach
+    if inputs.lock_timeout:
+        options.append(f"--lock-timeout={inputs.lock_timeout}")
+    if inputs.detach:
+        options.append("--detach")
     status = 1
     try:
         status, report = muster(inputs, "apply", StatusReport, *options)
@@ -76,7 +75,7 @@ def apply(inputs: Inputs) -> int:
         _publish(inputs, "apply", report)
     finally:
         try:
-            comments.record_outcome(hub, found.comment, applied=status == 0)
+            retried(comments.record_outcome, hub, found.comment, applied=status == 0)
         except MusterError as problem:  # the clusters are as they should be, whatever the comment says
             cause = problem.diagnostics[0]
             workflow.annotate(messages([warning("The comment lacks the outcome", cause.detail, cause.fix)]))
@@ -88,20 +87,17 @@ def drift(inputs: Inputs) -> int:
     if isinstance(report, DriftReport):
         if report.findings or not status:  # what could not be looked at may have drifted
             workflow.set_output("changes", bool(report.findings))
-        workflow.annotate(
-            messages(
-                warning(f"Drift in {f.address}", f"{f.kind}: expected {f.expected}, found {f.actual}.")
-                for f in report.findings
-            )
-        )
+        for found in report.findings:
+            detail = f"{found.kind}: expected {found.expected}, found {found.actual}."
+            workflow.annotate(messages([warning(f"Drift in {found.address}", detail)]))
     _publish(inputs, "drift", report)
     return status
 
 
-def recover(inputs: Inputs) -> int:
-    outcome = muster(inputs, "recover", StatusReport)
-    _publish(inputs, "recover", outcome.report)
-    return outcome.status
+def _run_and_publish(inputs: Inputs, command: str, kind: type[Report]) -> int:
+    status, report = muster(inputs, command, kind)
+    _publish(inputs, command, report)
+    return status
 
 
 def _plan_and_publish(inputs: Inputs, *options: str) -> tuple[Outcome, str]:
@@ -115,11 +111,7 @@ def _plan_and_publish(inputs: Inputs, *options: str) -> tuple[Outcome, str]:
 
 def _publish(inputs: Inputs, command: str, report: Report) -> str:
     """Writes the annotations and the job's summary, and returns the latter."""
-    page = f"### muster {command}: {inputs.subject}\n\n{_markdown(report)}"
+    page = f"### muster {command}: {inputs.subject}\n\n{markdown_of(report)}"
     workflow.annotate(report.diagnostics, inputs.folder)
     workflow.summarize(page)
     return page
-
-
-def _markdown(report: Report) -> str:
-    return markdown.status_markdown(report) if isinstance(report, StatusReport) else markdown.markdown_of(report)

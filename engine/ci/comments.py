@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from muster.engine.api.reporting import messages
 from muster.engine.ci import workflow
-from muster.engine.ci.github import Comment, GitHub, retried
+from muster.engine.ci.github import Comment, GitHub
 from muster.engine.ci.inputs import given
 from muster.schemas.diagnostics import note
 
@@ -58,7 +58,6 @@ def save_draft(draft: Draft) -> None:
     workflow.set_output("draft", path)
 
 
-@retried
 def post_draft() -> int:
     draft, hub = msgspec.json.decode(Path(given("draft")).read_bytes(), type=Draft), connect()
     existing = own_comment(hub, draft.pull, draft.key)
@@ -82,7 +81,6 @@ def post_draft() -> int:
     return 0
 
 
-@retried
 def record_outcome(hub: GitHub, comment: Comment, *, applied: bool) -> None:
     outcome = _APPLIED if applied else "**The apply failed**"
     shown = comment.body.partition(_OUTCOME)[0]

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
-import tenacity
 from msgspec import Struct
 
 from muster.schemas.diagnostics import MusterError, error, failure
+from muster.stacks.retry import Retry, exponential
 
 T = TypeVar("T")
 _TIMEOUT = 60
-_LONGEST_PAUSE = 120
+_MAX_RETRY_AFTER = 120
 
 
 class Repository(Struct):
@@ -68,26 +68,20 @@ class _Comparison(Struct):
 
 
 class Refused(MusterError):
-    """The status is 0 when no answer came. `pause` is set by a rate limit: the seconds until it lifts."""
+    """A call that failed. The status is 0 when no answer came, and `retry_after` is set by a rate limit."""
 
-    def __init__(self, status: int, detail: str, fix: str, pause: float | None = None) -> None:
+    def __init__(self, status: int, detail: str, fix: str, retry_after: float | None = None) -> None:
         super().__init__(error("A call to GitHub failed", detail, fix))
-        self.status, self.pause = status, pause
+        self.status, self.retry_after = status, retry_after
+
+    def is_transient(self) -> bool:
+        if self.retry_after is not None:
+            return self.retry_after <= _MAX_RETRY_AFTER
+        return self.status == 0 or self.status >= 500
 
 
-def _may_pass(problem: BaseException) -> bool:
-    if isinstance(problem, Refused) and problem.pause is not None:
-        return problem.pause <= _LONGEST_PAUSE
-    return isinstance(problem, Refused) and (problem.status == 0 or problem.status >= 500)
-
-
-def _asked_pause(call: tenacity.RetryCallState) -> float:
-    problem = call.outcome.exception() if call.outcome else None
-    return (isinstance(problem, Refused) and problem.pause) or 0.0
-
-
-def _limit_lifts_in(refusal: urllib.error.HTTPError) -> float | None:
-    """In the order that GitHub documents. A secondary limit may show only in the message, and then means a minute."""
+def _retry_after(refusal: urllib.error.HTTPError) -> float | None:
+    """Returns the seconds until a rate limit lifts, as GitHub documents. A secondary one may only be in the message."""
     headers = refusal.headers
     if refusal.code not in (403, 429):
         return None
@@ -98,13 +92,10 @@ def _limit_lifts_in(refusal: urllib.error.HTTPError) -> float | None:
     return 60.0 if refusal.code == 429 or b"rate limit" in refusal.read() else None
 
 
-retried = tenacity.retry(
-    retry=tenacity.retry_if_exception(_may_pass),
-    stop=tenacity.stop_after_attempt(4),
-    wait=lambda call: _asked_pause(call) + 2.0 ** (call.attempt_number - 2),
-    reraise=True,
+retried = Retry(
+    Refused, exponential(0.5, 2), when=Refused.is_transient, tries=4, retry_after=lambda error: error.retry_after or 0
 )
-"""For a whole operation, which must be safe to repeat even if the call that seemed to fail took effect."""
+"""Calls a whole operation, which must be safe to repeat even if the call that seemed to fail took effect."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +138,7 @@ class GitHub:
             raise
 
     def _pages(self, path: str) -> list[bytes]:
-        """Pages are counted here, so that no address from an answer is ever sent the token."""
+        """Fetches every page. They are counted here, so that no address from an answer is ever sent the token."""
         pages = []
         for number in itertools.count(1):
             page, links = self._call("GET", f"{path}?per_page=100&page={number}", "pull-requests: read")
@@ -172,11 +163,13 @@ class GitHub:
             with urllib.request.urlopen(request, timeout=_TIMEOUT) as answer:
                 return answer.read(), answer.headers.get("Link", "")
         except urllib.error.HTTPError as refusal:
-            pause = _limit_lifts_in(refusal)
-            lacks_right = refusal.code in (401, 403, 404) and pause is None
-            fix = f"Give the job `{permission}` under `permissions`." if lacks_right else "Run the job again later."
+            retry_after = _retry_after(refusal)
+            is_denied = refusal.code in (401, 403, 404) and retry_after is None
+            fix = (
+                f"Give the job `{permission}` under `permissions`." if is_denied else "Run the job again later."
+            )
             detail = f"{method} {path} was answered {refusal.code} {refusal.reason}."
-            raise Refused(refusal.code, detail, fix, pause) from None
+            raise Refused(refusal.code, detail, fix, retry_after) from None
         except (OSError, http.client.HTTPException) as problem:
             raise Refused(0, f"{method} {path} got no answer: {problem}.", "Run the job again.") from None
 

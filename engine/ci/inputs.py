@@ -49,17 +49,17 @@ class Inputs:
 
     @property
     def key(self) -> str:
-        """The same for a plan and the apply that follows it, however each spells the paths."""
-        return hashlib.sha256(json.dumps([self.name, self._places]).encode()).hexdigest()[:16]
+        """An id that a plan shares with the apply that follows it, however each spells the paths."""
+        return hashlib.sha256(json.dumps([self.name, self._relative_paths]).encode()).hexdigest()[:16]
 
     @property
     def subject(self) -> str:
-        return code(self.name or listed(self._places)) if self.name or self.paths else "all clusters"
+        return code(self.name or listed(self._relative_paths)) if self.name or self.paths else "all clusters"
 
     @property
     def cap_option(self) -> list[str]:
         return [f"--max-hourly-cost={self.max_hourly_cost}"] if self.max_hourly_cost else []
 
     @property
-    def _places(self) -> list[str]:
+    def _relative_paths(self) -> list[str]:
         return sorted({os.path.relpath(self.folder / path) for path in self.paths})

@@ -18,7 +18,7 @@ from muster.schemas.settings import find_settings
 
 
 class Outcome(NamedTuple):
-    """The report is a bare Report when the command failed before it had a result."""
+    """A command's exit status and report, which is a bare Report if it failed before it had a result."""
 
     status: int
     report: Report
@@ -32,7 +32,7 @@ def muster(inputs: Inputs, command: str, kind: type[Report], *options: str) -> O
 
 
 def stored_clusters(inputs: Inputs) -> list[ClusterStatus]:
-    """From the store that the paths are planned against, which a muster.toml beside them may name."""
+    """Lists the clusters in the store that the paths are planned against, which a muster.toml beside them may name."""
     first = Path(inputs.paths[0])
     with contextlib.chdir(inputs.folder):
         named = find_settings(first if first.is_dir() else first.parent).state
@@ -58,7 +58,7 @@ def _run(folder: Path, words: list[str], path: Path, kind: type[Report]) -> Outc
 
 
 def _wait(child: subprocess.Popen[bytes]) -> int:
-    """A cancelled job signals this process alone, and muster must hear of it to free its locks."""
+    """Waits, and passes signals on. A cancelled job signals only this process, and muster must free its locks."""
     numbers = (signal.SIGINT, signal.SIGTERM)
     handlers = [signal.signal(number, lambda *_: child.terminate()) for number in numbers]
     try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from muster.engine.api.reports import ClusterStatus
 from muster.engine.ci.comments import Binding, binding_of, own_comment, was_applied
-from muster.engine.ci.github import Comment, GitHub, retried
+from muster.engine.ci.github import Comment, GitHub
 from muster.schemas.diagnostics import MusterError, failure
 
 FILE_NAME = "reviewed.plan"
@@ -23,7 +23,6 @@ def digest(plan: bytes) -> str:
     return hashlib.sha256(plan).hexdigest()
 
 
-@retried
 def find(hub: GitHub, commit: str, branch: str, key: str) -> Reviewed:
     merges = (
         p for p in hub.pulls_with(commit) if p.merged_at and p.merge_commit_sha == commit and p.base.ref == branch
@@ -44,9 +43,8 @@ def find(hub: GitHub, commit: str, branch: str, key: str) -> Reviewed:
     return Reviewed(comment, _download(hub, binding, name))
 
 
-@retried
-def refuse_going_back(hub: GitHub, commit: str, changed: Iterable[ClusterStatus]) -> None:
-    """An old job that is run again would undo later merges, with a plan that was indeed reviewed."""
+def refuse_older_commit(hub: GitHub, commit: str, changed: Iterable[ClusterStatus]) -> None:
+    """Raises if a cluster was applied from a later commit. An old job that is run again would undo those merges."""
     for cluster in changed:
         if cluster.commit and hub.comes_after(cluster.commit, commit):
             raise _unreviewed(f"{cluster.name} has since been applied from a later commit, {cluster.commit[:12]}")
@@ -69,5 +67,5 @@ def _download(hub: GitHub, binding: Binding, name: str) -> bytes:
 
 
 def _unreviewed(cause: str) -> MusterError:
-    fix = "Open a pull request from a branch of this repository, even an empty one. Its plan shows all that is owed."
+    fix = "Open a pull request from a branch of this repository, even an empty one. Its plan shows every change."
     return failure("No reviewed plan", f"There are changes, but {cause}. Nothing was applied.", fix)

@@ -27,7 +27,7 @@ def variable(name: str) -> str:
 
 
 def event_pull() -> Pull | None:
-    """The pull request that started this run, as it was then."""
+    """Returns the pull request that started this run, as it was then."""
     return msgspec.json.decode(Path(variable("GITHUB_EVENT_PATH")).read_bytes(), type=_Event).pull_request
 
 
@@ -36,7 +36,7 @@ def run_url() -> str:
 
 
 def scratch_file(name: str) -> Path:
-    """Outside the checkout, where it would be synced to the nodes."""
+    """Returns a new path outside the checkout, since a file inside would be synced to the nodes."""
     return Path(tempfile.mkdtemp(prefix="muster-", dir=variable("RUNNER_TEMP")), name)
 
 
@@ -49,7 +49,7 @@ def summarize(markdown: str) -> None:
 
 
 def annotate(messages: Iterable[Message], folder: Path = Path()) -> None:
-    """A message's file counts from `folder`, and an annotation's from the checkout."""
+    """Prints messages as annotations. A message's file is relative to `folder`, and an annotation's to the checkout."""
     for message in messages:
         file = message.file and os.path.relpath(folder / message.file)
         place = {"file": file, "line": message.line, "col": message.column}

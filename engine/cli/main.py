@@ -13,14 +13,14 @@ _interrupted_at: list[float] = []
 
 
 def _interrupt(number: int, frame: object) -> None:
-    """One request to stop often arrives twice, from a terminal and from a wrapper, and must not cut its clean-up."""
+    """Raises KeyboardInterrupt once for a signal that arrives twice, from a terminal and from a wrapper."""
     if not _interrupted_at or time.monotonic() - _interrupted_at[-1] > _GRACE:
         _interrupted_at.append(time.monotonic())
         raise KeyboardInterrupt
 
 
 def _open_closed_outputs() -> None:
-    """After `>&-`, the next file that is opened would take the place of stdout, and get what is printed."""
+    """Opens /dev/null for a closed stdout or stderr, or the next file that is opened would get what is printed."""
     for number, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), number)

@@ -1,4 +1,4 @@
-"""Reaches the nodes of a cluster that exists, outside an apply."""
+"""Connects to the nodes of a cluster that exists, outside an apply."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from muster.schemas.diagnostics import failure
 
 @contextlib.contextmanager
 def connected(store: Store, state: ClusterState) -> Iterator[Fleet]:
-    """A fleet at the machines' addresses of today."""
+    """Yields the cluster's nodes, at the addresses that the cloud reports now."""
     cluster = Cluster.of(store, state)
     with contextlib.closing(cluster.connect(cluster.refresh_machines(state))) as fleet:
         yield fleet
@@ -29,7 +29,7 @@ def allow_own_logins(store: Store, state: ClusterState) -> None:
 
 
 def running_nodes(fleet: Fleet, ranks: Sequence[int] | None) -> list[Node]:
-    """Nodes that are ready for a login. One whose address has changed behind muster's back is brought up to date."""
+    """Returns these ranks' nodes, which must be running. One whose address has changed is configured again."""
     nodes, name = fleet.select(ranks), fleet.state.name
     for node in nodes:
         if not node.member.running:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from muster.engine.nodes.fleet import Fleet, in_parallel, succeeded
 from muster.engine.nodes.node import Node
@@ -19,14 +20,14 @@ def run_on_nodes(fleet: Fleet, nodes: list[Node], words: Sequence[str], on_bytes
     def run(node: Node) -> int:
         maskers = {1: node.masker(), 2: node.masker()}
 
-        def sink(descriptor: int) -> Callable[[bytes], None]:
-            return lambda data: (
-                on_bytes(node.rank, descriptor, safe) if (safe := maskers[descriptor].feed(data)) else None
-            )
+        def sink(descriptor: int, data: bytes) -> None:
+            if masked := maskers[descriptor].feed(data):
+                on_bytes(node.rank, descriptor, masked)
 
         try:
             environment = f". ~/{node.folder}/steps/{job.step_id}/env 2>/dev/null" if job else ""
-            return node.stream("execute", shlex.join(words), environment, on_stdout=sink(1), on_stderr=sink(2))
+            command = shlex.join(words)
+            return node.stream("execute", command, environment, on_stdout=partial(sink, 1), on_stderr=partial(sink, 2))
         except ConnectionFailed as problem:
             raise failure(problem.summary, f"Rank {node.rank}: the command was not repeated.", problem.advice) from None
         finally:

@@ -1,4 +1,4 @@
-"""Shows the logs that the nodes keep, or their ends from the store where a node is down."""
+"""Shows the logs that the nodes keep, or their tails from the store where a node is down."""
 
 from collections.abc import Sequence
 

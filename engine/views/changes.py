@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from muster.engine.api.reports import PlannedCluster, ResourceChange
-from muster.engine.views.text import dollars, gpus
+from muster.engine.views.text import dollars, gpus, table
 
 STEPS = ("sync", "mount", "setup", "run")
 RISKS = {
@@ -18,11 +18,12 @@ RISKS = {
     "opens_to_world": "opens a port to the world",
     "never_stops": "nothing stops these GPUs: they bill until you stop or destroy the cluster",
 }
+FAILOVER = "it goes to the first of these that has capacity"
 _INDEX = re.compile(r"\[(\d+)\]$")
 
 
 class Detail(NamedTuple):
-    """The mark is `|` for a line of a script that is only quoted, and empty for a field."""
+    """One line under a change. The mark is `|` for a script's line that is only quoted, and empty for a field."""
 
     mark: Literal["+", "-", "~", "|", ""]
     text: str
@@ -40,7 +41,7 @@ class Entry(msgspec.Struct, frozen=True):
         ranks = self.change.ranks
         if not ranks or self.change.action == "delete":
             return self.change.action
-        return f"on rank{'s' * (len(ranks) > 1)} {_ranges(ranks)}"
+        return f"on {'ranks' if len(ranks) > 1 else 'rank'} {_ranges(ranks)}"
 
     def details(self) -> list[Detail]:
         before, after = self.change.change.before, self.change.change.after
@@ -50,10 +51,11 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 def folded(changes: Iterable[ResourceChange]) -> Iterator[Entry]:
+    """Merges equal changes to several nodes into one entry."""
     groups: dict[bytes, list[ResourceChange]] = {}
     for change in changes:
-        likeness = (_INDEX.sub("", change.address), change.action, change.reason, change.risks, change.change)
-        groups.setdefault(msgspec.msgpack.encode(likeness, order="deterministic"), []).append(change)
+        key = (_INDEX.sub("", change.address), change.action, change.reason, change.risks, change.change)
+        groups.setdefault(msgspec.msgpack.encode(key, order="deterministic"), []).append(change)
     for alike in groups.values():
         indexes = sorted(int(match[1]) for change in alike if (match := _INDEX.search(change.address)))
         yield Entry(_INDEX.sub(f"[{_ranges(indexes)}]", alike[0].address), len(alike), alike[0])
@@ -70,11 +72,12 @@ def location(cluster: PlannedCluster) -> str:
     return cluster.cloud if cluster.region == cluster.cloud else f"{cluster.cloud} {cluster.region}"
 
 
-def place_rows(cluster: PlannedCluster) -> list[tuple[str, str, str]]:
-    return [
-        (p.zone or p.region, p.instance_type + " (spot)" * p.spot, f"{dollars(p.node_hourly_cost)} a machine-hour")
-        for p in cluster.places
-    ]
+def candidate_rows(cluster: PlannedCluster) -> Iterator[str]:
+    rows = []
+    for place in cluster.places:
+        machine = f"{place.instance_type} (spot)" if place.spot else place.instance_type
+        rows.append((place.zone or place.region, machine, f"{dollars(place.node_hourly_cost)} a machine-hour"))
+    return table(rows)
 
 
 def _ranges(numbers: Sequence[int]) -> str:
@@ -103,7 +106,7 @@ def _fields(before: dict[str, Any] | None, after: dict[str, Any]) -> Iterator[De
 
 
 def _script_lines(script: object) -> list[str]:
-    """As bash splits it: after a carriage return, a comment goes on."""
+    """Splits a script as bash does: after a carriage return, a comment goes on."""
     return str(script).removesuffix("\n").split("\n")
 
 

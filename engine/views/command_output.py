@@ -15,7 +15,7 @@ from muster.engine.views.inert import defused, in_github_actions
 
 
 class CommandOutput:
-    """One rank's bytes pass as they are. Several ranks get prefixes and, unless `live`, keep their order."""
+    """Prints one rank's bytes as they are. Several ranks get prefixes and, unless `live`, keep their order."""
 
     def __init__(self, *, live: bool) -> None:
         self._prefixed, self._live = False, live
@@ -68,5 +68,5 @@ class CommandOutput:
 
 
 def _may_reach_a_workflow_log(descriptor: int) -> bool:
-    """What is redirected to a file is data, and stays as it is."""
+    """Whether this output must be escaped. What is redirected to a file is data, and stays as it is."""
     return in_github_actions() and not stat.S_ISREG(os.fstat(descriptor).st_mode)

@@ -1,4 +1,4 @@
-"""Making other people's text safe to print."""
+"""Escapes other people's text, so that it is safe to print."""
 
 import os
 import re
@@ -13,12 +13,12 @@ _LEGACY_COMMAND = r"(#[^ -~\r\n]*#[^ -~\r\n]*)\["
 
 
 def inert(text: str) -> str:
-    """One line that can neither steer a terminal nor forge another line."""
+    """Escapes text into one line that can neither control a terminal nor forge another line."""
     return for_log(_INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text))
 
 
 def defused(text: str) -> str:
-    """Text that holds no workflow command. The escapes are JSON's, so a JSON document keeps its meaning."""
+    """Escapes GitHub's workflow commands. The escapes are JSON's, so a JSON document keeps its meaning."""
     return re.sub(_LEGACY_COMMAND, r"\1\\u005b", re.sub(_MODERN_COMMAND, r"\1\\u003a", text))
 
 
@@ -27,7 +27,7 @@ def in_github_actions() -> bool:
 
 
 def for_log(text: str) -> str:
-    """The text as it is, except in GitHub Actions."""
+    """Escapes workflow commands in GitHub Actions, and changes nothing elsewhere."""
     if not in_github_actions():
         return text
     # click drops colours from what it prints to a pipe, which could join the halves of a command.

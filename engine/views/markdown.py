@@ -2,22 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from muster.engine.api.reports import (
-    Cost,
-    DriftReport,
-    Message,
-    PlannedCluster,
-    PlanReport,
-    Report,
-    ResourceChange,
-    StatusReport,
-)
-from muster.engine.views.changes import RISKS, STEPS, Entry, folded, location, place_rows, tally
+from muster.engine.api import reports
+from muster.engine.api.reports import Cost, DriftReport, Message, PlannedCluster, PlanReport, Report
+from muster.engine.views.changes import FAILOVER, RISKS, STEPS, Entry, candidate_rows, folded, location, tally
 from muster.engine.views.markdown_page import Fold, Page, code
-from muster.engine.views.text import dollars, job_line, table
+from muster.engine.views.text import dollars, job_line
 from muster.schemas.diagnostics import counted
 
-_GRAVE = ("loses_disk", "interrupts_job")
+_SEVERE_RISKS = ("loses_disk", "interrupts_job")
 _DIFF_MARKS = {"+": "+", "-": "-", "~": "!", "|": " ", "": "#"}
 _SEVERITIES = ("error", "warning", "note")
 
@@ -32,80 +24,59 @@ def plan_markdown(report: PlanReport) -> str:
     entries = list(folded(report.resource_changes))
     changed = {change.cluster for change in report.resource_changes}
     clusters = [cluster for cluster in report.clusters if cluster.name in changed]
-    page = Page()
-    page.add(_verdict(report.resource_changes, clusters))
-    page.rows("> [!CAUTION]", _risk_rows(entries, _GRAVE), "caution")
-    page.rows("> [!WARNING]", _risk_rows(entries, [risk for risk in RISKS if risk not in _GRAVE]), "lesser risk")
+    page = Page(_verdict(report.resource_changes, clusters))
+    page.rows("> [!CAUTION]", _risk_rows(entries, _SEVERE_RISKS), "caution")
+    page.rows("> [!WARNING]", _risk_rows(entries, [risk for risk in RISKS if risk not in _SEVERE_RISKS]), "lesser risk")
     _add_messages(page, report.diagnostics)
-    page.table(
-        ("cluster", "where", "nodes", "an hour", "a month"),
-        (
-            (code(c.name), code(location(c)), f"{c.num_nodes:,}", _from_to(c.hourly_cost), _from_to(c.monthly_cost))
-            for c in clusters
-        ),
-        "cluster",
+    costs = (
+        (code(c.name), code(location(c)), f"{c.num_nodes:,}", _from_to(c.hourly_cost), _from_to(c.monthly_cost))
+        for c in clusters
     )
-    page.table(
-        ("what", "action", "why"), ((code(e.address), _action(e), code(e.change.reason)) for e in entries), "row"
-    )
-    places = (
-        Fold(
-            f"{cluster.name}: it lands in the first of these that has room",
-            [f"- {row}" for row in table(place_rows(cluster))],
-        )
+    page.table(("cluster", "where", "nodes", "an hour", "a month"), costs, "cluster")
+    actions = ((code(entry.address), _action(entry), code(entry.change.reason)) for entry in entries)
+    page.table(("what", "action", "why"), actions, "row")
+    candidates = (
+        Fold(f"{cluster.name}: {FAILOVER}", [f"- {row}" for row in candidate_rows(cluster)])
         for cluster in clusters
         if len(cluster.places) > 1
     )
     # Scripts and files come first: nothing else on the page hints at what they hold.
     details = map(_details, sorted(entries, key=lambda entry: entry.change.action not in STEPS))
-    page.folds([*details, *places, *_quotations(report.diagnostics)])
+    page.folds([*details, *candidates, *_quotations(report.diagnostics)])
     return page.text()
 
 
 def drift_markdown(report: DriftReport) -> str:
     drifted = {finding.cluster for finding in report.findings}
     found = f"Drift: {counted(len(report.findings), 'finding')} in {counted(len(drifted), 'cluster')}."
-    if _errors(report):
-        verdict = f"**muster could not look at everything.** {found * bool(drifted)}".strip()
+    if report.has_errors:
+        verdict = f"**muster could not look at everything.** {found if drifted else ''}".strip()
     else:
         verdict = f"**{found}**" if drifted else f"**No drift** in {counted(len(report.checked), 'cluster')}."
     if stray_cost := sum(finding.hourly_cost or 0 for finding in report.findings):
         verdict += f" Stray machines cost {dollars(stray_cost)} an hour."
-    page = Page()
-    page.add(verdict)
+    page = Page(verdict)
     _add_messages(page, report.diagnostics)
-    page.table(
-        ("what", "kind", "expected", "actual"),
-        ([code(cell) for cell in (f.address, f.kind, f.expected, f.actual)] for f in report.findings),
-        "finding",
-    )
+    rows = ([code(cell) for cell in (f.address, f.kind, f.expected, f.actual)] for f in report.findings)
+    page.table(("what", "kind", "expected", "actual"), rows, "finding")
     page.folds([Fold("checked", [f"- {name}" for name in report.checked]), *_quotations(report.diagnostics)])
     return page.text()
 
 
 def messages_markdown(report: Report) -> str:
-    page = Page()
-    page.add(_outcome(report))
+    """Renders the diagnostics of any other report, and the clusters of a status."""
+    errors = sum(message.severity == "error" for message in report.diagnostics)
+    page = Page(f"**Failed, with {counted(errors, 'error')}.**" if errors else "**No errors.**")
     _add_messages(page, report.diagnostics)
-    page.folds(_quotations(report.diagnostics))
-    return page.text()
-
-
-def status_markdown(report: StatusReport) -> str:
-    page = Page()
-    page.add(_outcome(report))
-    _add_messages(page, report.diagnostics)
-    rows = (
-        (code(c.name), f"{sum(node.power == 'running' for node in c.nodes):,} of {len(c.nodes):,}", job_line(c.job))
-        for c in report.clusters
-    )
-    page.table(("cluster", "nodes running", "job"), rows, "cluster")
+    if isinstance(report, reports.StatusReport):
+        rows = ((code(c.name), f"{c.running_nodes:,} of {len(c.nodes):,}", job_line(c.job)) for c in report.clusters)
+        page.table(("cluster", "nodes running", "job"), rows, "cluster")
     page.folds(_quotations(report.diagnostics))
     return page.text()
 
 
 def _total(costs: Sequence[Cost]) -> Cost:
-    """Unknown when any part is."""
+    """Adds costs up. A sum is unknown when any part is."""
 
     def total(parts: list[float | None]) -> float | None:
         return None if None in parts else round(sum(part or 0 for part in parts), 4)
@@ -113,14 +84,17 @@ def _total(costs: Sequence[Cost]) -> Cost:
     return Cost(total([cost.before for cost in costs]), total([cost.after for cost in costs]))
 
 
-def _verdict(changes: list[ResourceChange], clusters: list[PlannedCluster]) -> str:
+def _verdict(changes: list[reports.ResourceChange], clusters: list[PlannedCluster]) -> str:
     if not changes:
         return "**No changes.**"
     disks = sum("loses_disk" in change.risks for change in changes)
     jobs = len({change.cluster for change in changes if "interrupts_job" in change.risks})
-    harms = [f"**Loses {counted(disks, 'disk')}.**"] * bool(disks)
-    harms += [f"**Interrupts {counted(jobs, 'job')}.**"] * bool(jobs)
-    return " ".join([f"**Plan: {tally(changes)}.**", *harms, _cost_sentence(clusters)])
+    verdict = f"**Plan: {tally(changes)}.**"
+    if disks:
+        verdict += f" **Loses {counted(disks, 'disk')}.**"
+    if jobs:
+        verdict += f" **Interrupts {counted(jobs, 'job')}.**"
+    return f"{verdict} {_cost_sentence(clusters)}"
 
 
 def _cost_sentence(clusters: list[PlannedCluster]) -> str:
@@ -141,7 +115,7 @@ def _from_to(cost: Cost) -> str:
 def _action(entry: Entry) -> str:
     if entry.verb != entry.change.action:
         return code(entry.verb)  # a list of ranks has no bound
-    return entry.verb + f" {entry.count:,}" * (entry.count > 1)
+    return f"{entry.verb} {entry.count:,}" if entry.count > 1 else entry.verb
 
 
 def _risk_rows(entries: list[Entry], risks: Sequence[str]) -> list[str]:
@@ -156,23 +130,14 @@ def _details(entry: Entry) -> Fold:
     return Fold(entry.address, [f"{_DIFF_MARKS[mark]} {text}" for mark, text in entry.details()], "diff")
 
 
-def _outcome(report: Report) -> str:
-    return f"**Failed, with {counted(_errors(report), 'error')}.**" if _errors(report) else "**No errors.**"
-
-
-def _errors(report: Report) -> int:
-    return sum(message.severity == "error" for message in report.diagnostics)
-
-
 def _add_messages(page: Page, messages: Iterable[Message]) -> None:
     rows = []
     for message in sorted(messages, key=lambda message: _SEVERITIES.index(message.severity)):
-        place = ":".join(str(part) for part in (message.file, message.line, message.column) if part)
-        parts = (place, message.summary, message.detail.partition("\n")[0], message.fix)
+        parts = (message.position, message.summary, message.detail.partition("\n")[0], message.fix)
         rows.append(f"- **{message.severity}** " + " · ".join(code(part, longest=600) for part in parts if part))
     page.rows("", rows, "message")
 
 
 def _quotations(messages: Iterable[Message]) -> list[Fold]:
-    """A detail's further lines, such as the end of a failed script's log."""
+    """Folds away each detail's further lines, such as the end of a failed script's log."""
     return [Fold(message.summary, [f"| {line}" for line in message.detail.split("\n")[1:]]) for message in messages]

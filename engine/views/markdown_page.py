@@ -3,6 +3,7 @@
 Such text goes only into code spans and fenced blocks, where GitHub and GitLab see no mention, link, HTML or command.
 """
 
+import bisect
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,11 +16,11 @@ MOST_BYTES = 60_000
 """GitHub refuses a comment of over 65,536 characters. The rest is for whoever posts the page."""
 
 _CLOSING_BYTES = 600
-_LEAST_FOLD_BYTES = 2_000
-_LONGEST_SPAN, _LONGEST_LINE = 300, 1_000
+_MIN_FOLD_BYTES = 2_000
+_MAX_SPAN, _MAX_LINE = 300, 1_000
 
 
-def code(text: str, longest: int = _LONGEST_SPAN) -> str:
+def code(text: str, longest: int = _MAX_SPAN) -> str:
     shown = _safe(text, longest).strip() or "-"
     ticks = _more_ticks_than(shown, at_least=1)
     return f"{ticks} {shown} {ticks}" if len(ticks) > 1 else f"`{shown}`"
@@ -33,22 +34,23 @@ class Fold(NamedTuple):
     language: str = "text"
 
     def markdown(self, count: int) -> str:
-        lines = [_safe(line, _LONGEST_LINE) for line in self.lines[:count]]
-        lines += [f"… and {counted(len(self.lines) - count, 'more line')}"] * (count < len(self.lines))
+        lines = [_safe(line, _MAX_LINE) for line in self.lines[:count]]
+        if count < len(self.lines):
+            lines.append(f"… and {counted(len(self.lines) - count, 'more line')}")
         body = "\n".join(lines)
         fence = _more_ticks_than(body, at_least=3)
-        title = "".join(f"&#{ord(c)};" if c in "&<>" else c for c in _safe(self.title, _LONGEST_SPAN))
+        title = "".join(f"&#{ord(c)};" if c in "&<>" else c for c in _safe(self.title, _MAX_SPAN))
         return (
             f"<details><summary><code>{title}</code></summary>\n\n{fence}{self.language}\n{body}\n{fence}\n\n</details>"
         )
 
 
 class Page:
-    """What is added first gets room first, and the last line says what did not fit."""
+    """A page of bounded size. What is added first gets room first, and the last line says what did not fit."""
 
-    def __init__(self) -> None:
-        self._blocks: list[str] = []
-        self._room = MOST_BYTES - _CLOSING_BYTES
+    def __init__(self, headline: str) -> None:
+        self._blocks = [headline]
+        self._room = MOST_BYTES - _CLOSING_BYTES - _size(headline)
         self._cut: Counter[str] = Counter()
 
     def add(self, block: str) -> None:
@@ -56,7 +58,7 @@ class Page:
         self._room -= _size(block)
 
     def rows(self, head: str, rows: Sequence[str], noun: str) -> None:
-        """A list or a table, which leaves half of the room to what follows it."""
+        """Adds a list or a table, and leaves half of the room to what follows it."""
         room, kept = self._room // 2 - _size(head), []
         for row in rows:
             room -= _size(row)
@@ -74,7 +76,7 @@ class Page:
         self.rows(f"{line(header)}\n{line('---' for _ in header)}", [line(row) for row in rows], noun)
 
     def folds(self, folds: Iterable[Fold]) -> None:
-        """Shares the room evenly, so that one long script cannot push out a short one."""
+        """Adds collapsed blocks. They share the room evenly, so that a long script cannot push out a short one."""
         wanted = [fold for fold in folds if fold.lines]
         needs = [_size(fold.markdown(len(fold.lines))) for fold in wanted]
         share = _largest_share(needs, self._room)
@@ -95,9 +97,8 @@ class Page:
 
 def _safe(text: str, longest: int) -> str:
     shown = defused(inert(text))
-    return (
-        shown if len(shown) <= longest else f"{shown[:longest]}… and {counted(len(shown) - longest, 'more character')}"
-    )
+    excess = len(shown) - longest
+    return f"{shown[:longest]}… and {counted(excess, 'more character')}" if excess > 0 else shown
 
 
 def _more_ticks_than(text: str, at_least: int) -> str:
@@ -112,14 +113,11 @@ def _largest_share(needs: list[int], room: int) -> int:
     for done, need in enumerate(sorted(needs)):
         share = room // (len(needs) - done)
         if need > share:
-            return max(share, _LEAST_FOLD_BYTES)
+            return max(share, _MIN_FOLD_BYTES)
         room -= need
     return MOST_BYTES
 
 
 def _lines_that_fit(fold: Fold, room: int) -> int:
-    fits, too_many = 0, min(len(fold.lines), room)
-    while too_many - fits > 1:
-        middle = (fits + too_many) // 2
-        fits, too_many = (middle, too_many) if _size(fold.markdown(middle)) <= room else (fits, middle)
-    return fits
+    counts = range(1, min(len(fold.lines), room))
+    return bisect.bisect_right(counts, room, key=lambda count: _size(fold.markdown(count)))

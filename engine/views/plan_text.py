@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from click import style
 
 from muster.engine.api.reports import PlannedCluster, PlanReport
-from muster.engine.views.changes import RISKS, STEPS, Entry, folded, location, place_rows, tally
+from muster.engine.views.changes import FAILOVER, RISKS, STEPS, Entry, candidate_rows, folded, location, tally
 from muster.engine.views.inert import inert
-from muster.engine.views.text import dollars, table
+from muster.engine.views.text import dollars
 from muster.schemas.diagnostics import counted
 
-_MOST_LINES = 40
-_LOOKS = {
+_MAX_LINES = 40
+_STYLES = {
     "create": ("+", "green"),
     "delete": ("-", "red"),
     "replace": ("-/+", "red"),
@@ -38,15 +38,15 @@ def _heading(cluster: PlannedCluster) -> Iterator[str]:
         hour, month = (f"{dollars(cost.before)} -> {dollars(cost.after)}" for cost in (hourly, monthly))
         yield f"  cost: {hour} an hour, {month} a month"
     if len(cluster.places) > 1:
-        yield "  it lands in the first of these that has room:"
-        yield from (f"      {line}" for line in table(place_rows(cluster)))
+        yield f"  {FAILOVER}:"
+        yield from (f"      {line}" for line in candidate_rows(cluster))
 
 
 def _entry_lines(entry: Entry) -> Iterator[str]:
-    symbol, colour = _LOOKS[entry.change.action]
+    symbol, colour = _STYLES[entry.change.action]
     yield f"{style(f'{symbol:>3} {inert(entry.address)}', fg=colour)}  {entry.verb}: {inert(entry.change.reason)}"
     yield from (style(f"      ! {RISKS[risk]}", fg="red", bold=True) for risk in entry.change.risks)
     details = entry.details()
-    yield from (f"      {inert(f'{mark} {text}' if mark else text)}" for mark, text in details[:_MOST_LINES])
-    if len(details) > _MOST_LINES:
-        yield f"      ... and {len(details) - _MOST_LINES:,} more lines, which --format json shows"
+    yield from (f"      {inert(f'{mark} {text}' if mark else text)}" for mark, text in details[:_MAX_LINES])
+    if len(details) > _MAX_LINES:
+        yield f"      ... and {len(details) - _MAX_LINES:,} more lines, which --format json shows"
