@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from muster.engine.api.callbacks import Callbacks
     from muster.engine.api.clouds import doctor, offers, update_catalog
     from muster.engine.api.drift import drift
-    from muster.engine.api.jobs import cancel, execute, logs
+    from muster.engine.api.jobs import cancel, execute
     from muster.engine.api.lifecycle import destroy, start, stop
+    from muster.engine.api.logs import logs
     from muster.engine.api.planning import load, plan, plan_paths, show, validate
     from muster.engine.api.recovery import recover
     from muster.engine.api.ssh import copy, ssh_command, ssh_config
@@ -39,7 +40,8 @@ _NAMES_BY_MODULE = {
     "engine.api.callbacks": "Callbacks",
     "engine.api.clouds": "doctor offers update_catalog",
     "engine.api.drift": "drift",
-    "engine.api.jobs": "cancel execute logs",
+    "engine.api.jobs": "cancel execute",
+    "engine.api.logs": "logs",
     "engine.api.lifecycle": "destroy start stop",
     "engine.api.planning": "load plan plan_paths show validate",
     "engine.api.recovery": "recover",

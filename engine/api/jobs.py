@@ -1,34 +1,23 @@
-"""logs, exec and cancel."""
+"""exec and cancel."""
 
+import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from muster.engine.api.callbacks import ignore
 from muster.engine.api.targets import PathLike, open_store
-from muster.engine.events import Report
 from muster.engine.jobs import connect
 from muster.engine.jobs.cancel import cancel as cancel_job
-from muster.engine.jobs.execute import OnBytes, run_on_nodes
-from muster.engine.jobs.logs import show_logs
+from muster.engine.nodes.fleet import in_parallel, succeeded
+from muster.engine.nodes.node import Node
 from muster.schemas.diagnostics import failure
+from muster.stacks.transport.link import ConnectionFailed
 
 
 class Cancelled(NamedTuple):
     job: int | None  # its number, if one was running
     daemons: bool  # whether a Ray cluster's were stopped
-
-
-def logs(
-    name: str,
-    *,
-    state: PathLike | None = None,
-    ranks: Sequence[int] | None = None,
-    follow: bool = False,
-    setup: bool = False,
-    on_event: Report = ignore,
-) -> None:
-    """Passes each line of the last job's logs to `on_event`. With `follow`, it returns when the job ends."""
-    show_logs(open_store(state), name, ranks, on_event, setup=setup, wait=follow)
 
 
 def execute(
@@ -37,14 +26,36 @@ def execute(
     state: PathLike | None = None,
     ranks: Sequence[int] | None = None,
     on_start: Callable[[list[int]], None] = ignore,
-    on_output: OnBytes = ignore,
+    on_output: Callable[[int, int, bytes], None] = ignore,
 ) -> None:
-    """Runs a command on the nodes, with the variables and PATH that run has. Raises if it fails on any of them."""
-    store = open_store(state)
+    """Runs a command on the nodes, with the variables and PATH that run has. Raises if it fails on any of them.
+
+    `on_output` takes a rank, a file descriptor and bytes with the secrets masked. Empty bytes end that rank's output.
+    """
+    store, command = open_store(state), shlex.join(words)
+
+    def run(node: Node) -> int:
+        maskers, job = {1: node.masker(), 2: node.masker()}, fleet.state.job
+
+        def sink(descriptor: int, data: bytes) -> None:
+            if masked := maskers[descriptor].feed(data):
+                on_output(node.rank, descriptor, masked)
+
+        try:
+            environment = f". ~/{node.folder}/steps/{job.step_id}/env 2>/dev/null" if job else ""
+            return node.stream("execute", command, environment, on_stdout=partial(sink, 1), on_stderr=partial(sink, 2))
+        except ConnectionFailed as problem:
+            raise failure(problem.summary, f"Rank {node.rank}: the command was not repeated.", problem.advice) from None
+        finally:
+            for descriptor, masker in maskers.items():
+                if rest := masker.finish():
+                    on_output(node.rank, descriptor, rest)
+            on_output(node.rank, 1, b"")
+
     with connect.connected(store, store.require(name)) as fleet:
         nodes = connect.running_nodes(fleet, ranks)
         on_start([node.rank for node in nodes])
-        codes = run_on_nodes(fleet, nodes, words, on_output)
+        codes = succeeded(in_parallel(nodes, run))
     if failed := [f"rank {node.rank} exited {code}" for node, code in zip(nodes, codes, strict=True) if code]:
         raise failure("Command failed", f"{', '.join(failed).capitalize()}.")
 

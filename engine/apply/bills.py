@@ -1,13 +1,16 @@
 """Says what a failed or interrupted command leaves billing, and how to stop it."""
 
 import contextlib
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from muster.engine.state.model import ClusterState, Machine, hourly_cost
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted
+from muster.schemas.settings import find_settings
 from muster.stacks import registry
 
 
@@ -38,7 +41,7 @@ def reported_on_failure(store: Store, names: Sequence[str], *, live: bool = Fals
     def find(name: str) -> Bill | None:
         if not (state := store.read(name)):
             return None
-        return bill_of(as_the_cloud_has_it(state) if live else state)
+        return bill_of(as_the_cloud_has_it(state) if live else state, store)
 
     try:
         yield
@@ -80,11 +83,12 @@ def billable_machines(state: ClusterState) -> tuple[Machine, ...]:
     return (*settled, *(replace(machine, power="running") for machine in changing))
 
 
-def bill_of(state: ClusterState) -> Bill:
+def bill_of(state: ClusterState, store: Store | None = None) -> Bill:
     name = state.name
+    target = name if store is None or _is_default(store) else shlex.join([name, "--state", store.location])
     existing = tuple(machine for machine in state.machines if machine.id)
     running = sum(machine.power == "running" for machine in existing)
-    destroy = f"`muster destroy {name}` removes it all."
+    destroy = f"`muster destroy {target}` removes it all."
     if any(machine.address(name) in state.in_progress for machine in state.machines):
         cost = _rate(hourly_cost(billable_machines(state)), "up to ")
         facts = [f"Its machines were being changed, so any of them may be running{cost}."]
@@ -98,16 +102,23 @@ def bill_of(state: ClusterState) -> Bill:
     hints = []
     if state.job and state.job.live:
         facts.append(f"Job {state.job.number} goes on.")
-        hints.append(f"`muster logs {name} -f` follows the job, and `muster cancel {name}` ends it.")
+        hints.append(f"`muster logs {target} -f` follows the job, and `muster cancel {target}` ends it.")
     elif any(record.status == "started" for member in state.members for record in member.host.records):
         facts.append("Where setup has started, it goes on.")
-        hints.append(f"`muster logs {name} --setup -f` follows it, and `muster cancel {name}` ends it.")
+        hints.append(f"`muster logs {target} --setup -f` follows it, and `muster cancel {target}` ends it.")
     if state.spec.autostop and (unarmed := sum(m.running and not m.host.access for m in state.members)):
         facts.append(f"Autostop may not be armed on {counted(unarmed, 'node')}.")
     cloud = registry.open_catalog(state.cloud)
     if state.established and all(cloud.capabilities(machine.shape).can_stop for machine in existing):
-        hints.append(f"`muster stop {name}` powers it off, and keeps its disks.")
+        hints.append(f"`muster stop {target}` powers it off, and keeps its disks.")
     return Bill("note", f"{name} is still up", " ".join(facts), " ".join([*hints, destroy]), cluster=name)
+
+
+def _is_default(store: Store) -> bool:
+    """Whether a command that is run in this folder finds the store without --state."""
+    with contextlib.suppress(MusterError):
+        return store.address == (find_settings(Path()).state or Store(None).address)
+    return False
 
 
 def _rate(cost: float | None, bound: str = "") -> str:

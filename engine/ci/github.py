@@ -165,9 +165,7 @@ class GitHub:
         except urllib.error.HTTPError as refusal:
             retry_after = _retry_after(refusal)
             is_denied = refusal.code in (401, 403, 404) and retry_after is None
-            fix = (
-                f"Give the job `{permission}` under `permissions`." if is_denied else "Run the job again later."
-            )
+            fix = f"Give the job `{permission}` under `permissions`." if is_denied else "Run the job again later."
             detail = f"{method} {path} was answered {refusal.code} {refusal.reason}."
             raise Refused(refusal.code, detail, fix, retry_after) from None
         except (OSError, http.client.HTTPException) as problem:

@@ -1,20 +1,30 @@
-"""Shows the logs that the nodes keep, or their tails from the store where a node is down."""
+"""logs: what the nodes keep, or their tails from the store where a node is down."""
 
 from collections.abc import Sequence
 
+from muster.engine.api.callbacks import ignore
+from muster.engine.api.targets import PathLike, open_store
 from muster.engine.events import Output, Report
 from muster.engine.jobs.connect import connected
 from muster.engine.nodes import node_scripts
 from muster.engine.nodes.fleet import in_parallel, succeeded
 from muster.engine.nodes.node import Node
-from muster.engine.state.store import Store
 from muster.schemas.diagnostics import failure, note
 
 
-def show_logs(store: Store, name: str, ranks: Sequence[int] | None, report: Report, *, setup: bool, wait: bool) -> None:
+def logs(
+    name: str,
+    *,
+    state: PathLike | None = None,
+    ranks: Sequence[int] | None = None,
+    follow: bool = False,
+    setup: bool = False,
+    on_event: Report = ignore,
+) -> None:
+    """Passes each line of the last job's logs to `on_event`. With `follow`, it returns when the job ends."""
+    store = open_store(state)
     with connected(store, store.require(name)) as fleet:
-        state = fleet.state
-        job, tails = state.job, store.log_tails(state)
+        job, tails = fleet.state.job, store.log_tails(fleet.state)
 
         def step_of(node: Node) -> str | None:
             host = node.member.host
@@ -28,19 +38,19 @@ def show_logs(store: Store, name: str, ranks: Sequence[int] | None, report: Repo
 
         def show(node: Node) -> None:
             def on_line(text: str, transient: bool = False) -> None:
-                report(Output(name, node.rank, text, transient))
+                on_event(Output(name, node.rank, text, transient))
 
             if (step := step_of(node)) and node.member.running:
-                node_scripts.follow(node, step, on_line, wait=wait)
+                node_scripts.follow(node, step, on_line, wait=follow)
             elif step:
-                report(note("Node is not running", f"Rank {node.rank}: only what the store kept is shown."))
+                on_event(note("Node is not running", f"Rank {node.rank}: only what the store kept is shown."))
                 for line in tails[node.rank].splitlines() if node.rank < len(tails) and not setup else ():
                     on_line(line)
 
         nodes = fleet.select(ranks)
         if not any(map(step_of, nodes)):
             raise failure("No logs", f"No {'setup' if setup else 'run'} has started there.", "Run `muster apply`.")
-        if wait:
+        if follow:
             succeeded(in_parallel(nodes, show))
             return
         succeeded(in_parallel([node for node in nodes if node.member.running], Node.connect))
