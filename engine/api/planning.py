@@ -10,7 +10,7 @@ import msgspec
 from muster.engine.api import reporting
 from muster.engine.api.reports import PlanReport, ValidatedCluster, ValidateReport
 from muster.engine.api.targets import PathLike, cluster_names, open_store, store_address
-from muster.engine.plan import cloud_choice, default_store, gather, guards, origins, saved
+from muster.engine.plan import cloud_choice, default_store, gather, guards, origins
 from muster.engine.plan.model import Mode, Plan
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -107,13 +107,17 @@ def plan_paths(
         specs, folders = load_paths(paths, open_store(state, paths), overrides)
         made = plan_specs(specs, folders, PlanOptions(state, False, refresh, replace, rerun, max_hourly_cost))
     if out:
-        saved.write_plan(made, Path(out))
+        from muster.engine.plan.saved import write_plan
+
+        write_plan(made, Path(out))
     return made
 
 
 def show(planfile: PathLike) -> PlanReport:
     """Reads a saved plan."""
-    return reporting.plan_report(saved.read_plan(Path(planfile)))
+    from muster.engine.plan.saved import read_plan
+
+    return reporting.plan_report(read_plan(Path(planfile)))
 
 
 def load_paths(
