@@ -1,6 +1,7 @@
 """GitHub's rate limits, which answer with the same status as a missing permission."""
 
 import contextlib
+import dataclasses
 import time
 
 import pytest
@@ -16,7 +17,7 @@ def pauses_before_success(refusal):
     answers, pauses = [refusal, reply([])], []
     with contextlib.closing(Server(lambda *_: answers.pop(0))) as server:
         hub = GitHub(server.url, REPOSITORY, "token")
-        assert retried(lambda: hub.comments(1)).retry_with(sleep=pauses.append)() == []
+        assert dataclasses.replace(retried, sleep=pauses.append)(hub.comments, 1) == []
     return pauses
 
 

@@ -105,6 +105,7 @@ def test_the_apis_errors_and_even_a_bug_end_with_the_bill(here, monkeypatch):
     with pytest.raises(MusterError, match="would lose a disk") as refusal:
         muster.apply(plan)
     assert refusal.value.diagnostics[-1].detail == "It has 1 machine running, at $0.61 an hour."
+    assert refusal.value.diagnostics[-1].fix.endswith(f"`muster destroy train --state {here}/store` removes it all.")
     monkeypatch.setattr("muster.engine.apply.runner.ensure_open_files", lambda nodes: 1 / 0)
     with pytest.raises(ZeroDivisionError) as bug:
         muster.apply(plan, allow_destroy=True)
