@@ -96,7 +96,7 @@ def _reporting_bills(store: Store, works: dict[str, ClusterApply]) -> Iterator[N
         if ask and state:  # its job may have ended, or a machine gone, since the lock was freed
             with contextlib.suppress(MusterError):
                 state = bills.as_the_cloud_has_it(store.read(name) or state)
-        return bills.bill_of(state) if state else bills.nothing_left(name)
+        return bills.bill_of(state, store) if state else bills.nothing_left(name)
 
     try:
         yield
