@@ -1,26 +1,17 @@
-"""What a cluster should be, whichever dialect said so.
+"""A cluster as a whole, and its machines."""
 
-These types are stored in state and in saved plans: add fields with defaults, and keep their stored names.
-None of them holds a secret's value.
-"""
-
-from collections.abc import Iterable
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import field
 from msgspec.structs import replace
 
+from muster.schemas.spec.job import Container, Probe, ReadyCheck, Role, Script
+from muster.schemas.spec.network import Network, SshHost
+from muster.schemas.spec.storage import ANY_STORE, BucketMount, Checkout, Mount, outermost
+from muster.schemas.spec.value import Value
+
 Power = Literal["running", "stopped"]
-BucketMode = Literal["COPY", "MOUNT", "MOUNT_CACHED"]
 MAX_NODES = 2000
-ANY_STORE = "bucket"  # stands for the chosen cloud's own, until a plan knows which that is
-
-
-class Value(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Immutable, and stored without its defaults, so that a new field changes no fingerprint.
-
-    An older release reads it until the new field is used, and then refuses it rather than drop that field.
-    """
 
 
 class Quantity(Value, frozen=True):
@@ -30,16 +21,6 @@ class Quantity(Value, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.amount:g}{'x' if self.per_cpu else '+' if self.or_more else ''}"
-
-
-class SshHost(Value, frozen=True):
-    """A machine that the user already has. `name` is an address, or an alias in ~/.ssh/config."""
-
-    name: str
-    user: str | None = None
-    port: int | None = None
-    private_address: str | None = None  # as its peers reach it
-    identity_file: str | None = None
 
 
 class Resources(Value, frozen=True):
@@ -80,37 +61,6 @@ class Resources(Value, frozen=True):
     scopes: tuple[str, ...] = ()  # of the service account
 
 
-class Script(Value, frozen=True):
-    """With `items`, each runs in a login of its own until one fails, and `text` only shows them."""
-
-    text: str
-    watch: tuple[str, ...] | None = None  # None watches every synced file
-    items: tuple[str, ...] = ()
-
-
-class Role(Value, frozen=True):
-    """What one kind of node runs, in a service: the head first, and a start that returns and leaves daemons."""
-
-    name: str  # as plans show it: train.setup[NAME]
-    initialize: Script | None = None  # outside any container, and followed by a new connection
-    setup: Script | None = None
-    start: Script | None = None
-    variables: dict[str, str] = {}  # for start alone
-
-
-class Container(Value, frozen=True):
-    """Scripts run inside it. `run_options` are joined into one line of shell."""
-
-    image: str
-    name: str | None = None
-    engine: str | None = None  # docker or podman; None takes whichever the node has
-    run_options: tuple[str, ...] = ()
-    always_pulls: bool = False
-    keeps_entrypoint: bool = False
-    detects_gpus: bool = True
-    sizes_shared_memory: bool = True
-
-
 class Group(Value, frozen=True):
     """Identical machines. Of the choices the cheapest wins, or the first if they are ordered."""
 
@@ -120,100 +70,6 @@ class Group(Value, frozen=True):
     ordered: bool = False
     role: Role | None = None
     container: Container | None = None
-
-
-class Mount(Value, frozen=True):
-    """A local file or folder. The target is absolute, starts with `~`, or is in a bucket. A later mount wins."""
-
-    source: str
-    target: str
-    field: tuple[str, ...]
-    ignore_files: tuple[str, ...] | None = None  # by name, in each folder; None is .skyignore, or else git's
-    excludes: tuple[str, ...] = ()  # patterns, from the source
-    takes_name: bool = False  # a source that is a file goes inside the target
-
-
-class Checkout(Value, frozen=True):
-    """A repository that each node clones into the scripts' folder."""
-
-    url: str
-    ref: str | None = None
-
-
-class Probe(Value, frozen=True):
-    """Asked on the head once run has started. $NAME in the headers and the body is filled from the secrets."""
-
-    port: int
-    path: str = "/"
-    body: str | None = None  # JSON, which makes it a POST
-    headers: dict[str, str] = {}
-    startup_timeout: float = field(default=1200, name="patience")
-    timeout: float = 15
-
-
-class BucketMount(Value, frozen=True):
-    """A `managed` bucket is made if it does not exist."""
-
-    target: str
-    store: str
-    name: str
-    prefix: str
-    mode: BucketMode
-    managed: bool
-    persistent: bool
-    read_only: bool
-    is_public: bool = False  # it is in another cloud, and so is copied without credentials
-
-    @property
-    def path(self) -> str:
-        return f"{self.name}/{self.prefix}".rstrip("/")
-
-    @property
-    def is_writable(self) -> bool:
-        return self.mode != "COPY" and not self.read_only
-
-
-class ReadyCheck(Value, frozen=True):
-    """Times are in seconds."""
-
-    kind: Literal["command", "tcp", "http"]
-    target: str
-    timeout: float
-    interval: float
-    stable_for: float
-
-
-class Opening(Value, frozen=True):
-    """An inbound rule. The protocol "-1" is all of them; a source is an address range or a security group's id."""
-
-    protocol: str
-    first: int
-    last: int
-    source: str
-
-
-class Network(Value, frozen=True):
-    vpc: str | None = None
-    create: bool = False
-    ssh_from: tuple[str, ...] = ()
-    subnets: tuple[str, ...] = ()
-    security_groups: tuple[str, ...] = ()
-    use_internal_ips: bool = False
-    ssh_proxy_command: str | None = None
-    ssh_user: str | None = None
-    zones: tuple[str, ...] = ()  # the cluster lands in one of them
-    project: str | None = None
-    openings: tuple[Opening, ...] = ()
-    proxy_takes_id: bool = False  # %h is the machine's id
-
-    def proxy_for(self, machine_id: str) -> str | None:
-        command = self.ssh_proxy_command
-        return command.replace("%h", machine_id) if command and self.proxy_takes_id else command
-
-
-def outermost(paths: Iterable[str]) -> list[str]:
-    found = set(paths)
-    return sorted(path for path in found if not any(path.startswith(f"{other}/") for other in found))
 
 
 class ClusterSpec(Value, frozen=True):

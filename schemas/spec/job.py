@@ -1,0 +1,59 @@
+"""What runs on the nodes, and how muster tells that it is ready."""
+
+from typing import Literal
+
+from msgspec import field
+
+from muster.schemas.spec.value import Value
+
+
+class Script(Value, frozen=True):
+    """With `items`, each runs in a login of its own until one fails, and `text` only shows them."""
+
+    text: str
+    watch: tuple[str, ...] | None = None  # None watches every synced file
+    items: tuple[str, ...] = ()
+
+
+class Role(Value, frozen=True):
+    """What one kind of node runs, in a service: the head first, and a start that returns and leaves daemons."""
+
+    name: str  # as plans show it: train.setup[NAME]
+    initialize: Script | None = None  # outside any container, and followed by a new connection
+    setup: Script | None = None
+    start: Script | None = None
+    variables: dict[str, str] = {}  # for start alone
+
+
+class Container(Value, frozen=True):
+    """Scripts run inside it. `run_options` are joined into one line of shell."""
+
+    image: str
+    name: str | None = None
+    engine: str | None = None  # docker or podman; None takes whichever the node has
+    run_options: tuple[str, ...] = ()
+    always_pulls: bool = False
+    keeps_entrypoint: bool = False
+    detects_gpus: bool = True
+    sizes_shared_memory: bool = True
+
+
+class Probe(Value, frozen=True):
+    """Asked on the head once run has started. $NAME in the headers and the body is filled from the secrets."""
+
+    port: int
+    path: str = "/"
+    body: str | None = None  # JSON, which makes it a POST
+    headers: dict[str, str] = {}
+    startup_timeout: float = field(default=1200, name="patience")
+    timeout: float = 15
+
+
+class ReadyCheck(Value, frozen=True):
+    """Times are in seconds."""
+
+    kind: Literal["command", "tcp", "http"]
+    target: str
+    timeout: float
+    interval: float
+    stable_for: float

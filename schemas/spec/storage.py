@@ -1,0 +1,54 @@
+"""The files, repositories and buckets that nodes get."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from muster.schemas.spec.value import Value
+
+BucketMode = Literal["COPY", "MOUNT", "MOUNT_CACHED"]
+ANY_STORE = "bucket"  # the chosen cloud's object store, until a plan knows which cloud that is
+
+
+class Mount(Value, frozen=True):
+    """A local file or folder. The target is absolute, starts with `~`, or is in a bucket. A later mount wins."""
+
+    source: str
+    target: str
+    field: tuple[str, ...]
+    ignore_files: tuple[str, ...] | None = None  # by name, in each folder; None is .skyignore, or else git's
+    excludes: tuple[str, ...] = ()  # patterns, from the source
+    takes_name: bool = False  # a source that is a file goes inside the target
+
+
+class Checkout(Value, frozen=True):
+    """A repository that each node clones into the scripts' folder."""
+
+    url: str
+    ref: str | None = None
+
+
+class BucketMount(Value, frozen=True):
+    """A `managed` bucket is made if it does not exist."""
+
+    target: str
+    store: str
+    name: str
+    prefix: str
+    mode: BucketMode
+    managed: bool
+    persistent: bool
+    read_only: bool
+    is_public: bool = False  # it is in another cloud, and so is copied without credentials
+
+    @property
+    def path(self) -> str:
+        return f"{self.name}/{self.prefix}".rstrip("/")
+
+    @property
+    def is_writable(self) -> bool:
+        return self.mode != "COPY" and not self.read_only
+
+
+def outermost(paths: Iterable[str]) -> list[str]:
+    found = set(paths)
+    return sorted(path for path in found if not any(path.startswith(f"{other}/") for other in found))
