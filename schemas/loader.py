@@ -29,7 +29,7 @@ from muster.schemas.spec import ClusterSpec, Overrides, Resources
 from muster.schemas.task.reader import read_task
 from muster.schemas.task.resources import cloud_name, collecting
 from muster.schemas.task.variables import VARIABLE_NAME, written_secrets
-from muster.schemas.yaml_reader import MAX_BYTES, read_yaml
+from muster.schemas.yaml_reader import read_limited, read_yaml
 
 CLUSTER_NAME = re.compile(r"(?=.{1,100}$)[A-Za-z0-9]+([._-]{1,2}[A-Za-z0-9]+)*")
 _REQUEST_KEYS = ("resources", "num_nodes", "hosts", "workdir", "file_mounts", "setup", "run", "provider")
@@ -177,13 +177,7 @@ def _read(document: Document, overrides: Overrides, settings: Settings) -> tuple
 
 
 def _read_document(path: Path) -> tuple[Document, list[Diagnostic]]:
-    try:
-        with path.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1)
-    except OSError as problem:
-        unreadable = error("Cannot read the spec", f"{problem.strerror}.", "Check the path.", file=str(path))
-        raise MusterError(unreadable) from None
-    documents, problems = read_yaml(str(path), content)
+    documents, problems = read_yaml(str(path), read_limited(path, "spec", str(path)))
     if len(documents) > 1 and _is_header(documents[0]):
         header, task = documents.pop(0), documents[0]
         for key in header.data.keys() & _JOB_GROUP_KEYS:

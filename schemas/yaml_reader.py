@@ -6,12 +6,13 @@ keys, retypes `007` and `3.10`, and recurses without a bound.
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import yaml
 from msgspec import Struct
 
-from muster.schemas.diagnostics import Diagnostic, FieldPath, MusterError
+from muster.schemas.diagnostics import Diagnostic, FieldPath, MusterError, error
 from muster.schemas.document import Document
 from muster.schemas.spec import MAX_NODES
 
@@ -43,6 +44,16 @@ class _Node(Struct):
     @property
     def position(self) -> tuple[int, int]:
         return self.event.start_mark.line + 1, self.event.start_mark.column + 1
+
+
+def read_limited(path: Path, what: str, file: str) -> bytes:
+    """Reads one byte more than the limit at most, which is enough to tell that a file is too large."""
+    try:
+        with path.open("rb") as stream:
+            return stream.read(MAX_BYTES + 1)
+    except OSError as problem:
+        unreadable = error(f"Cannot read the {what}", f"{problem.strerror}.", "Check the path.", file=file)
+        raise MusterError(unreadable) from None
 
 
 def read_yaml(file: str, content: bytes) -> tuple[list[Document], list[Diagnostic]]:

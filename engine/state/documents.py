@@ -1,6 +1,8 @@
 """Reading and writing versioned JSON."""
 
 import contextlib
+import json
+import math
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -12,7 +14,7 @@ T = TypeVar("T")
 
 
 class TooNew(MusterError):
-    """Not damaged, and so not to be repaired."""
+    """A document that a newer release wrote. It is not damaged, so it must not be repaired."""
 
 
 class _Versioned(msgspec.Struct):
@@ -33,32 +35,33 @@ def decode(
     fix: str,
     check: Callable[[T], None] | None = None,
 ) -> T:
+    """Reads a JSON document as a `kind`, and refuses a format after `newest`. `what` and `fix` word its errors."""
     with explained(file=file, what=what, fix=fix):
-        text = content if content.startswith(b"{\n ") else _as_text(content)
-        version = msgspec.json.decode(text, type=_Versioned).format_version
+        data = json.loads(content, parse_float=_finite, parse_constant=_finite)
+        version = msgspec.convert(data, _Versioned).format_version
         if version > newest:
             detail = f"It has format {version}, and this muster reads up to {newest}."
             raise TooNew(error(f"The {what} is from a newer muster", detail, "Upgrade muster.", file=file))
-        value = msgspec.json.decode(text, type=kind)
-        msgspec.msgpack.encode(value)  # which refuses a number beyond 64 bits, wherever it stands
+        value = msgspec.convert(data, kind, str_keys=True)
+        msgspec.msgpack.encode(value)  # raises for an integer beyond 64 bits, in any field
         if check:
             check(value)
         return value
 
 
-def _as_text(content: bytes) -> str:
-    """For what muster did not write itself: PowerShell's > adds a byte-order mark."""
-    import json
-
-    return content.decode(json.detect_encoding(content))
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:40]} is not a finite number")
+    return number
 
 
 @contextlib.contextmanager
 def explained(*, file: str, what: str, fix: str) -> Iterator[None]:
+    """Turns an error in decoding into a diagnostic for the file."""
     try:
         yield
-    except (msgspec.DecodeError, UnicodeError, OverflowError, RecursionError) as problem:
-        if str(problem).startswith("Object contains unknown field"):  # which the next write would drop
+    except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as problem:
+        if str(problem).startswith("Object contains unknown field"):  # the next write would drop that field
             fix = "Upgrade muster. If the file was edited by hand, correct that name."
             raise TooNew(error(f"The {what} is from a newer muster", f"{problem}.", fix, file=file)) from None
         raise MusterError(error(f"Cannot read the {what}", f"{problem}.", fix, file=file)) from None

@@ -10,6 +10,7 @@ import yaml
 import muster
 from muster.engine.files.scanning import scan
 from muster.engine.plan import saved
+from muster.engine.state import documents
 from muster.engine.state.decoding import decode_state
 from muster.schemas.diagnostics import MusterError
 from tests.support.mirror import CHECKOUT
@@ -21,7 +22,10 @@ WINDOWS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "both": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
 }
-POWERSHELL = WINDOWS | {"utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16")}
+POWERSHELL = WINDOWS | {
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+}
 
 
 def loaded(content, **overrides):
@@ -37,7 +41,7 @@ def quoted(value, key=None):
     return json.dumps(value) if isinstance(value, int | float) else value
 
 
-@pytest.mark.parametrize("path", sorted(CHECKOUT.glob("tests/torture/seeds/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(CHECKOUT.glob("tests/support/faults/seeds/*.yaml")), ids=lambda path: path.stem)
 def test_a_spec(path):
     text = path.read_text()
     tree, names = yaml.safe_load(text), r"\b(aws|gcp|us-east-1[ab]?|us-central1(-a)?|token|tpu-v2-8|high)\b"
@@ -96,6 +100,28 @@ def test_an_ascii_locale_gives_no_traceback(lab):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     said = lab.run("plan", "train.yaml", env=ascii_only, code=1).err
     assert said.count("error:") == 1 and "LANG=C.UTF-8" in said
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "shift_jis", "utf-16-le", "utf-32"])
+def test_an_env_file_in_another_encoding_is_refused_and_not_guessed_at(encoding):
+    Path(".env").write_bytes("ANGLE=90°\n".encode(encoding))
+    with pytest.raises(MusterError) as refused:
+        loaded("run: r", env_file=".env")
+    assert [(found.file, found.summary) for found in refused.value.diagnostics] == [(".env", "Invalid env file")]
+
+
+def test_an_env_file_is_not_refused_for_looking_like_noise():
+    noise = "\x1b[1m%^&*\x01\x02©§¶日яλ" * 20
+    Path(".env").write_bytes(f"# coding: latin-1\nA='{noise}'".encode())
+    assert loaded("run: r", env_file=".env").spec.envs == {"A": noise}
+
+
+@pytest.mark.parametrize("value", [b'"caf\xe9"', b'"\\ud800"', b"NaN", b"1e999", b"9" * 30, b"9" * 5000], ids=len)
+def test_a_stored_document_that_is_not_strict_json_is_refused(value):
+    content = b'{"format_version": 1, "value": %s}' % value
+    with pytest.raises(MusterError) as refused:
+        documents.decode(content, dict, newest=1, file="state.json", what="state", fix="Restore it.")
+    assert [(d.file, d.summary) for d in refused.value.diagnostics] == [("state.json", "Cannot read the state")]
 
 
 @pytest.mark.parametrize("save", POWERSHELL.values(), ids=POWERSHELL)
