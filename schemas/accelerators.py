@@ -15,9 +15,9 @@ NAMES = (
     *("MI250", "MI300", "MI300X", "MI325X", "MI355X", "Radeon Pro V520", "Gaudi HL-205"),
     *("Inferentia", "Inferentia2", "Trainium", "Trainium2"),
 )
-UNKNOWN_GPU = "GPU"  # what a machine has when only its family says that it has any
+UNKNOWN_GPU = "GPU"  # for a machine whose family has GPUs of a type that the catalog does not name
 _OTHER_SPELLINGS = {"RTX PRO Server 6000": "RTXPRO6000"}
-# GB on each of the GPUs that clouds rent with x86 machines, as their makers advertise it.
+# GB on each of the GPUs that clouds rent with x86 machines, as advertised.
 _MEMORY = {
     "nvidia": {
         **{"P4": 8, "T4": 16, "P100": 16, "V100": 16, "L4": 24, "A10G": 24, "V100-32GB": 32, "A100": 40, "L40S": 48},
@@ -32,7 +32,7 @@ _LOOKALIKES = str.maketrans("oO", "00")
 
 
 def canonical_name(typed: str, at: FieldPath) -> str:
-    """Matches in any case, then by a substring that only one name has."""
+    """Finds the accelerator with this name in any case, or else the only one whose name contains it."""
     wanted = typed.lower()
     if _TPU.fullmatch(wanted):
         return wanted
@@ -51,12 +51,12 @@ def respelled(accelerators: Mapping[str, float]) -> dict[str, float]:
     return {_OTHER_SPELLINGS.get(name, name): count for name, count in accelerators.items()}
 
 
-def by_memory(maker: str | None, wanted: Quantity, at: FieldPath) -> list[str]:
-    """The GPUs with that much memory each, the smallest first."""
-    if maker and maker.lower() not in _MEMORY:
-        fix = did_you_mean(maker, _MEMORY) or "Write it like nvidia:40GB+:2"
-        raise failure("Unknown GPU type", f'muster knows no maker of GPUs called "{maker}".', fix, at=at)
-    tables = [_MEMORY[maker.lower()]] if maker else _MEMORY.values()
+def by_memory(vendor: str | None, wanted: Quantity, at: FieldPath) -> list[str]:
+    """Lists the GPUs with that much memory each, smallest first."""
+    if vendor and vendor.lower() not in _MEMORY:
+        fix = did_you_mean(vendor, _MEMORY) or "Write it like nvidia:40GB+:2"
+        raise failure("Unknown GPU type", f'muster knows no GPU vendor called "{vendor}".', fix, at=at)
+    tables = [_MEMORY[vendor.lower()]] if vendor else _MEMORY.values()
     sizes = dict(sorted((item for table in tables for item in table.items()), key=lambda item: item[1]))
     names = [name for name, size in sizes.items() if size == wanted.amount or (wanted.or_more and size > wanted.amount)]
     if not names:

@@ -1,7 +1,7 @@
 """Recognises credentials, by a variable's name or by a value's well-known form."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 _FORMS = (
     r"(?:hf|api_org)_[A-Za-z0-9]{20,}",  # Hugging Face
@@ -31,7 +31,7 @@ _KNOWN = (
 _NAMED = r"""(?<![\w-])([\w-]{3,60}=|--[\w-]{3,60} +)["']?(?=([\w.+/=~@%!-]{8,500})(?![^\s"';&|),\\]))"""
 _ANY_URL_PASSWORD = r"://[^\s:/]{0,100}:([^\s/]{1,500})@(?!sha256:)"
 _IN_JSON = r'"([\w-]{3,60})": *"([\w.+/=~-]{12,500})"'
-_CLUES = ("://", "=", '":', "_", "-", "AKIA", "ASIA", "AIza", "ya29", "dapi", "eyJ", "Bearer", "Authoriz", "wandb")
+_MARKERS = ("://", "=", '":', "_", "-", "AKIA", "ASIA", "AIza", "ya29", "dapi", "eyJ", "Bearer", "Authoriz", "wandb")
 
 _PASSWORD = r"[A-Z]*PASS(?:WORD|WD|PHRASE)|(?<=_)(?:PASS(?!_(?:AT|K|RATE)(?:_|$))|PWD)"
 _KEY = (
@@ -41,17 +41,17 @@ _KEY = (
 _ALWAYS = rf"(?:^|_)(?:{_PASSWORD}|{_KEY}|SECRET|CREDENTIALS?)(?:_|$)"
 _AS_LAST_WORD = r"(?:TOKEN|SECRET|(?:^|_)(?:PAT|AUTH))$"
 _IF_RANDOM = r"(?:^|_)(?:KEYS?|TOKENS?|SECRETS|PASS|CREDS|COOKIE|DSN)(?:_|$)"
-_DESCRIBES_ONE = (
+_ABOUT_A_CREDENTIAL = (
     r"_(?:FILE|FILENAME|PATH|DIR|FOLDER|NAME|ARN|URL|URI|ENDPOINT|HOST|BUCKET|REGION|PROJECT|MODE|TYPE|METHOD|HEADER"
     r"|ENV|VAR|VERSION|LENGTH|LIMIT|TTL|TIMEOUT|ENABLED|REQUIRED|HELPER|PROVIDER|SOURCE|STDIN|(?<!ACCESS_KEY_)IDS?)$"
 )
-_OF_A_MODEL = (
+_ML_TERMS = (
     r"(?:^|_)(?:BOS|EOS|EOT|EOD|PAD|UNK|SEP|CLS|MASK|STOP|START|END|SPECIAL|IMAGE|PLACEHOLDER|INITIALIZER|INSTANCE"
     r"|CLASS|TRIGGER|UNIQUE|CONCEPT|MODIFIER|RARE|THINK|ANSWER|MAX|MIN|NUM|PER|FIRST|LAST|NEXT)_TOKENS?(?:_|$)"
     r"|(?:^|_)(?:PUBLIC|PUB|CACHE|OBJECT|S3)_KEY$"
     r"|(?:^|_)(?:FORWARD|BACKWARD|FIRST|SECOND|SINGLE|MULTI|ONE|TWO|N|NUM|MAX|EVAL|WARMUP)_PASS$"
 )
-_NO_VALUE = (
+_NOT_A_SECRET = (
     r"(?i:|true|false|yes|no|on|off|none|null|empty|dummy|unused|auto|enabled?|disabled?|[01~]|<.*>|\*+)"
     r"|\[[A-Za-z_/]+\]|basic|bearer|oidc|oauth2?"
     r"|(?i:(?:fill|replace|change)[_ -]?(?:me|this)(?:[_ -]in)?|your[_ -][a-z_ -]+|todo|x+)"
@@ -60,7 +60,7 @@ _NO_VALUE = (
 _COUNT = r"[0-9.]{1,9}|[0-9.]{1,5}(?:[kKMBGT]|e[0-9]{1,2})|[0-9]{1,6}0{6,}"
 _PATH = r"(?:~|\.\.?|\$HOME|\$\{HOME\}|(?:s3|gs|file):/)/\S*|(?:/[\w.@-]+){2,}/?|[\w./-]+\.(?:json|pem|key|txt|p12)"
 _RELATIVE_PATH = r"[a-z_.-]+(?:/[\w.-]+)+|id_(?:rsa|ecdsa|ed25519)"
-_USUAL_PASSWORDS = {
+_DEFAULT_PASSWORDS = {
     *("password", "pass", "pwd", "secret", "default", "example", "user", "guest", "admin", "root", "test"),
     *("postgres", "mysql", "redis", "mlflow", "airflow", "minioadmin"),
 }
@@ -68,19 +68,19 @@ _USUAL_PASSWORDS = {
 
 def credential_names(envs: Mapping[str, str]) -> set[str]:
     """Returns the variables that are credentials, or that hold one."""
-    names = {name for name, value in envs.items() if is_credential(name, value) or _holds_one(value)}
+    names = {name for name, value in envs.items() if is_credential(name, value) or _contains_credential(value)}
     values = {envs[name] for name in names if _is_distinctive(envs[name])}
     return names | {name for name, value in envs.items() if any(inner in value for inner in values)}
 
 
 def is_common_word(value: str) -> bool:
-    """Whether a log may well hold it by chance."""
-    return len(value) < 4 or (len(value) < 7 and (value.isalpha() or value.isdigit())) or value in _USUAL_PASSWORDS
+    """Whether the value is likely to appear in a log by chance."""
+    return len(value) < 4 or (len(value) < 7 and (value.isalpha() or value.isdigit())) or value in _DEFAULT_PASSWORDS
 
 
 def credential_spans(text: str) -> list[tuple[int, int]]:
-    """Returns where credentials stand in a script or other text, in order and without overlaps."""
-    if len(text) < 8 or not any(clue in text for clue in _CLUES):
+    """Returns where credentials are in a script or other text, in order and without overlaps."""
+    if len(text) < 8 or not any(clue in text for clue in _MARKERS):
         return []
     spans: list[tuple[int, int]] = []
     for start, end in sorted(_all_spans(text)):
@@ -91,43 +91,45 @@ def credential_spans(text: str) -> list[tuple[int, int]]:
     return spans
 
 
-def redacted(text: str) -> str:
-    """Replaces each credential with stars."""
-    for start, end in reversed(credential_spans(text)):
-        text = f"{text[:start]}***{text[end:]}"
-    return text
+def redacted(text: str, replacement: Callable[[str], str] = lambda credential: "***") -> str:
+    """Replaces each credential, with stars by default."""
+    pieces, done = [], 0
+    for start, end in credential_spans(text):
+        pieces += [text[done:start], replacement(text[start:end])]
+        done = end
+    return "".join([*pieces, text[done:]])
 
 
 def _is_distinctive(value: str) -> bool:
-    """Whether another variable that holds it must have it from this one, and not by chance."""
+    """Whether the value is too unusual to appear in another variable by chance."""
     return len(value) >= 16 or (len(value) >= 8 and not re.fullmatch(r"[A-Za-z_ -]+|[0-9]+", value))
 
 
-def _holds_one(value: str) -> bool:
-    """No shell reads an env's value, so a password in it may have any character."""
-    passwords = [found for found in re.findall(_ANY_URL_PASSWORD, value) if not re.fullmatch(_NO_VALUE, found)]
-    return any(map(_guards_something, passwords)) or "PRIVATE KEY-----" in value or bool(credential_spans(value))
+def _contains_credential(value: str) -> bool:
+    """Whether an env's value contains a credential. No shell parses it, so a password may have any character."""
+    passwords = [found for found in re.findall(_ANY_URL_PASSWORD, value) if not re.fullmatch(_NOT_A_SECRET, found)]
+    return any(map(_may_be_secret, passwords)) or "PRIVATE KEY-----" in value or bool(credential_spans(value))
 
 
 def _all_spans(text: str) -> Iterator[tuple[int, int]]:
     for pattern in _KNOWN:
-        yield from (found.span(1) for found in re.finditer(pattern, text) if _guards_something(found[1]))
+        yield from (found.span(1) for found in re.finditer(pattern, text) if _may_be_secret(found[1]))
     for found in re.finditer(_NAMED, text):
         name, value = found[1].strip("-= "), found[2]
         is_code = re.fullmatch(r"-.*|[a-z_]+(\.[a-z_]+)+|[A-Z_]+|[a-z_]*(token|key|secret|password)", value)
-        if not is_code and _guards_something(value) and is_credential(name, value):
+        if not is_code and _may_be_secret(value) and is_credential(name, value):
             yield found.span(2)
     for found in re.finditer(_IN_JSON, text):
         if _looks_random(found[2]) and is_credential(found[1], found[2]):
             yield found.span(2)
 
 
-def _guards_something(value: str) -> bool:
-    return len(value.strip("*")) >= 4 and value not in _USUAL_PASSWORDS
+def _may_be_secret(value: str) -> bool:
+    return len(value.strip("*")) >= 4 and value not in _DEFAULT_PASSWORDS
 
 
 def is_credential(name: str, value: str) -> bool:
-    """Whether the name is a credential's, and the value is no switch, count, path or blank to fill in."""
+    """Whether the name is a credential's, and the value is not a switch, a count, a path or a placeholder."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).upper().rstrip("0123456789_")
     value = value.strip()
     if re.search(_ALWAYS, words):
@@ -137,11 +139,11 @@ def is_credential(name: str, value: str) -> bool:
         is_likely = not re.fullmatch(_COUNT, value)
     else:
         is_likely = bool(re.search(_IF_RANDOM, words)) and _looks_random(value)
-    if not is_likely or re.search(_DESCRIBES_ONE, words) or re.search(_OF_A_MODEL, words):
+    if not is_likely or re.search(_ABOUT_A_CREDENTIAL, words) or re.search(_ML_TERMS, words):
         return False
     if re.fullmatch(_RELATIVE_PATH, value) and not re.search(_PASSWORD, words) and not _looks_random(value):
         return False
-    return not (re.fullmatch(_NO_VALUE, value) or _is_path(value))
+    return not (re.fullmatch(_NOT_A_SECRET, value) or _is_path(value))
 
 
 def _looks_random(value: str) -> bool:

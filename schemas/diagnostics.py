@@ -1,6 +1,7 @@
-"""A user's mistake as data: what is wrong, where, and how to mend it."""
+"""A user's mistake as data: what is wrong, where, and how to fix it."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ FieldPath = tuple[str | int, ...]
 
 
 class Diagnostic(Struct, frozen=True):
-    """`summary` is fixed for each kind of problem; `detail` and `fix` give the particulars."""
+    """An error, warning or note. `summary` is fixed for each kind of problem; `detail` and `fix` are specific."""
 
     severity: Literal["error", "warning", "note"]
     summary: str
@@ -46,36 +47,49 @@ def failure(summary: str, detail: str = "", fix: str = "", *, at: FieldPath = ()
     return MusterError(error(summary, detail, fix, at=at))
 
 
+def no_effect(detail: str, fix: str = "", *, at: FieldPath) -> Diagnostic:
+    return warning("Key has no effect", detail, fix, at=at)
+
+
 def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
     return any(d.severity == "error" for d in diagnostics)
 
 
 def raise_errors(diagnostics: Iterable[Diagnostic]) -> None:
-    """Raises all of them, warnings included, if any is an error."""
+    """Raises the diagnostics, warnings included, if any is an error."""
     found = tuple(diagnostics)
     if has_errors(found):
         raise MusterError(*found)
 
 
+@contextlib.contextmanager
+def collecting(problems: list[Diagnostic]) -> Iterator[None]:
+    """Adds a MusterError's diagnostics to `problems` and continues, so that one run reports every error."""
+    try:
+        yield
+    except MusterError as problem:
+        problems += problem.diagnostics
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A suggestion to use as a fix, or "" when nothing is near."""
+    """Suggests the nearest known name as a fix. Returns "" if none is near."""
     import difflib
 
     if len(word) > 200:
         return ""
     spellings = {name.lower(): name for name in known}
 
-    def likeness(name: str) -> tuple[float, float]:
-        """Of two that are as near, the one with the same letters wins: they were only swapped."""
+    def similarity(name: str) -> tuple[float, float]:
+        """Scores a name. In a tie, the name with the same letters wins: they were only swapped."""
         matcher = difflib.SequenceMatcher(None, name, word.lower())
         return matcher.ratio(), matcher.quick_ratio()
 
     near = difflib.get_close_matches(word.lower(), spellings)
-    return f'Did you mean "{spellings[max(near, key=likeness)]}"?' if near else ""
+    return f'Did you mean "{spellings[max(near, key=similarity)]}"?' if near else ""
 
 
 def clipped(diagnostic: Diagnostic) -> Diagnostic:
-    """For one that may repeat a value of any length."""
+    """Shortens a long detail, which may quote a value of any length."""
     detail = diagnostic.detail
     return replace(diagnostic, detail=f"{detail[:700]} ... {detail[-200:]}") if len(detail) > 1000 else diagnostic
 

@@ -15,7 +15,7 @@ class Document(Struct):
     spellings: dict[FieldPath, str] = {}
 
     def __repr__(self) -> str:
-        """Without its values, some of which may be secrets."""
+        """Leaves out the values, some of which may be secrets."""
         return f"Document(file={self.file!r})"
 
     def locate(self, diagnostic: Diagnostic) -> Diagnostic:
@@ -30,12 +30,12 @@ class Document(Struct):
 
 
 class Field(Struct, frozen=True):
-    """A place in a document. Null, missing and refused fields all read as absent."""
+    """A field of a document. Null, missing and invalid fields all read as absent."""
 
     document: Document
     path: FieldPath
     value: Any
-    refused: frozenset[FieldPath] = frozenset()
+    invalid: frozenset[FieldPath] = frozenset()
 
     def __bool__(self) -> bool:
         return self.value is not None
@@ -54,14 +54,14 @@ class Field(Struct, frozen=True):
 
     def entries(self) -> dict[str, "Field"]:
         keys = self.value if isinstance(self.value, dict) else ()
-        return {key: self[key] for key in keys if (*self.path, key) not in self.refused}
+        return {key: self[key] for key in keys if (*self.path, key) not in self.invalid}
 
     def items(self) -> list["Field"]:
-        """A list's items. A lone value stands for a list of one."""
+        """A list's items. A single value counts as a list of one."""
         if not isinstance(self.value, list):
             return [self] if self else []
         return [item for index, value in enumerate(self.value) if (item := self._child(index, value))]
 
     def _child(self, key: str | int, value: Any) -> "Field":
         path = (*self.path, key)
-        return Field(self.document, path, None if path in self.refused else value, self.refused)
+        return Field(self.document, path, None if path in self.invalid else value, self.invalid)

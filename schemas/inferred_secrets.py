@@ -1,14 +1,18 @@
-"""Takes the credentials out of a spec, and leaves the names of secrets in their place."""
+"""Takes the credentials out of a spec, leaves the names of secrets in their place, and records their sources."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from muster.schemas.credentials import credential_names, is_credential, redacted
-from muster.schemas.placeholders import named_with_placeholders, placeholder_name, with_placeholders
-from muster.schemas.spec import ClusterSpec, Group, Probe, Script
+from muster.schemas.diagnostics import Diagnostic, listed, note
+from muster.schemas.machine_settings import placeholders_in_settings
+from muster.schemas.placeholders import PREFIX, named_with_placeholders, placeholder_name, with_placeholders
+from muster.schemas.spec import ClusterSpec, Group, Overrides, Probe, Script
 
 FROM_SPEC = "spec"
 FROM_CALLER = "caller"  # --env, or `envs` in Python
@@ -26,13 +30,13 @@ def split_envs(envs: Mapping[str, str], secrets: tuple[str, ...], found: dict[st
         return SplitEnvs(dict(envs), secrets)
     found.update((name, envs[name]) for name in sorted(names))
     named = [envs[name] for name in sorted(names) if is_credential(name, envs[name])]
-    shown = {name: _stand_in(value, named) if name in names else value for name, value in envs.items()}
+    shown = {name: _placeholder_for_rest(value, named) if name in names else value for name, value in envs.items()}
     kept = {name: value for name, value in shown.items() if value or name not in names}
     return SplitEnvs(kept, tuple(sorted({*secrets, *names})))
 
 
-def _stand_in(value: str, credentials: list[str]) -> str:
-    """A placeholder for what a secret env holds besides credentials, so that an edit to that is a change. Else ""."""
+def _placeholder_for_rest(value: str, credentials: list[str]) -> str:
+    """Returns a placeholder for what an env holds besides credentials, so that editing that is a change. Else ""."""
     for credential in sorted(credentials, key=len, reverse=True):
         value = value.replace(credential, "***")
     rest = redacted(value)
@@ -76,7 +80,7 @@ def _group(group: Group, found: dict[str, str]) -> Group:
 
 
 def _probe(probe: Probe, found: dict[str, str]) -> Probe:
-    """A probe fills in the names of secrets when it is sent. An older release filled in these envs at once."""
+    """Replaces credentials with names, which the probe fills in when it is sent. Older states hold the values."""
     envs = sorted(found.items(), key=lambda item: len(item[1]), reverse=True)
 
     def with_names(text: str) -> str:
@@ -87,3 +91,47 @@ def _probe(probe: Probe, found: dict[str, str]) -> Probe:
 
     headers = {name: named_with_placeholders(name, with_names(value), found) for name, value in probe.headers.items()}
     return replace(probe, headers=headers, body=probe.body and with_placeholders(with_names(probe.body), found))
+
+
+def with_sources(spec: ClusterSpec, path: Path, overrides: Overrides, in_env_file: Collection[str]) -> ClusterSpec:
+    """Records where each value came from. A saved plan, `start` and `recover` have no flags, and look there."""
+    sources = dict(spec.inferred_secrets)
+    for name in sources:
+        if name in overrides.envs:
+            sources[name] = FROM_CALLER
+        elif name in in_env_file and overrides.env_file:
+            sources[name] = _file_source(Path(os.path.expanduser(overrides.env_file)), path)  # noqa: PTH111
+    return replace(spec, inferred_secrets=sources) if sources else spec
+
+
+def _file_source(env_file: Path, spec_path: Path) -> str:
+    if not env_file.is_file() or env_file.absolute().is_relative_to("/dev"):  # a pipe can be read only once
+        return FROM_CALLER
+    return FROM_FILE + os.path.relpath(env_file.resolve(), spec_path.resolve().parent)
+
+
+def notes_on_secrets(spec: ClusterSpec) -> Iterator[Diagnostic]:
+    names = [name for name in spec.inferred_secrets if not name.startswith(PREFIX)]
+    if names:
+        passed = [name for name in names if spec.inferred_secrets[name] != FROM_SPEC]
+        detail = f"{listed(names)}: a credential is not shown or stored, and a new value reruns nothing."
+        fix = f"Export {listed(passed)} to apply a saved plan or to recover elsewhere." if passed else ""
+        yield note("Handled as a secret", detail, fix, at=("envs", names[0]))
+    if len(names) < len(spec.inferred_secrets):
+        detail = f"Plans and state hold ${{{PREFIX}...}} in its place. The nodes get the text as it was typed."
+        yield note("A credential is typed into the spec", detail, "Move it to `secrets`, so that git does not keep it.")
+    if placeholders_in_settings(spec):
+        detail = f"Plans and state hold ${{{PREFIX}...}} in its place. The value is kept with the cluster's keys."
+        fix = "Have the machine or the command read it from elsewhere, so that git does not keep it."
+        yield note("A credential is typed into user data, metadata or a proxy command", detail, fix)
+
+
+def without_values(diagnostic: Diagnostic, values: Mapping[str, str]) -> Diagnostic:
+    """Masks these values, and any other credential, in a diagnostic that may quote the spec."""
+
+    def hidden(text: str) -> str:
+        for value in values.values():
+            text = text.replace(value, "***") if len(value) >= 8 and not value.isalpha() else text
+        return redacted(text)
+
+    return replace(diagnostic, detail=hidden(diagnostic.detail), fix=hidden(diagnostic.fix))

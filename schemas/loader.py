@@ -1,4 +1,4 @@
-"""From paths to checked specs."""
+"""Loads and validates spec files."""
 
 import os
 import re
@@ -13,21 +13,22 @@ from muster.schemas.diagnostics import (
     FieldPath,
     MusterError,
     clipped,
+    collecting,
     error,
     failure,
     has_errors,
+    no_effect,
     raise_errors,
     warning,
 )
 from muster.schemas.document import Document
-from muster.schemas.inferred_secrets import without_credentials
+from muster.schemas.inferred_secrets import notes_on_secrets, with_sources, without_credentials, without_values
 from muster.schemas.machine_settings import without_setting_credentials
 from muster.schemas.placeholders import with_placeholders
-from muster.schemas.secret_sources import notes_on_secrets, with_sources, without_values
 from muster.schemas.settings import Settings, find_settings
 from muster.schemas.spec import ClusterSpec, Overrides, Resources
 from muster.schemas.task.reader import read_task
-from muster.schemas.task.resources import cloud_name, collecting
+from muster.schemas.task.resources import cloud_name
 from muster.schemas.task.variables import VARIABLE_NAME, written_secrets
 from muster.schemas.yaml_reader import read_limited, read_yaml
 
@@ -45,10 +46,10 @@ class SpecFile(Struct, frozen=True):
     claimed_name: str
     name_was_given: bool
     warnings: tuple[Diagnostic, ...]
-    given_secrets: dict[str, str] = {}  # by --env-file, the inferred ones, and those in the machines' settings
+    given_secrets: dict[str, str] = {}  # from --env-file, inferred, or in the machines' settings
 
     def __repr__(self) -> str:
-        """Without the secrets."""
+        """Leaves out the secrets."""
         return f"SpecFile(path={self.document.file!r}, spec={self.spec!r})"
 
     @property
@@ -62,14 +63,14 @@ def load_specs(paths: Sequence[Path], overrides: Overrides) -> tuple[list[SpecFi
     refused: list[SpecFile] = []
     problems: list[Diagnostic] = []
     with collecting(problems):
-        overrides = _checked(overrides)
+        overrides = _validated(overrides)
         files = {given: list(spec_files(given)) for given in paths}
         in_folders = {path for given, found in files.items() if given.is_dir() for path in found}
         for path in dict.fromkeys(path for found in files.values() for path in found):
             with collecting(problems):
                 file = _load(path, overrides)
                 if path in in_folders and not any(file.document.data.get(key) for key in _REQUEST_KEYS):
-                    problems.append(_asks_for_nothing(file.document))
+                    problems.append(_empty_spec_error(file.document))
                     refused.append(file)
                 else:
                     problems += file.warnings
@@ -82,7 +83,7 @@ def load_specs(paths: Sequence[Path], overrides: Overrides) -> tuple[list[SpecFi
 
 
 def claimed_name(path: Path) -> str:
-    """The name in a spec, even if the spec is otherwise wrong."""
+    """Returns the name in a spec, even if the spec is otherwise wrong."""
     return _read(_read_document(path)[0], Overrides(), Settings())[0].name
 
 
@@ -110,14 +111,14 @@ def credentials_in(path: Path) -> dict[str, str]:
     return found
 
 
-def _asks_for_nothing(document: Document) -> Diagnostic:
-    """A stray or emptied file in a folder must not become a machine."""
-    detail = f"{document.file} names no resources, files or scripts, yet it would stand for a machine."
+def _empty_spec_error(document: Document) -> Diagnostic:
+    """Refuses a stray or emptied file in a folder, which must not become a machine."""
+    detail = f"{document.file} names no resources, files or scripts, yet it would create a machine."
     fix = "Delete it, or move it out of the folder. If you do want one default machine, write `num_nodes: 1`."
     return document.locate(error("The spec asks for nothing", detail, fix))
 
 
-def _checked(overrides: Overrides) -> Overrides:
+def _validated(overrides: Overrides) -> Overrides:
     if overrides.name is not None and not CLUSTER_NAME.fullmatch(overrides.name):
         fix = "Use up to 100 letters and digits, joined by '.', '_' or '-'."
         raise failure("Invalid name", f'"{overrides.name}" cannot name a cluster.', fix)
@@ -148,18 +149,18 @@ def spec_files(path: Path) -> Iterator[Path]:
 def _load(path: Path, overrides: Overrides) -> SpecFile:
     settings = find_settings(path.parent)
     document, problems = _read_document(path)
-    spec, mistakes = _read(document, overrides, settings)
+    spec, found_in_spec = _read(document, overrides, settings)
     envs: dict[str, str] = {}
     given_secrets: dict[str, str] = {}
     if overrides.env_file is not None:  # the first reading told which of its names are secrets
         from muster.schemas.env_file import read_env_file
 
         envs, given_secrets = read_env_file(overrides.env_file, spec)
-        spec, mistakes = _read(document, replace(overrides, envs=envs | overrides.envs), settings)
+        spec, found_in_spec = _read(document, replace(overrides, envs=envs | overrides.envs), settings)
     spec, credentials = without_credentials(spec)
     spec, in_settings = without_setting_credentials(spec)
     spec, given_secrets = with_sources(spec, path, overrides, envs), given_secrets | credentials | in_settings
-    diagnostics = (*problems, *mistakes, *notes_on_secrets(spec))
+    diagnostics = (*problems, *found_in_spec, *notes_on_secrets(spec))
     found = dict.fromkeys(clipped(without_values(diagnostic, given_secrets)) for diagnostic in diagnostics)
     located = sorted(map(document.locate, found), key=lambda d: (d.line, d.column))
     if has_errors(located):
@@ -170,7 +171,7 @@ def _load(path: Path, overrides: Overrides) -> SpecFile:
 
 def _read(document: Document, overrides: Overrides, settings: Settings) -> tuple[ClusterSpec, list[Diagnostic]]:
     if isinstance(document.data, dict) and {"provider", "cluster_name"} & document.data.keys():
-        from muster.schemas.ray.reader import read_ray  # which a task file need not wait for
+        from muster.schemas.ray.reader import read_ray  # so that a task file does not import it
 
         return read_ray(document, overrides, settings)
     return read_task(document, overrides, settings)
@@ -181,7 +182,7 @@ def _read_document(path: Path) -> tuple[Document, list[Diagnostic]]:
     if len(documents) > 1 and _is_header(documents[0]):
         header, task = documents.pop(0), documents[0]
         for key in header.data.keys() & _JOB_GROUP_KEYS:
-            problems.append(header.locate(warning("Key has no effect", f"{key}: It is for job groups.", at=(key,))))
+            problems.append(header.locate(no_effect(f"{key}: It is for job groups.", at=(key,))))
         if isinstance(task.data, dict) and task.data.get("name") is None and ("name",) in header.spellings:
             task.data["name"], task.spellings["name",] = header.data["name"], header.spellings["name",]
             task.positions["name",] = header.positions["name",]
@@ -189,7 +190,7 @@ def _read_document(path: Path) -> tuple[Document, list[Diagnostic]]:
         pipeline = error("Not supported", "This file holds several tasks.", "Put each task in its own file.")
         raise MusterError(documents[1].locate(pipeline))
     if not documents:  # as a failed redirection or merge leaves it
-        empty = warning("The spec is empty", "It stands for one machine with every default.", "Check the file.")
+        empty = warning("The spec is empty", "It describes one machine with every default.", "Check the file.")
         return Document(str(path), {}), [*problems, empty]
     return documents[0], problems
 

@@ -25,7 +25,7 @@ def hiding(found: dict[str, str]) -> Edit:
         values: dict[str, str] = {}
         hidden = named_with_placeholders(key, text, values)
         for name, value in values.items():
-            if key in _PROXY_COMMANDS and "%h" in value:  # which may become a machine's id before the value is back
+            if key in _PROXY_COMMANDS and "%h" in value:  # %h may become a machine's id before the value is put back
                 pieces = (piece and placeholder_for(piece, found) for piece in value.split("%h"))
                 hidden = hidden.replace(f"${{{name}}}", "%h".join(pieces))
             else:

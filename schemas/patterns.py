@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Patterns:
-    """dulwich is imported, and a line compiled, only once it is needed."""
+    """The lines of an ignore file. dulwich is imported, and a line compiled, only when it is needed."""
 
     def __init__(self, lines: Iterable[str]) -> None:
         self._lines: list[bytes] = []
@@ -18,25 +18,25 @@ class Patterns:
             from dulwich.ignore import read_ignore_patterns
 
             self._lines = list(read_ignore_patterns(io.BytesIO(text)))
-        self._clued = [(line, clue) for line in self._lines for clue in _clues(line.decode(errors="replace"))]
-        self._clued_for_files = [(line, clue) for line, clue in self._clued if not line.endswith(b"/")]
+        self._filters = [(line, part) for line in self._lines for part in _required_parts(line)]
+        self._file_filters = [(line, part) for line, part in self._filters if not line.endswith(b"/")]
 
     def __bool__(self) -> bool:
         return any(map(_compiled, self._lines))
 
     def verdicts(self, prefix: str, names: Collection[str], folders: Collection[str]) -> dict[str, bool]:
-        """For those of one folder's names that some pattern names. One look at all of them rules most lines out."""
+        """Matches one folder's names, and omits those that no pattern matches. A substring rules most lines out."""
         found: dict[str, bool] = {}
-        joined = "/".join(names) if self._clued else ""
-        for line, clue in self._clued if folders else self._clued_for_files:
-            if clue in joined and (pattern := _compiled(line)):
-                suspects = (name for name in names if clue in name)
-                named = (name for name in suspects if pattern.matches(_encoded(prefix + name), name in folders))
+        joined = "/".join(names) if self._filters else ""
+        for line, part in self._filters if folders else self._file_filters:
+            if part in joined and (pattern := _compiled(line)):
+                candidates = (name for name in names if part in name)
+                named = (name for name in candidates if pattern.matches(_encoded(prefix + name), name in folders))
                 found |= dict.fromkeys(named, pattern.is_exclude)
         return found
 
     def verdict(self, path: str, is_folder: bool) -> bool | None:
-        """Whether the last pattern that names this very entry selects it. None if no pattern names it."""
+        """Whether the last pattern that matches this very path selects it. None if no pattern matches."""
         name = _encoded(path)
         for line in reversed(self._lines):
             if (pattern := _compiled(line)) and pattern.matches(name, is_folder):
@@ -62,12 +62,13 @@ def _compiled(line: bytes) -> "Pattern | None":
 
     try:
         return Pattern(line)
-    except MalformedPattern:  # git, too, passes over a line that is no pattern
+    except MalformedPattern:  # git, too, skips a malformed line
         return None
 
 
-def _clues(line: str) -> list[str]:
-    """The last name of any path that matches holds one of these. For `*.py[co]` they are `.pyc` and `.pyo`."""
+def _required_parts(pattern: bytes) -> list[str]:
+    """Returns strings of which a matching path's last name contains one: `.pyc` and `.pyo` for `*.py[co]`."""
+    line = pattern.decode(errors="replace")
     plain, _, bracketed = line.removeprefix("!").rstrip("/").partition("[")
     last = plain.rpartition("/")[2]
     if "\\" in line or "**" in last or "/" in bracketed or not line.isascii():

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
-from muster.schemas.credentials import credential_spans, is_credential
+from muster.schemas.credentials import is_credential, redacted
 
 PREFIX = "MUSTER_SECRET_"
 _PLACEHOLDER = re.compile(rf"\$\{{({PREFIX}[0-9A-F]{{6}})\}}")
@@ -14,27 +14,23 @@ _PLACEHOLDER = re.compile(rf"\$\{{({PREFIX}[0-9A-F]{{6}})\}}")
 
 @functools.cache
 def placeholder_name(value: str) -> str:
-    """Names a value, so that an edit to it is an edit to its script. The hash is slow and short, to tell little."""
+    """Names a value, so that an edit to it is an edit to its script. The hash is slow and short, to leak little."""
     return PREFIX + hashlib.scrypt(os.fsencode(value), salt=b"muster", n=1 << 11, r=8, p=1, dklen=3).hex().upper()
 
 
 def placeholder_for(value: str, found: dict[str, str]) -> str:
-    """Returns the text that stands for the value, and adds the value to `found`."""
+    """Returns the value's placeholder, and adds the value to `found`."""
     found[placeholder_name(value)] = value
     return f"${{{placeholder_name(value)}}}"
 
 
 def with_placeholders(text: str, found: dict[str, str]) -> str:
     """Replaces each credential with its placeholder, and adds it to `found` under that name."""
-    pieces, done = [], 0
-    for start, end in credential_spans(text):
-        pieces += [text[done:start], placeholder_for(text[start:end], found)]
-        done = end
-    return "".join([*pieces, text[done:]])
+    return redacted(text, lambda value: placeholder_for(value, found))
 
 
 def named_with_placeholders(name: str, text: str, found: dict[str, str]) -> str:
-    """For the value of a header or a setting, whose name may say that all of it is a credential."""
+    """Replaces the credentials in a header or a setting, whose name may say that the whole value is one."""
     if not (re.fullmatch(r"[^$\s]+", text) and is_credential(name, text)):
         return with_placeholders(text, found)
     return placeholder_for(text, found)

@@ -33,25 +33,22 @@ def _explain(problem: ValidationError, root: Any) -> Iterator[Diagnostic]:
     if problem.validator == "additionalProperties":
         for key in (key for key in value if key not in schema["properties"] and not key.startswith("_")):
             detail = f'"{key}" is not a key {f"of {dotted(path)}" if path else "at the top level"}.'
-            yield error("Unknown key", detail, _better_key(key, schema, root), at=(*path, key))
+            yield error("Unknown key", detail, _fix_for_unknown_key(key, schema, root), at=(*path, key))
     elif "propertyNames" in problem.absolute_schema_path:
         detail = f"A key of {dotted(path)} must be {schema['title']}."
         yield error("Invalid name", detail, _example(schema), at=(*path, value))
     else:
-        wanted = schema.get("title") or _KINDS.get(_first(schema.get("type")), "something else")
+        kind = schema.get("type")
+        wanted = schema.get("title") or _KINDS.get(kind[0] if isinstance(kind, list) else kind, "something else")
         detail = f"{dotted(path) or 'The file'} must be {wanted}, not {_shown(value, path)}."
         yield error("Invalid value", detail, _example(schema) or f"Write {wanted} there.", at=path)
 
 
-def _better_key(key: str, schema: Any, root: Any) -> str:
+def _fix_for_unknown_key(key: str, schema: Any, root: Any) -> str:
     for name, section in {"the top level": root, **root.get("$defs", {})}.items():
         if key in section.get("properties", ()) and name in ("the top level", "resources", "network"):
             return f'"{key}" belongs {"at" if section is root else "under"} {name}: check its indentation.'
     return did_you_mean(key, schema["properties"]) or f"Remove it, or use {listed(schema['properties'], most=12)}."
-
-
-def _first(kinds: Any) -> Any:
-    return kinds[0] if isinstance(kinds, list) else kinds
 
 
 def _example(schema: Any) -> str:

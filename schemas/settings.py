@@ -1,4 +1,4 @@
-"""What a team shares in muster.toml, under the MUSTER_* variables that beat it."""
+"""Reads muster.toml, which a team shares, and the MUSTER_* variables that override it."""
 
 import os
 import re
@@ -8,16 +8,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from muster.schemas import shared_keys, validation
-from muster.schemas.diagnostics import Diagnostic, MusterError, error, raise_errors
+from muster.schemas.diagnostics import Diagnostic, FieldPath, MusterError, collecting, error, raise_errors
 from muster.schemas.document import Document
 from muster.schemas.spec import Network
-from muster.schemas.task.resources import cloud_name, collecting
+from muster.schemas.task.resources import cloud_name
 from muster.schemas.yaml_reader import MAX_DEPTH
 
 FILE_NAME = "muster.toml"
 MAX_BYTES = 1 << 18
 _DEEP_KEY = re.compile(rf"(?:\.[^.,=\n]++){{{MAX_DEPTH}}}")
-_PASTED_BADLY = {"\xa0": "no-break space", **dict.fromkeys("\u2018\u2019\u201c\u201d", "curly quote")}
+_PASTED_CHARACTERS = {"\xa0": "no-break space", **dict.fromkeys("\u2018\u2019\u201c\u201d", "curly quote")}
 
 
 class Settings(Struct, frozen=True):
@@ -46,10 +46,10 @@ def _read(path: Path) -> Settings:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"It may be {MAX_BYTES >> 10} KiB at most")
         text = path.read_text("utf-8-sig")
-        if _DEEP_KEY.search(text):  # on which tomllib spends memory by the square
+        if _DEEP_KEY.search(text):  # tomllib's memory use is quadratic in a key's depth
             raise RecursionError
         document = Document(file, tomllib.loads(text))
-        _index(document, (), document.data, text.splitlines(), start=0)
+        _locate_keys(document, (), document.data, text.splitlines(), start=0)
     except (OSError, ValueError, RecursionError) as problem:
         raise MusterError(_unreadable(file, text, problem)) from None
     root, problems = validation.check(document, "settings.schema.json")
@@ -63,8 +63,7 @@ def _read(path: Path) -> Settings:
     if settings.cloud:
         with collecting(problems):
             cloud_name(settings.cloud, ("cloud",))
-    located: list[Diagnostic] = [document.locate(problem) for problem in problems]
-    raise_errors(located)
+    raise_errors(map(document.locate, problems))
     return settings
 
 
@@ -73,8 +72,8 @@ def _unreadable(file: str, text: str, problem: Exception) -> Diagnostic:
     fix, line = 'Save it as UTF-8, with lines like cloud = "local".', 1
     if place := re.search(r"at line (\d+), column (\d+)", str(problem)):
         line, column = int(place[1]), int(place[2])
-        if pasted := _PASTED_BADLY.get(text.split("\n")[line - 1][column - 1 : column]):
-            detail, fix = f"A {pasted} stands in column {column}.", "Retype it."
+        if pasted := _PASTED_CHARACTERS.get(text.split("\n")[line - 1][column - 1 : column]):
+            detail, fix = f"There is a {pasted} in column {column}.", "Retype it."
     return Document(file, positions={(): (line, 1)}).locate(error("Invalid muster.toml", detail, fix))
 
 
@@ -82,18 +81,18 @@ def _store_address(text: str, folder: Path) -> str:
     return text if "://" in text else os.path.relpath(folder / os.path.expanduser(text))  # noqa: PTH111
 
 
-def _index(document: Document, path: tuple[str | int, ...], value: object, lines: list[str], start: int) -> None:
-    """tomllib keeps no positions, so each key is looked for from its table's line on."""
+def _locate_keys(document: Document, path: FieldPath, value: object, lines: list[str], start: int) -> None:
+    """Finds each key's line by searching from its table's line, since tomllib keeps no positions."""
     if len(path) > MAX_DEPTH:
         raise RecursionError
     if isinstance(value, dict):
         for key, inner in value.items():
             line = _line_of(key, lines, start) if len(document.positions) < 2 * validation.MAX_ERRORS else start
             document.positions[(*path, key)] = (line + 1, 1)
-            _index(document, (*path, key), inner, lines, line)
+            _locate_keys(document, (*path, key), inner, lines, line)
     elif isinstance(value, list):
         for index, inner in enumerate(value):
-            _index(document, (*path, index), inner, lines, start)
+            _locate_keys(document, (*path, index), inner, lines, start)
     else:
         document.spellings[path] = str(value)
 

@@ -1,12 +1,14 @@
 """muster's own keys, which read the same in every dialect and in muster.toml."""
 
 import ipaddress
+import posixpath
+import re
 from collections.abc import Iterator
 from typing import Literal
 from urllib.parse import urlsplit
 
 from muster.schemas import units
-from muster.schemas.diagnostics import Diagnostic, error, warning
+from muster.schemas.diagnostics import Diagnostic, error, no_effect
 from muster.schemas.document import Field
 from muster.schemas.patterns import Patterns
 from muster.schemas.spec import Network, ReadyCheck, Script
@@ -21,7 +23,7 @@ _CHECK_KINDS: tuple[Literal["command", "tcp", "http"], ...] = ("command", "tcp",
 def read_script(text: Field, watch: Field, problems: list[Diagnostic]) -> Script | None:
     if not text.text.strip():
         if watch:
-            problems.append(warning("Key has no effect", f"There is no {text.path[-1]} to repeat.", at=watch.path))
+            problems.append(no_effect(f"There is no {text.path[-1]} to repeat.", at=watch.path))
         return None
     if "\0" in text.text:
         problems.append(error("Invalid value", "A script cannot hold a NUL.", "Remove it.", at=text.path))
@@ -60,7 +62,7 @@ def read_ready(section: Field, problems: list[Diagnostic]) -> Iterator[ReadyChec
 
 
 def check_endpoint(check: ReadyCheck) -> tuple[str, int]:
-    """The host and port that a tcp or http check dials, as seen from the node."""
+    """Returns the host and port that a tcp or http check connects to, as seen from the node."""
     if check.kind == "tcp":
         host, _, port = check.target.rpartition(":")
         return host.strip("[]") or "localhost", int(port)
@@ -79,7 +81,7 @@ def read_network(section: Field, problems: list[Diagnostic]) -> Network:
     for one, others in _EXCLUSIVE.items():
         for other in others:
             if all(section[key] and section[key].value is not False for key in (one, other)):
-                detail = f"network.{one} cannot stand beside network.{other}."
+                detail = f"network.{one} cannot be used with network.{other}."
                 problems.append(error("Conflicting keys", detail, "Keep one.", at=section[one].path))
     ranges = []
     for item in section["ssh_from"].items():
@@ -87,7 +89,7 @@ def read_network(section: Field, problems: list[Diagnostic]) -> Network:
             ranges.append(str(ipaddress.ip_network(item.text)))
         except ValueError as problem:
             problems.append(error("Invalid value", f"{problem}.", "Write it like 203.0.113.0/24", at=item.path))
-    jump = section["ssh_jump_host"].text
+    jump, proxy = section["ssh_jump_host"].text, section["ssh_proxy_command"].text or None
     return Network(
         vpc=section["vpc"].text or None,
         create=section["create"].flag,
@@ -95,12 +97,17 @@ def read_network(section: Field, problems: list[Diagnostic]) -> Network:
         subnets=tuple(sorted(item.text for item in section["subnets"].items())),
         security_groups=tuple(sorted(item.text for item in section["security_groups"].items())),
         use_internal_ips=section["use_internal_ips"].flag,
-        ssh_proxy_command=f"ssh -o BatchMode=yes -W %h:%p ssh://{jump}"
-        if jump
-        else section["ssh_proxy_command"].text or None,
+        ssh_proxy_command=f"ssh -o BatchMode=yes -W %h:%p ssh://{jump}" if jump else proxy,
         ssh_user=section["ssh_user"].text or None,
     )
 
 
 def read_ssh_keys(section: Field) -> tuple[str, ...]:
     return tuple(key.text.strip() for key in section.items())
+
+
+def node_path(typed: str, base: str) -> str | None:
+    """Normalizes a path on a node, where a relative one starts at `base`. Returns None if it is invalid."""
+    anchored = typed if typed == "~" or typed.startswith(("/", "~/")) else f"{base}/{typed}"
+    path = posixpath.normpath(anchored).replace("//", "/")
+    return None if "://" in typed or re.search("[\0\n]", typed) or ".." in typed.split("/") or path == "/" else path

@@ -1,4 +1,4 @@
-"""Durations and sizes that a schema has already found well formed."""
+"""Parses durations and sizes that have passed the schema."""
 
 import re
 
@@ -11,6 +11,6 @@ def seconds(text: str, bare_unit: str = "s") -> float:
 
 
 def gigabytes(text: str) -> float:
-    """Every unit is a power of 1024, and a bare number is in GB."""
+    """Converts a size to GB. Every unit is a power of 1024, and a bare number is in GB."""
     ((amount, unit),) = _AMOUNT.findall(text.lower())
     return float(amount) * 1024.0 ** ("kmgtp".index(unit[:1] or "g") - 2)

@@ -1,4 +1,4 @@
-"""YAML to documents, within limits.
+"""Parses YAML into documents, within limits of size and depth.
 
 The tree is built from the parser's events, because PyYAML's own composer keeps the last of two equal
 keys, retypes `007` and `3.10`, and recurses without a bound.
@@ -19,7 +19,6 @@ from muster.schemas.spec import MAX_NODES
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
-MAX_ITEMS = MAX_NODES
 
 _WORDS: dict[str, bool | None] = {
     spelling: value
@@ -30,10 +29,10 @@ _WORDS: dict[str, bool | None] = {
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?")
 
 _TOO_LARGE = ("Spec too large", "A spec may be 1 MiB at most, aliases expanded.", "Move long scripts into files.")
-_PASTED_BADLY = (
+_PASTE_ERRORS = (
     (rb" *\t", "Tab in indentation", "YAML does not indent with tabs.", "Use spaces."),
     (rb"```", "Invalid YAML", "This is a Markdown code fence.", "Remove the ``` lines."),
-    (rb"( *|[^#]*?:)\xc2\xa0", "Invalid YAML", "A no-break space stands here or on the line above.", "Retype it."),
+    (rb"( *|[^#]*?:)\xc2\xa0", "Invalid YAML", "There is a no-break space here or on the line above.", "Retype it."),
 )
 
 
@@ -57,7 +56,7 @@ def read_limited(path: Path, what: str, file: str) -> bytes:
 
 
 def read_yaml(file: str, content: bytes) -> tuple[list[Document], list[Diagnostic]]:
-    """The file's non-empty documents and its duplicate keys. Raises MusterError if it cannot be parsed."""
+    """Returns the non-empty documents, and an error for each duplicate key. Raises MusterError on bad syntax."""
     reader = _Reader(file)
     if len(content) > MAX_BYTES:
         raise reader.fatal((1, 1), *_TOO_LARGE)
@@ -74,7 +73,7 @@ def read_yaml(file: str, content: bytes) -> tuple[list[Document], list[Diagnosti
 def _syntax_error(reader: "_Reader", problem: yaml.MarkedYAMLError, content: bytes) -> MusterError:
     line, column = (problem.problem_mark.line, problem.problem_mark.column) if problem.problem_mark else (0, 0)
     position = (line + 1, column + 1)
-    for pattern, summary, detail, fix in _PASTED_BADLY:
+    for pattern, summary, detail, fix in _PASTE_ERRORS:
         if any(re.match(pattern, text) for text in content.splitlines()[max(0, line - 1) : line + 1]):
             return reader.fatal(position, summary, detail, fix)
     context = f" {problem.context} from line {problem.context_mark.line + 1}" if problem.context_mark else ""
@@ -87,7 +86,7 @@ class _Reader:
         self.file = file
         self.duplicates: list[Diagnostic] = []
         self._anchors: dict[str, _Node] = {}
-        self._work = self._characters = 0
+        self._visits = self._characters = 0
 
     def fatal(self, position: tuple[int, int], summary: str, detail: str, fix: str) -> MusterError:
         return MusterError(Diagnostic("error", summary, detail, fix, (), self.file, *position))
@@ -100,10 +99,10 @@ class _Reader:
                 document.data = self._value(root, (), document)
                 yield document
 
-    def _spend(self, node: _Node, depth: int) -> None:
-        self._work += 1
-        # Each value is met twice: once to parse it and once to expand it.
-        if depth > MAX_DEPTH or self._work > 2 * MAX_VALUES:
+    def _check_limits(self, node: _Node, depth: int) -> None:
+        self._visits += 1
+        # Each value is visited twice: once to parse it and once to expand it.
+        if depth > MAX_DEPTH or self._visits > 2 * MAX_VALUES:
             detail = f"A spec may nest {MAX_DEPTH} deep and hold {MAX_VALUES:,} keys and values, aliases expanded."
             raise self.fatal(node.position, "Spec too complex", detail, "Move the data into a synced file.")
 
@@ -116,7 +115,7 @@ class _Reader:
 
     def _compose(self, event: Any, events: Iterator[Any], depth: int) -> _Node:
         node = _Node(event, [])
-        self._spend(node, depth)
+        self._check_limits(node, depth)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 detail = "No finished anchor of that name comes before it."
@@ -133,14 +132,14 @@ class _Reader:
         return node
 
     def _value(self, node: _Node, path: FieldPath, document: Document) -> Any:
-        self._spend(node, len(path))
+        self._check_limits(node, len(path))
         if isinstance(node.event, yaml.ScalarEvent):
             text = document.spellings[path] = self._text(node)
             return text if node.event.style or node.event.tag else _typed(text)
         values: dict[str | int, Any] = {}
         is_list = isinstance(node.event, yaml.SequenceStartEvent)
-        if is_list and len(node.children) > MAX_ITEMS:
-            detail = f"A list may have {MAX_ITEMS:,} items, as a cluster may have nodes."
+        if is_list and len(node.children) > MAX_NODES:
+            detail = f"A list may have {MAX_NODES:,} items, as a cluster may have nodes."
             raise self.fatal(node.position, "List too long", detail, "Shorten it.")
         members = {i: (item, item) for i, item in enumerate(node.children)} if is_list else self._pairs(node, len(path))
         for key, (written_at, value) in members.items():
@@ -149,20 +148,20 @@ class _Reader:
         return list(values.values()) if is_list else values
 
     def _pairs(self, node: _Node, depth: int) -> dict[str, tuple[_Node, _Node]]:
-        """A mapping's keys and values, with `<<` merged in."""
+        """Returns a mapping's keys and values, with `<<` merged in."""
         if not isinstance(node.event, yaml.MappingStartEvent):
             raise self.fatal(node.position, "Invalid merge", "`<<` takes mappings.", "Point it at a mapping.")
         merged: dict[str, tuple[_Node, _Node]] = {}
         own: dict[str, tuple[_Node, _Node]] = {}
         for key, value in zip(node.children[::2], node.children[1::2], strict=True):
-            self._spend(key, depth)
+            self._check_limits(key, depth)
             if not isinstance(key.event, yaml.ScalarEvent):
                 fix = "If this is a {{ template }}, fill it in or quote it."
                 raise self.fatal(key.position, "Invalid key", "A key must be plain text.", fix)
             name = self._text(key)
             if name == "<<":
                 for source in value.children if isinstance(value.event, yaml.SequenceStartEvent) else [value]:
-                    self._spend(source, depth)
+                    self._check_limits(source, depth)
                     merged = self._pairs(source, depth + 1) | merged
             elif name in own:
                 detail = f'"{name}" is already set on line {own[name][0].position[0]}.'

@@ -1,11 +1,11 @@
-"""An EC2 RunInstances request, and a security group's rules, in muster's terms."""
+"""Translates an EC2 RunInstances request, and a security group's rules, into muster's types."""
 
 import ipaddress
 import re
 from collections.abc import Iterator
 
 from muster.schemas.ray import machine
-from muster.schemas.ray.machine import NodeConfig, given
+from muster.schemas.ray.machine import NodeConfig, distinct
 from muster.schemas.ray.open_keys import OpenKeys
 from muster.schemas.spec import Opening, Resources
 
@@ -16,10 +16,10 @@ _PROTOCOLS = {"all": "-1", "6": "tcp", "17": "udp", "1": "icmp"}
 def read_node_config(config: OpenKeys, *, is_private: bool) -> NodeConfig:
     if not (config["InstanceType"] or config["LaunchTemplate"]):
         config["InstanceType"].invalid("a machine type like m6i.large")
-    config["LaunchTemplate"].refuse("a template hides the machine from a plan.", "Write its settings in node_config.")
-    config["KeyName"].pass_over(machine.OWN_KEY, machine.HOW_TO_LOG_IN)
+    config["LaunchTemplate"].reject("a template hides the machine from a plan.", "Write its settings in node_config.")
+    config["KeyName"].ignore(machine.OWN_KEY, machine.HOW_TO_LOG_IN)
     for key in ("MinCount", "MaxCount"):
-        config[key].pass_over("min_workers gives the count.")
+        config[key].ignore("min_workers gives the count.")
     config["MetadataOptions"]["HttpTokens"].allow("required", because="machines take only IMDSv2.")
     config["MetadataOptions"]["HttpEndpoint"].allow("enabled", because="a machine reads its key from there.")
     config["MetadataOptions"]["HttpPutResponseHopLimit"].allow("2", because="the limit is 2.")
@@ -50,9 +50,9 @@ def read_node_config(config: OpenKeys, *, is_private: bool) -> NodeConfig:
     groups = [*config["SecurityGroupIds"].items(), *link["Groups"].items()]
     return NodeConfig(
         resources,
-        zones=given(config["Placement"]["AvailabilityZone"].text),
-        subnets=given(*(subnet.text for subnet in subnets)),
-        firewall=given(*(group.text for group in groups)),
+        zones=distinct(config["Placement"]["AvailabilityZone"].text),
+        subnets=distinct(*(subnet.text for subnet in subnets)),
+        firewall=distinct(*(group.text for group in groups)),
     )
 
 
@@ -62,12 +62,12 @@ def _boot_disk(config: OpenKeys) -> OpenKeys:
         if boot is None and device["DeviceName"].text in _ROOT_DEVICES:
             boot = device["Ebs"]
         else:
-            device.refuse(machine.ONE_DISK, f"Raise the VolumeSize of {_ROOT_DEVICES[0]} instead.")
+            device.reject(machine.ONE_DISK, f"Raise the VolumeSize of {_ROOT_DEVICES[0]} instead.")
     if boot is None:
-        return config.nothing()
-    boot["DeleteOnTermination"].allow("true", "yes", because=machine.DISK_GOES)
+        return config.absent()
+    boot["DeleteOnTermination"].allow("true", "yes", because=machine.DISK_IS_DELETED)
     if not boot["Encrypted"].flag:
-        boot["Encrypted"].pass_over("every disk is encrypted.")
+        boot["Encrypted"].ignore("every disk is encrypted.")
     return boot
 
 
@@ -88,12 +88,12 @@ def _price(price: OpenKeys) -> str | None:
 def _tags(config: OpenKeys) -> Iterator[tuple[str, str]]:
     for entry in config["TagSpecifications"].items():
         if entry["ResourceType"].text not in ("instance", "volume"):
-            entry["Tags"].pass_over("muster tags only machines and their disks.")
+            entry["Tags"].ignore("muster tags only machines and their disks.")
             continue
         for tag in entry["Tags"].items():
             key, value = tag["Key"].script, tag["Value"].script
             if key == "Name":
-                tag.pass_over("muster names each machine itself.")
+                tag.ignore("muster names each machine itself.")
             elif key:
                 yield key, value
             else:
@@ -101,16 +101,14 @@ def _tags(config: OpenKeys) -> Iterator[tuple[str, str]]:
 
 
 def _interface(config: OpenKeys, is_private: bool) -> OpenKeys:
-    link, *others = config["NetworkInterfaces"].items() or [config.nothing()]
-    for other in others:
-        other.refuse(machine.ONE_INTERFACE)
+    link = config["NetworkInterfaces"].single(machine.ONE_INTERFACE)
     for key in ("DeviceIndex", "NetworkCardIndex"):
         link[key].allow("0", because=machine.ONE_INTERFACE)
     link["InterfaceType"].allow("interface", because="muster attaches no EFA.")
     link["DeleteOnTermination"].allow("true", "yes", because="an interface is deleted with its machine.")
-    link["Description"].pass_over("muster does not describe interfaces.")
+    link["Description"].ignore("muster does not describe interfaces.")
     if (public := link["AssociatePublicIpAddress"]) and public.flag == is_private:
-        public.refuse(machine.PUBLIC_OR_NOT, "Make the two agree.")
+        public.reject(machine.ALL_PUBLIC_OR_NONE, "Make the two agree.")
     return link
 
 
@@ -127,14 +125,14 @@ def read_openings(permissions: OpenKeys) -> Iterator[Opening]:
             rule.invalid("a rule with a FromPort and a ToPort up to 65535")
             ends = ["0", "0"]
         if not (sources := list(_sources(rule))):
-            rule.pass_over("it names no one to admit.")
+            rule.ignore("it names no source.")
         yield from (Opening(protocol, int(ends[0]), int(ends[1]), source) for source in sources)
 
 
 def _sources(rule: OpenKeys) -> Iterator[str]:
     for section, key in (("IpRanges", "CidrIp"), ("Ipv6Ranges", "CidrIpv6"), ("UserIdGroupPairs", "GroupId")):
         for entry in rule[section].items():
-            entry["Description"].pass_over("muster does not describe rules.")
+            entry["Description"].ignore("muster does not describe rules.")
             text = entry[key].text
             try:
                 is_group = key == "GroupId" and re.fullmatch("sg-[0-9a-f]+", text)

@@ -1,9 +1,10 @@
-"""What stands in for a top-level key that a Ray file leaves out. Nothing is merged below the top level."""
+"""The defaults for the top-level keys that a Ray file leaves out. Nothing is merged below the top level."""
 
 import functools
 import json
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from muster.schemas.document import Field
 from muster.schemas.yaml_reader import read_yaml
@@ -31,8 +32,7 @@ _NODE_TYPES: dict[str, dict[str, Any]] = {
 _ANY_NODE_TYPES: dict[str, Any] = {"ray.head.default": {"node_config": {}}, "ray.worker.default": {"node_config": {}}}
 
 
-@dataclass(frozen=True)
-class RayFile:
+class RayFile(Struct, dict=True):
     """A file's top-level keys, over the defaults of its provider."""
 
     written: Field
@@ -43,24 +43,22 @@ class RayFile:
         return self.written[key] if self.has(key) else self.defaults[key]
 
     def has(self, key: str) -> bool:
-        """A list whose items are all commented out is there, and empty."""
+        """Whether the file sets the key. A list of commands that are all commented out is set, and empty."""
         return bool(self.written[key]) or (key.endswith("_commands") and key in self.written.entries())
 
     @property
-    def is_rehearsal(self) -> bool:
+    def is_on_other_cloud(self) -> bool:
         return self.cloud != ("ssh" if self.provider == "local" else self.provider)
 
     @functools.cached_property
     def defaults(self) -> Field:
-        # Local nodes share one machine's ports, and own hosts have no firewall of muster's in front of a dashboard.
+        # Local nodes share one machine's ports, and static hosts have no firewall of ours in front of a dashboard.
         is_rented = self.cloud not in ("local", "ssh")
-        everywhere = " --object-manager-port=8076" * is_rented
+        port = " --object-manager-port=8076" if is_rented else ""
+        dashboard = " --dashboard-host=0.0.0.0" if is_rented else ""
         keys: dict[str, Any] = {
-            "head_start_ray_commands": [
-                "ray stop",
-                f"ray start --head --port=6379{everywhere}" + " --dashboard-host=0.0.0.0" * is_rented,
-            ],
-            "worker_start_ray_commands": ["ray stop", f'ray start --address="$RAY_HEAD_IP:6379"{everywhere}'],
+            "head_start_ray_commands": ["ray stop", f"ray start --head --port=6379{port}{dashboard}"],
+            "worker_start_ray_commands": ["ray stop", f'ray start --address="$RAY_HEAD_IP:6379"{port}'],
         }
         if self.provider != "local":
             types = _NODE_TYPES.get(self.provider, _ANY_NODE_TYPES)

@@ -1,4 +1,4 @@
-"""A Compute Engine instance or a TPU node, as their APIs take them, in muster's terms."""
+"""Translates a request for a Compute Engine instance or a TPU node into muster's types."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from muster.schemas.accelerators import NAMES
 from muster.schemas.ray import machine
-from muster.schemas.ray.machine import NodeConfig, given
+from muster.schemas.ray.machine import NodeConfig, distinct
 from muster.schemas.ray.open_keys import OpenKeys
 from muster.schemas.spec import Resources
 
@@ -25,59 +25,59 @@ _TPUS = {"V2": 2, "V3": 2, "V4": 2, "V5P": 2, "V5LITE_POD": 1, "V6E": 1}
 def read_node_config(config: OpenKeys, *, is_private: bool) -> NodeConfig:
     is_tpu = not config["machineType"] and (config["acceleratorType"] or config["acceleratorConfig"])
     found = _tpu(config, is_private) if is_tpu else _instance(config, is_private)
-    return NodeConfig(replace(found.resources, labels=config["labels"].pairs()), vpcs=found.vpcs, subnets=found.subnets)
+    return replace(found, resources=replace(found.resources, labels=config["labels"].pairs()))
 
 
 def _instance(config: OpenKeys, is_private: bool) -> NodeConfig:
     if not config["machineType"]:
         config["machineType"].invalid("a machine type like n2-standard-8")
     for key in ("acceleratorType", "acceleratorConfig"):
-        config[key].refuse("a TPU has no machineType.", "Keep one. GPUs go in guestAccelerators.")
-    config["sourceInstanceTemplate"].refuse("a template hides the machine from a plan.", "Write its settings here.")
+        config[key].reject("a TPU has no machineType.", "Keep one. GPUs go in guestAccelerators.")
+    config["sourceInstanceTemplate"].reject("a template hides the machine from a plan.", "Write its settings here.")
     config["canIpForward"].allow("false", "no", because="machines do not forward packets.")
-    disk, gpus, kind = _boot_disk(config), _gpus(config), _last(config["machineType"])
-    account = _only(config, "serviceAccounts", "a machine has one account.")
+    disk, gpus, kind = _boot_disk(config), _gpus(config), _last_segment(config["machineType"])
+    account = config["serviceAccounts"].single("a machine has one account.")
     resources = Resources(
         instance_type=kind or None,
         accelerators=gpus,
         images={"*": image} if (image := disk["sourceImage"].text.removeprefix("global/images/")) else {},
         disk_size=disk["diskSizeGb"].number,
-        disk_type=_last(disk["diskType"]) or None,
+        disk_type=_last_segment(disk["diskType"]) or None,
         use_spot=_is_spot(config["scheduling"], has_gpus=bool(gpus or re.match("[ag][0-9]", kind))),
         reservation=_reservation(config["reservationAffinity"]),
         service_account=_account(account["email"]),
         scopes=_scopes(account["scopes"]),
-        security_groups=given(*(tag.text for tag in config["tags"]["items"].items())),
+        security_groups=distinct(*(tag.text for tag in config["tags"]["items"].items())),
         metadata={item["key"].script: item["value"].script for item in config["metadata"]["items"].items()},
     )
-    link = _only(config, "networkInterfaces", machine.ONE_INTERFACE)
+    link = config["networkInterfaces"].single(machine.ONE_INTERFACE)
     link["kind"].allow("compute#networkInterface", because="it is of no other kind.")
     for access in link["accessConfigs"].items():
         access["type"].allow("ONE_TO_ONE_NAT", because="machines have IPv4 addresses.")
         access["name"].allow("External NAT", "external-nat", because="the address has the usual name.")
         access["networkTier"].allow("PREMIUM", because="machines use the project's tier.")
     if link and bool(link["accessConfigs"]) == is_private:
-        link.refuse(machine.PUBLIC_OR_NOT, "Make its accessConfigs agree with use_internal_ips.")
-    return _linked(resources, link)
+        link.reject(machine.ALL_PUBLIC_OR_NONE, "Make its accessConfigs agree with use_internal_ips.")
+    return _with_network(resources, link)
 
 
 def _tpu(config: OpenKeys, is_private: bool) -> NodeConfig:
-    manner, link, account = config["schedulingConfig"], config["networkConfig"], config["serviceAccount"]
+    scheduling, link, account = config["schedulingConfig"], config["networkConfig"], config["serviceAccount"]
     if (public := link["enableExternalIps"]) and public.flag == is_private:
-        public.refuse(machine.PUBLIC_OR_NOT, "Make the two agree.")
+        public.reject(machine.ALL_PUBLIC_OR_NONE, "Make the two agree.")
     if (name := config["acceleratorType"].text.lower()) and not re.fullmatch(r"v[0-9][a-z]*-[0-9]{1,5}", name):
         config["acceleratorType"].invalid("a TPU type like v4-8")
     resources = Resources(
         accelerators={f"tpu-{name or _slice(config['acceleratorConfig'])}": 1},
         runtime_version=config["runtimeVersion"].text or None,
-        use_spot=manner["preemptible"].flag | manner["spot"].flag,
-        reservation="reserved" if manner["reserved"].flag else None,
+        use_spot=scheduling["preemptible"].flag | scheduling["spot"].flag,
+        reservation="reserved" if scheduling["reserved"].flag else None,
         service_account=_account(account["email"]),
         scopes=_scopes(account["scope"]),
-        security_groups=given(*(tag.text for tag in config["tags"].items())),
+        security_groups=distinct(*(tag.text for tag in config["tags"].items())),
         metadata=config["metadata"].pairs(),
     )
-    return _linked(resources, link)
+    return _with_network(resources, link)
 
 
 def _slice(shape: OpenKeys) -> str:
@@ -86,49 +86,42 @@ def _slice(shape: OpenKeys) -> str:
         shape.invalid("a mapping like {type: V4, topology: 2x2x2}")
         return "v4-8"
     name = f"{kind.lower().replace('_', '')}-{_TPUS[kind] * math.prod(map(int, topology.split('x')))}"
-    shape["topology"].pass_over(f"muster asks for a {name}, whose chips Google arranges in its default topology.")
+    shape["topology"].ignore(f"muster asks for a {name}, whose chips Google arranges in its default topology.")
     return name
 
 
-def _linked(resources: Resources, link: OpenKeys) -> NodeConfig:
+def _with_network(resources: Resources, link: OpenKeys) -> NodeConfig:
     def path(of: OpenKeys) -> str:
-        """Only a shared VPC's needs its project."""
-        return match[0] if (match := re.search("projects/.*", of.text)) else _last(of)
+        """Shortens a URL. The project stays, for a shared VPC."""
+        return match[0] if (match := re.search("projects/.*", of.text)) else _last_segment(of)
 
-    return NodeConfig(resources, vpcs=given(path(link["network"])), subnets=given(path(link["subnetwork"])))
-
-
-def _only(config: OpenKeys, key: str, reason: str) -> OpenKeys:
-    first, *others = config[key].items() or [config.nothing()]
-    for other in others:
-        other.refuse(reason)
-    return first
+    return NodeConfig(resources, vpcs=distinct(path(link["network"])), subnets=distinct(path(link["subnetwork"])))
 
 
-def _last(link: OpenKeys) -> str:
+def _last_segment(link: OpenKeys) -> str:
     return link.text.rpartition("/")[2]
 
 
 def _boot_disk(config: OpenKeys) -> OpenKeys:
-    disk = _only(config, "disks", machine.ONE_DISK)
+    disk = config["disks"].single(machine.ONE_DISK)
     disk["boot"].allow("true", "yes", because=machine.ONE_DISK)
     disk["type"].allow("PERSISTENT", because=machine.ONE_DISK)
     disk["mode"].allow("READ_WRITE", because=machine.ONE_DISK)
-    disk["autoDelete"].allow("true", "yes", because=machine.DISK_GOES)
+    disk["autoDelete"].allow("true", "yes", because=machine.DISK_IS_DELETED)
     return disk["initializeParams"]
 
 
 def _gpus(config: OpenKeys) -> dict[str, int]:
-    entry = _only(config, "guestAccelerators", "a machine has one kind of GPU.")
+    entry = config["guestAccelerators"].single("a machine has one kind of GPU.")
     count, kind = entry["acceleratorCount"].number or 1, entry["acceleratorType"]
-    name = _GPUS.get(re.sub("^nvidia-(tesla-)?", "", _last(kind).lower()))
+    name = _GPUS.get(re.sub("^nvidia-(tesla-)?", "", _last_segment(kind).lower()))
     if entry and not name:
         kind.invalid("a GPU type like nvidia-tesla-t4")
     return {name: count} if name else {}
 
 
 def _is_spot(scheduling: OpenKeys, *, has_gpus: bool) -> bool:
-    """Ray's own examples write it as a list of mappings."""
+    """Whether `scheduling` asks for spot. Ray's own examples write it as a list of mappings."""
     parts = scheduling.items()
     is_spot = False
     for part in parts:
@@ -136,10 +129,10 @@ def _is_spot(scheduling: OpenKeys, *, has_gpus: bool) -> bool:
         is_spot |= part["preemptible"].flag | (part["provisioningModel"].text.upper() == "SPOT")
     for part in parts:
         if part["onHostMaintenance"].text.upper() != ("TERMINATE" if is_spot or has_gpus else "MIGRATE"):
-            part["onHostMaintenance"].pass_over("a machine migrates, unless it is spot or has GPUs.")
+            part["onHostMaintenance"].ignore("a machine migrates, unless it is spot or has GPUs.")
         if part["automaticRestart"] and part["automaticRestart"].flag == is_spot:
-            part["automaticRestart"].pass_over("a machine restarts after a fault of its host, unless it is spot.")
-        reason = "a preempted machine is deleted, or its disk would bill on unseen."
+            part["automaticRestart"].ignore("a machine restarts after a fault of its host, unless it is spot.")
+        reason = "a preempted machine is deleted, so that its disk is not left billing."
         part["instanceTerminationAction"].allow("DELETE", because=reason)
     return is_spot
 
@@ -148,7 +141,7 @@ def _reservation(affinity: OpenKeys) -> str | None:
     kinds = ("SPECIFIC_RESERVATION", "ANY_RESERVATION")
     affinity["consumeReservationType"].allow(*kinds, because="a machine may use any open reservation.")
     affinity["key"].allow("compute.googleapis.com/reservation-name", because="reservations go by name.")
-    return _only(affinity, "values", "a machine uses one reservation.").text or None
+    return affinity["values"].single("a machine uses one reservation.").text or None
 
 
 def _account(email: OpenKeys) -> str | None:
@@ -158,6 +151,6 @@ def _account(email: OpenKeys) -> str | None:
 
 
 def _scopes(scopes: OpenKeys) -> tuple[str, ...]:
-    """None is the same as cloud-platform, which holds all the others."""
-    found = given(*(scope.text for scope in scopes.items()))
+    """Returns the scopes, or none for cloud-platform, which is the default and includes all others."""
+    found = distinct(*(scope.text for scope in scopes.items()))
     return () if {"cloud-platform", f"{_SCOPE_PREFIX}cloud-platform"} & {*found} else found

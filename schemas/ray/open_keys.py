@@ -1,25 +1,24 @@
-"""Sections whose keys Ray leaves open, and which no schema can therefore close."""
+"""Reads the sections in which Ray allows any key, so that a schema cannot check them."""
 
-import dataclasses
 import re
 from collections.abc import Iterator
 from types import UnionType
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from muster.schemas.diagnostics import Diagnostic, FieldPath, did_you_mean, dotted, error, warning
+from muster.schemas.diagnostics import Diagnostic, FieldPath, did_you_mean, dotted, error, no_effect
 from muster.schemas.document import Field
 
-_BLANK = re.compile(r"\$\{?\w+\}?|\{\{.*\}\}|<.*>")
+_PLACEHOLDER = re.compile(r"\$\{?\w+\}?|\{\{.*\}\}|<.*>")
 
 
-@dataclasses.dataclass(frozen=True)
-class OpenKeys:
+class OpenKeys(Struct, frozen=True):
     """A field that checks its type as it is read, and remembers which of its keys were asked for."""
 
     field: Field
     problems: list[Diagnostic]
-    asked: dict[FieldPath, list[str]] = dataclasses.field(default_factory=dict)
+    asked: dict[FieldPath, list[str]] = {}
 
     def __bool__(self) -> bool:
         return self.field.value not in (None, "", [], {})
@@ -30,14 +29,20 @@ class OpenKeys:
         return self._at(self.field[key])
 
     def skip(self, key: str) -> None:
-        """For a key that is read elsewhere."""
+        """Marks a key as read."""
         self.asked.setdefault(self.field.path, []).append(key)
 
     def items(self) -> list["OpenKeys"]:
         return [self._at(item) for item in self.field.items()]
 
-    def nothing(self) -> "OpenKeys":
-        """Stands in for a list's missing item."""
+    def single(self, reason: str) -> "OpenKeys":
+        """Returns a list's first item, which may be absent, and rejects any others."""
+        first, *others = self.items() or [self.absent()]
+        for other in others:
+            other.reject(reason)
+        return first
+
+    def absent(self) -> "OpenKeys":
         return self._at(replace(self.field, path=(*self.field.path, 0), value=None))
 
     def pairs(self) -> dict[str, str]:
@@ -46,14 +51,14 @@ class OpenKeys:
 
     @property
     def script(self) -> str:
-        """Text that is passed on as it stands."""
+        """The text as written, for a value that is passed on unchanged."""
         return self.field.text if self._is(str | int | float, "a single value") else ""
 
     @property
     def text(self) -> str:
-        if _BLANK.search(text := self.script.strip()):
+        if _PLACEHOLDER.search(text := self.script.strip()):
             detail = f"{dotted(self.field.path)} is {text}, and nothing fills variables in a Ray file."
-            self.problems.append(error("Blank to fill in", detail, "Write the value there.", at=self.field.path))
+            self.problems.append(error("Unfilled placeholder", detail, "Write the value there.", at=self.field.path))
             return ""
         return text
 
@@ -75,22 +80,23 @@ class OpenKeys:
         detail = f"{dotted(self.field.path)} must be {wanted}."
         self.problems.append(error("Invalid value", detail, f"Write {wanted} there.", at=self.field.path))
 
-    def refuse(self, reason: str, fix: str = "Remove it.") -> None:
+    def reject(self, reason: str, fix: str = "Remove it.") -> None:
         if self:
-            self.asked.pop(self.field.path, None)  # its own keys need no further word
-            self.problems.append(error("Not supported", self._about(reason), fix, at=self.field.path))
+            self.asked.pop(self.field.path, None)  # so that its own keys are not reported too
+            detail = f"{dotted(self.field.path)}: {reason}"
+            self.problems.append(error("Not supported", detail, fix, at=self.field.path))
 
-    def pass_over(self, reason: str, fix: str = "") -> None:
+    def ignore(self, reason: str, fix: str = "") -> None:
         if self:
-            self.problems.append(warning("Key has no effect", self._about(reason), fix, at=self.field.path))
+            self.problems.append(no_effect(f"{dotted(self.field.path)}: {reason}", fix, at=self.field.path))
 
     def allow(self, *values: str, because: str) -> None:
-        """For a setting of which muster has only some values."""
+        """Rejects any value but these."""
         if self.text and self.text.lower() not in map(str.lower, values):
-            self.refuse(because, f"Write {values[0]}, or remove it.")
+            self.reject(because, f"Write {values[0]}, or remove it.")
 
     def unread(self) -> Iterator[tuple["OpenKeys", str]]:
-        """The keys that hold something and that no one asked for, each with the nearest known name."""
+        """Yields the non-empty keys that were never read, each with the nearest known name."""
         if isinstance(self.field.value, list):
             for item in self.items():
                 yield from item.unread()
@@ -100,9 +106,6 @@ class OpenKeys:
                     yield from self._at(inner).unread()
                 elif self._at(inner):
                     yield self._at(inner), did_you_mean(key, known)
-
-    def _about(self, reason: str) -> str:
-        return f"{dotted(self.field.path)}: {reason}"
 
     def _at(self, inner: Field) -> "OpenKeys":
         return OpenKeys(inner, self.problems, self.asked)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from muster.schemas import validation
-from muster.schemas.diagnostics import Diagnostic, FieldPath, did_you_mean, dotted, error, note, warning
+from muster.schemas.diagnostics import Diagnostic, FieldPath, did_you_mean, dotted, error, no_effect, note, warning
 from muster.schemas.document import Document, Field
 from muster.schemas.ray import mounts, provider, roles
 from muster.schemas.ray.defaults import RayFile
@@ -19,8 +19,8 @@ from muster.schemas.task.reader import read_task
 _OWN_KEYS = ("envs", "secrets", "power", "protect", "ready", "network", "ssh_keys")
 _CLOUDS = {"aws": "aws", "gcp": "gcp", "local": "ssh"}
 _REMOVED = ("initial_workers", "autoscaling_mode", "target_utilization_fraction", "worker_default_node_type")
-# The planner points at a task file's keys. In a Ray file the same is said in the first of these that it has.
-_STANDS_FOR: dict[FieldPath, tuple[FieldPath, ...]] = {
+# The planner's errors point at a task file's keys. In a Ray file they point at the first of these that it has.
+_EQUIVALENTS: dict[FieldPath, tuple[FieldPath, ...]] = {
     ("resources",): (("available_node_types",), ("head_node",), ("provider",)),
     ("resources", "cloud"): (("provider", "type"),),
     ("resources", "region"): (("provider", "region"), ("provider",)),
@@ -30,61 +30,60 @@ _STANDS_FOR: dict[FieldPath, tuple[FieldPath, ...]] = {
 
 
 def read_ray(document: Document, overrides: Overrides, settings: Settings) -> tuple[ClusterSpec, list[Diagnostic]]:
-    """The spec means nothing if one of the diagnostics is an error."""
+    """Returns the spec and its diagnostics. If any is an error, the spec must not be used."""
     root, problems = validation.check(document, "ray.schema.json")
-    _stand_in_positions(document)
+    _add_task_positions(document)
     base = _own_keys(document, overrides, settings, problems)
     base = replace(base, name=overrides.name or root["cluster_name"].text or "default")
     kind = root["provider"]["type"].text.lower()
     if not kind:
-        detail, fix = (
-            "A Ray file needs a provider with a type.",
-            "Write it like provider: {type: aws, region: us-east-1}",
-        )
-        is_reported = {("provider",), ("provider", "type")} & root.refused
-        return base, problems + [error("Missing key", detail, fix, at=("provider",))] * (not is_reported)
+        if not {("provider",), ("provider", "type")} & root.invalid:
+            fix = "Write it like provider: {type: aws, region: us-east-1}"
+            problems.append(error("Missing key", "A Ray file needs a provider with a type.", fix, at=("provider",)))
+        return base, problems
     file = RayFile(root, kind, overrides.cloud or _CLOUDS.get(kind, kind))
     section = OpenKeys(root["provider"], [])
     hosts = provider.read_hosts(file, section) if kind == "local" else []
     types = read_node_types(file, len(hosts[1:]), overrides, problems)
     machines, network = provider.read_machines(file, section, types, base.network)
-    parks = section.nothing() if kind == "local" else section["cache_stopped_nodes"]
-    keeps_standby = parks.flag if parks else kind == "aws"
+    cache_stopped = section.absent() if kind == "local" else section["cache_stopped_nodes"]
+    keeps_standby = cache_stopped.flag if cache_stopped else kind == "aws"
     section.skip("type")
     for unread, suggestion in section.unread():
-        unread.pass_over(f"muster does not read it for {kind}.", suggestion)
-    if file.is_rehearsal:
-        problems += provider.as_warnings(section.problems, f"--cloud {file.cloud} stands in for {kind}")
-        machines = [_rehearsed(machine, file, base.first_choice) for machine in machines]
+        unread.ignore(f"muster does not read it for {kind}.", suggestion)
+    if file.is_on_other_cloud:
+        problems += provider.as_warnings(section.problems, f"--cloud {file.cloud} replaces {kind}")
+        machines = [_on_other_cloud(machine, file, base.first_choice) for machine in machines]
     else:
         problems += section.problems
-    problems += (*_cloud_problems(file, overrides), *_unhonoured(root))
+    problems += (*_cloud_problems(file, overrides), *_ignored_keys(root))
     groups = tuple(_groups(file, types, machines, hosts, problems))
     problems += _missing_role(file, groups[0])
     mode = {"RAY_AUTH_MODE": file["auth_mode"].text.lower()} if file["auth_mode"] else {}
+    token_files = [roles.TOKEN_FILE] if roles.has_token(file) else []
     spec = replace(
         base,
         groups=groups,
         script_folder="~",
         mounts=mounts.read_mounts(file, problems),
         envs=dict(sorted((mode | base.envs).items())),
-        network=base.network if file.is_rehearsal else network,
-        head_files=(*mounts.read_head_files(file, problems), *[roles.TOKEN_FILE] * roles.has_token(file)),
+        network=base.network if file.is_on_other_cloud else network,
+        head_files=(*mounts.read_head_files(file, problems), *token_files),
         keeps_standby=keeps_standby,
     )
     return spec, list(dict.fromkeys(problems))
 
 
 def _own_keys(document: Document, overrides: Overrides, settings: Settings, problems: list[Diagnostic]) -> ClusterSpec:
-    """muster's own keys, and the flags that go with them, mean what they do in a task file that has no others."""
+    """Reads muster's own keys, and their flags, as a task file that has no other keys."""
     own = replace(document, data={key: document.data[key] for key in _OWN_KEYS if key in document.data})
     spec, found = read_task(own, Overrides(gpus=overrides.gpus, envs=overrides.envs), settings, has_container=True)
     problems += found
     return spec
 
 
-def _stand_in_positions(document: Document) -> None:
-    for path, candidates in _STANDS_FOR.items():
+def _add_task_positions(document: Document) -> None:
+    for path, candidates in _EQUIVALENTS.items():
         if written := next((at for at in candidates if at in document.positions), None):
             document.positions.setdefault(path, document.positions[written])
 
@@ -104,8 +103,8 @@ def _groups(
             yield Group(kind.group, kind.count, (machine,), False, role, container)
 
 
-def _rehearsed(machine: Resources, file: RayFile, flags: Resources) -> Resources:
-    """Local nodes show any request. Another cloud takes only what means the same everywhere."""
+def _on_other_cloud(machine: Resources, file: RayFile, flags: Resources) -> Resources:
+    """Adapts a machine to --cloud. Local nodes accept any request, and other clouds only the portable keys."""
     gpus = flags.accelerators or machine.accelerators
     if file.cloud == "local":
         return replace(machine, accelerators=gpus)
@@ -114,30 +113,30 @@ def _rehearsed(machine: Resources, file: RayFile, flags: Resources) -> Resources
 
 def _cloud_problems(file: RayFile, overrides: Overrides) -> Iterator[Diagnostic]:
     at = ("provider", "type")
-    if file.provider not in _CLOUDS and (not overrides.cloud or not file.is_rehearsal):
-        fix = did_you_mean(file.provider, _CLOUDS) or "Pass --cloud aws or --cloud gcp, or rehearse with --cloud local."
+    if file.provider not in _CLOUDS and (not overrides.cloud or not file.is_on_other_cloud):
+        fix = did_you_mean(file.provider, _CLOUDS) or "Pass --cloud aws or --cloud gcp, or try it with --cloud local."
         yield error("Cloud not available", f"muster has no {file.provider}. It has aws, gcp and local.", fix, at=at)
-    elif file.is_rehearsal and file.cloud == "ssh":
+    elif file.is_on_other_cloud and file.cloud == "ssh":
         fix = "Write provider: {type: local, head_ip: HOST, worker_ips: [HOST]}"
         yield error("No hosts", "--cloud ssh needs hosts, and this file lists none.", fix, at=at)
-    elif file.is_rehearsal and (file.cloud != "local" or file.provider not in _CLOUDS):
+    elif file.is_on_other_cloud and (file.cloud != "local" or file.provider not in _CLOUDS):
         detail = f"provider, auth and node_config are for {file.provider}, so nodes get {file.cloud}'s default machine."
         yield warning("Machines are not translated", detail, "To give every node GPUs, pass --gpus.", at=at)
-    if overrides.gpus and not file.is_rehearsal:
+    if overrides.gpus and not file.is_on_other_cloud:
         fix = "Change a node_config, or pass --cloud too."
         yield error("Not supported", "--gpus cannot change the machines that a Ray file names.", fix, at=at)
 
 
-def _unhonoured(root: Field) -> Iterator[Diagnostic]:
+def _ignored_keys(root: Field) -> Iterator[Diagnostic]:
     for key in (key for key in _REMOVED if root[key]):
-        yield warning("Key has no effect", f"Ray has removed {key}.", "Remove it.", at=(key,))
+        yield no_effect(f"Ray has removed {key}.", "Remove it.", at=(key,))
     if root["no_restart"]:
         fix = "To keep edits from restarting Ray, write watch: {run: []}"
-        yield warning("Key has no effect", "Ray restarts only when the plan says so.", fix, at=("no_restart",))
+        yield no_effect("Ray restarts only when the plan says so.", fix, at=("no_restart",))
     types = root["available_node_types"].entries().values()
     closed = (root, root["auth"], root["docker"], root["watch"], *types, *(kind["docker"] for kind in types))
     for field in (field for keys in closed for key, field in keys.entries().items() if key.startswith("_")):
-        yield warning("Key has no effect", f"{dotted(field.path)}: keys that start with _ are not read.", at=field.path)
+        yield no_effect(f"{dotted(field.path)}: keys that start with _ are not read.", at=field.path)
 
 
 def _missing_role(file: RayFile, head: Group) -> Iterator[Diagnostic]:

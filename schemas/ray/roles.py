@@ -1,10 +1,10 @@
-"""What each kind of node runs, and in which container."""
+"""Reads what each node type runs, and in which container."""
 
 import json
 import re
 
 from muster.schemas import shared_keys
-from muster.schemas.diagnostics import Diagnostic, error, warning
+from muster.schemas.diagnostics import Diagnostic, error, no_effect, warning
 from muster.schemas.document import Field
 from muster.schemas.ray.defaults import RayFile
 from muster.schemas.ray.node_types import HEAD, NodeType
@@ -27,7 +27,8 @@ def read_role(file: RayFile, kind: NodeType, problems: list[Diagnostic]) -> Role
     watch = {step: shared_keys.read_watch(file["watch"][step], problems) for step in ("setup", "run")}
     initialize = file["initialization_commands"]
     if kind.group == HEAD:
-        setup = [*[_MAKE_TOKEN] * has_token(file), *_texts(file["setup_commands"], file["head_setup_commands"])]
+        setup = [_MAKE_TOKEN] if has_token(file) else []
+        setup += _texts(file["setup_commands"], file["head_setup_commands"])
         start = file["head_start_ray_commands"]
     else:
         initialize, own = kind.keys["initialization_commands"] or initialize, kind.keys["worker_setup_commands"]
@@ -64,9 +65,7 @@ def _variables(kind: NodeType) -> dict[str, str]:
         "RAY_OVERRIDE_RESOURCES": {name: json.loads(n.text) for name, n in kind.advertised.entries().items() if n},
         "RAY_OVERRIDE_LABELS": {name: label.text for name, label in kind.keys["labels"].entries().items()},
     }
-    compact = {
-        name: json.dumps(table, separators=(",", ":"), sort_keys=True) for name, table in tables.items() if table
-    }
+    compact = {name: json.dumps(each, separators=(",", ":"), sort_keys=True) for name, each in tables.items() if each}
     return {"RAY_NODE_TYPE_NAME": kind.name, **compact}
 
 
@@ -80,9 +79,9 @@ def read_container(file: RayFile, kind: NodeType, problems: list[Diagnostic]) ->
     name, image = shared["container_name"].text, get(f"{side}_image").text or shared["image"].text
     if not any((name, image, shared["head_image"].text, shared["worker_image"].text)):
         if _texts(shared["run_options"], get(f"{side}_run_options")):
-            problems.append(warning("Key has no effect", "docker names no image to run.", at=("docker",)))
+            problems.append(no_effect("docker names no image to run.", at=("docker",)))
         return None
-    if not (name and image) and not any(path[:1] == ("docker",) for path in shared.refused):
+    if not (name and image) and not any(path[:1] == ("docker",) for path in shared.invalid):
         detail = "docker needs a container_name, and an image or both head_image and worker_image."
         problems.append(error("Missing key", detail, f"Add {'an image' if name else 'a name'}.", at=("docker",)))
     return Container(

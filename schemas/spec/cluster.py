@@ -37,7 +37,7 @@ class Resources(Value, frozen=True):
     max_hourly_cost: float | None = None
     disk_size: int | None = None
     disk_tier: str | None = None
-    images: dict[str, str] = {}  # by region; "*" stands for any
+    images: dict[str, str] = {}  # by region; "*" means any
     ports: tuple[tuple[int, int], ...] = ()
     labels: dict[str, str] = {}
     idle_minutes: int | None = None
@@ -45,7 +45,7 @@ class Resources(Value, frozen=True):
     instance_profile: str | None = None
     service_account: str | None = None
     runtime_version: str | None = None  # of a TPU
-    autostop_down: bool = False  # the disk may go
+    autostop_down: bool = False  # autostop may delete the disk
     autostop_waits_for: str = "jobs_and_ssh"
     host: SshHost | None = None
     wants_ml_image: bool = False  # the cloud's deep-learning image, even with no GPU, unless `images` names one
@@ -55,7 +55,7 @@ class Resources(Value, frozen=True):
     ebs_optimized: bool = False
     spot_max_price: str | None = None
     placement_group: str | None = None  # one that exists
-    security_groups: tuple[str, ...] = ()  # beside the cluster's firewall: ids or names, or GCP's network tags
+    security_groups: tuple[str, ...] = ()  # besides the cluster's firewall: ids or names, or GCP's network tags
     user_data: str | None = None
     metadata: dict[str, str] = {}
     scopes: tuple[str, ...] = ()  # of the service account
@@ -89,7 +89,7 @@ class ClusterSpec(Value, frozen=True):
     ready: tuple[ReadyCheck, ...] = ()
     network: Network = Network()
     ssh_keys: tuple[str, ...] = ()
-    ready_from: Literal["spec", "cloud", "nobody"] = "spec"  # `ready: []` declines the cloud's checks too
+    ready_from: Literal["spec", "cloud", "nobody"] = "spec"  # `ready: []` turns off the cloud's checks too
     checkout: Checkout | None = None
     probe: Probe | None = None
     head_files: tuple[str, ...] = ()  # copied from the head to the others, after its setup
@@ -107,25 +107,22 @@ class ClusterSpec(Value, frozen=True):
 
     @property
     def is_service(self) -> bool:
-        """If so its groups' roles say what runs, and it has no `setup` or `run` of its own."""
+        """Whether its groups' roles say what runs, in place of `setup` and `run`."""
         return self.groups[0].role is not None
 
     def group(self, name: str) -> Group:
-        """An empty one for a name that it lacks: a failed apply can leave machines of a group that is newer."""
+        """Returns the group, or an empty one: a failed apply can leave machines of a group that this spec lacks."""
         return next((group for group in self.groups if group.name == name), Group(name, 0, ()))
 
     @property
     def inner_mounts(self) -> list[str]:
         """The outermost of the local mounts that lie in the scripts' folder, as paths from there."""
         folder = f"{self.script_folder}/"
-        return [
-            target.removeprefix(folder)
-            for target in outermost(m.target for m in self.mounts if m.target.startswith(folder))
-        ]
+        return outermost(m.target.removeprefix(folder) for m in self.mounts if m.target.startswith(folder))
 
     @property
     def own_buckets(self) -> list[BucketMount]:
-        """Those that nodes reach through their role."""
+        """The buckets that nodes reach through their role."""
         return [bucket for bucket in self.buckets if not bucket.is_public]
 
     @property
@@ -134,27 +131,27 @@ class ClusterSpec(Value, frozen=True):
 
     @property
     def autostop(self) -> Resources | None:
-        """The choice whose autostop keys hold. Idleness is the whole cluster's, so there is one."""
+        """The choice whose autostop keys apply. There is one, since the whole cluster is idle or not."""
         return next((choice for choice in self.choices if choice.idle_minutes), None)
 
     def on_cloud(self, name: str, store: str) -> "ClusterSpec":
-        """Settles what depends on the cloud that was chosen."""
+        """Resolves what depends on the cloud that was chosen."""
         return replace(self.in_store(store), network=self.cloud_networks.get(name, self.network), cloud_networks={})
 
     def in_store(self, store: str) -> "ClusterSpec":
         """Puts the buckets that name no store in this one."""
 
-        def settled(mount: Mount) -> Mount:
+        def resolve_mount(mount: Mount) -> Mount:
             scheme, _, path = mount.target.partition("://")
             return replace(mount, target=f"{store}://{path}") if scheme == ANY_STORE else mount
 
-        def placed(bucket: BucketMount) -> BucketMount:
+        def resolve_bucket(bucket: BucketMount) -> BucketMount:
             if bucket.store in (ANY_STORE, store):
                 return replace(bucket, store=store)
             return replace(bucket, is_public=bucket.mode == "COPY" and not bucket.managed)
 
-        buckets = tuple(map(placed, self.buckets))
-        mounts = sorted(map(settled, self.mounts), key=lambda mount: mount.target)
+        buckets = tuple(map(resolve_bucket, self.buckets))
+        mounts = sorted(map(resolve_mount, self.mounts), key=lambda mount: mount.target)
         return replace(self, buckets=buckets, mounts=tuple(mounts))
 
     def drops_mounts_of(self, earlier: "ClusterSpec") -> bool:
@@ -166,7 +163,7 @@ class ClusterSpec(Value, frozen=True):
         return not mounted(earlier) <= mounted(self)
 
     def seconds(self, env: str, default: int) -> int:
-        """One of muster's time limits, which a spec may set in its envs."""
+        """Returns one of muster's timeouts, which a spec may set in its envs."""
         text = self.envs.get(env, "")
         return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else default
 
@@ -176,7 +173,7 @@ class ClusterSpec(Value, frozen=True):
 
 
 class Overrides(Value, frozen=True):
-    """What the command line says instead of the file."""
+    """The flags that override a spec file."""
 
     name: str | None = None
     cloud: str | None = None

@@ -8,7 +8,7 @@ from muster.schemas.spec.value import Value
 
 
 class Script(Value, frozen=True):
-    """With `items`, each runs in a login of its own until one fails, and `text` only shows them."""
+    """A shell script. With `items`, each runs in its own login until one fails, and `text` only shows them."""
 
     text: str
     watch: tuple[str, ...] | None = None  # None watches every synced file
@@ -16,7 +16,7 @@ class Script(Value, frozen=True):
 
 
 class Role(Value, frozen=True):
-    """What one kind of node runs, in a service: the head first, and a start that returns and leaves daemons."""
+    """The scripts of one kind of node in a service. The head goes first, and `start` returns, leaving daemons."""
 
     name: str  # as plans show it: train.setup[NAME]
     initialize: Script | None = None  # outside any container, and followed by a new connection
@@ -26,7 +26,7 @@ class Role(Value, frozen=True):
 
 
 class Container(Value, frozen=True):
-    """Scripts run inside it. `run_options` are joined into one line of shell."""
+    """The container that scripts run in. `run_options` are joined into one line of shell."""
 
     image: str
     name: str | None = None
@@ -39,7 +39,7 @@ class Container(Value, frozen=True):
 
 
 class Probe(Value, frozen=True):
-    """Asked on the head once run has started. $NAME in the headers and the body is filled from the secrets."""
+    """A request sent on the head once run has started. $NAME in its headers and body is filled from the secrets."""
 
     port: int
     path: str = "/"
@@ -50,7 +50,7 @@ class Probe(Value, frozen=True):
 
 
 class ReadyCheck(Value, frozen=True):
-    """Times are in seconds."""
+    """A check that must pass on each node before any step. Times are in seconds."""
 
     kind: Literal["command", "tcp", "http"]
     target: str

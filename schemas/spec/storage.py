@@ -28,7 +28,7 @@ class Checkout(Value, frozen=True):
 
 
 class BucketMount(Value, frozen=True):
-    """A `managed` bucket is made if it does not exist."""
+    """A bucket that is mounted on the nodes or copied to them. A `managed` one is created if it does not exist."""
 
     target: str
     store: str
@@ -50,5 +50,6 @@ class BucketMount(Value, frozen=True):
 
 
 def outermost(paths: Iterable[str]) -> list[str]:
+    """Returns the paths that lie inside none of the others."""
     found = set(paths)
     return sorted(path for path in found if not any(path.startswith(f"{other}/") for other in found))

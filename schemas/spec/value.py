@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Value(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Immutable, and stored without its defaults, so that a new field changes no fingerprint.
+    """An immutable value. It is stored without its defaults, so that a new field changes no fingerprint.
 
     An older release reads it until the new field is used, and then refuses it rather than drop that field.
     """

@@ -1,4 +1,4 @@
-"""What a script may expect of SkyPilot, and would find missing only once machines are paid for."""
+"""Finds what a script expects from SkyPilot and muster does not provide, before any machine is paid for."""
 
 import re
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ _READ = re.compile(r"\$(?:(SKYPILOT_\w+)|\{(SKYPILOT_\w+)(?!\w|:?[-=+]))")  # an
 _TEMPLATES = re.compile(r"(?<![\w-])sky_templates(?![\w-])")
 
 
-def unmet(root: Field, spec: ClusterSpec) -> Iterator[Diagnostic]:
-    """Warnings, since only running a script can tell whether it reaches such a line."""
+def check_scripts(root: Field, spec: ClusterSpec) -> Iterator[Diagnostic]:
+    """Yields warnings, not errors, since a script may never reach such a line."""
     scripts = {step: without_comments(root[step].text) for step in ("setup", "run")}
     both = "\n".join(scripts.values())
     defined = {*PROVIDED, *spec.envs, *spec.unfilled_envs, *spec.secrets, *re.findall(r"\b(SKYPILOT_\w+)=", both)}
@@ -26,7 +26,7 @@ def unmet(root: Field, spec: ClusterSpec) -> Iterator[Diagnostic]:
     has_templates = any(target == "~" or _TEMPLATES.search(target) for target in targets)
     for step, script in scripts.items():
         if not has_templates and (found := _TEMPLATES.search(script)):
-            detail = f"{_place(step, found)} uses ~/sky_templates, which only SkyPilot puts on its nodes."
+            detail = f"{_location(step, found)} uses ~/sky_templates, which only SkyPilot puts on its nodes."
             fix = "Copy what it needs with file_mounts, or write out its commands. For Ray, use a Ray cluster file."
             yield warning("Not provided", detail, fix, at=(step,))
         for found in _READ.finditer(script):
@@ -37,9 +37,9 @@ def unmet(root: Field, spec: ClusterSpec) -> Iterator[Diagnostic]:
                 why, fix = "and muster has no job groups", "Run the tasks as ranks of one cluster, or set it in envs."
             else:
                 why, fix = "which is not set", f"{did_you_mean(name, PROVIDED)} If it is needed, set it in envs."
-            yield warning("Not provided", f"{_place(step, found)} reads {name}, {why}.", fix.lstrip(), at=(step,))
+            yield warning("Not provided", f"{_location(step, found)} reads {name}, {why}.", fix.lstrip(), at=(step,))
 
 
-def _place(step: str, found: re.Match[str]) -> str:
+def _location(step: str, found: re.Match[str]) -> str:
     line = found.string.count("\n", 0, found.start()) + 1
     return f"Line {line} of {step}"

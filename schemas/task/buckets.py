@@ -1,11 +1,11 @@
-"""The entries of `file_mounts` that are buckets."""
+"""Reads the entries of `file_mounts` that are buckets."""
 
 import posixpath
 import re
 from collections.abc import Iterator
 from typing import cast, get_args
 
-from muster.schemas.diagnostics import Diagnostic, failure, warning
+from muster.schemas.diagnostics import Diagnostic, failure, no_effect, warning
 from muster.schemas.document import Field
 from muster.schemas.spec import ANY_STORE, BucketMode, BucketMount, Mount
 from muster.schemas.task.variables import Variables
@@ -36,21 +36,18 @@ def read_bucket(
         raise failure("Invalid value", f'"{mode}" is not a mode.', "Use MOUNT, COPY or MOUNT_CACHED.", at=field.path)
     name, _, prefix = url.partition("://")[2].partition("/") if url else (fill(field["name"]), "", "")
     if url and (field["name"] or len(sources) > 1):
-        raise failure(
-            "Conflicting keys", "A source that is a bucket stands alone, with no name.", "Keep one.", at=field.path
-        )
+        detail = "A source that is a bucket cannot be used with a name or with other sources."
+        raise failure("Conflicting keys", detail, "Keep one.", at=field.path)
     if not _BUCKET_NAME.fullmatch(name) or (store == "s3" and "_" in name):
         fix = "Give it a `name` of 3 to 63 lower-case letters, digits, dots and dashes."
         detail = f'"{name}" cannot name a bucket.' if name else "This bucket has no name."
         raise failure("Invalid bucket name", detail, fix, at=(field["name"] or field).path)
     if ".." in prefix.split("/"):
         raise failure("Invalid value", 'A path in a bucket cannot hold "..".', "Write it out.", at=source.path)
-    options = field["config"]
-    read_only = field["type"].text.upper().endswith("_RO") or any(
-        part["read_only"].flag for part in options.entries().values()
-    )
-    if field["type"] or any(part.entries().keys() - {"read_only"} for part in options.entries().values()):
-        problems.append(warning("Key has no effect", "Of a mount's tuning, only read-only is honoured.", at=field.path))
+    options = field["config"].entries().values()
+    read_only = field["type"].text.upper().endswith("_RO") or any(part["read_only"].flag for part in options)
+    if field["type"] or any(part.entries().keys() - {"read_only"} for part in options):
+        problems.append(no_effect("Of a mount's options, only read-only is used.", at=field.path))
     persistent = bool(url) or not field["persistent"] or field["persistent"].flag
     uploads = []
     for text in () if url else sources:
@@ -61,27 +58,27 @@ def read_bucket(
             raise failure("Invalid value", detail, "End it with the folder's name.", at=source.path)
         uploads.append(Mount(text, f"{store}://{name}{inner}", ("file_mounts", str(field.path[-1]))))
     mount = BucketMount(target, store, name, prefix.strip("/"), mode, not url, persistent, read_only)
-    problems += _diagnostics(field, mount, uploads, fill(field["store"]).lower())
+    problems += _warnings(field, mount, uploads, fill(field["store"]).lower())
     return mount, uploads
 
 
-def awaits_an_env(field: Field, variables: Variables) -> bool:
-    """If so it cannot be judged yet, and no plan is made until it can."""
+def has_unfilled_env(field: Field, variables: Variables) -> bool:
+    """Whether the mount names an env with no value yet. It cannot be checked, or planned, until it has one."""
     is_map = isinstance(field.value, dict)
     parts = [*field["source"].items(), field["name"], field["store"], field["mode"]] if is_map else [field]
-    return any(variables.awaits(variables.fill_path(part.text, part)) for part in parts)
+    return any(variables.is_unfilled(variables.fill_path(part.text, part)) for part in parts)
 
 
-def _diagnostics(field: Field, mount: BucketMount, uploads: list[Mount], store: str) -> Iterator[Diagnostic]:
+def _warnings(field: Field, mount: BucketMount, uploads: list[Mount], store: str) -> Iterator[Diagnostic]:
     if mount.prefix and mount.mode != "COPY":
         detail = f"muster mounts {mount.prefix}/ alone, where SkyPilot takes a sub-path only to COPY it."
         yield warning("Part of a bucket is mounted", detail, at=field["source"].path)
     if store and _STORES.get(store) != mount.store:
-        yield warning("Key has no effect", "The source's address already names the store.", at=field["store"].path)
+        yield no_effect("The source's address already names the store.", at=field["store"].path)
     if field["persistent"] and not field["persistent"].flag and not mount.managed:
-        yield warning("Key has no effect", "muster deletes only buckets that it made.", at=field["persistent"].path)
+        yield no_effect("muster deletes only buckets that it made.", at=field["persistent"].path)
     for key in (key for key in field.entries() if key.startswith("_")):
-        yield warning("Key has no effect", "Keys that start with _ are not read.", at=field[key].path)
+        yield no_effect("Keys that start with _ are not read.", at=field[key].path)
     first: dict[str, Mount] = {}
     for upload in uploads:
         if upload.source.endswith("/"):

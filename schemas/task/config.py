@@ -1,14 +1,14 @@
-"""`config`, which overrides SkyPilot's own settings, and its older spelling."""
+"""Reads `config`, which overrides SkyPilot's own settings, and its older spelling."""
 
 from msgspec.structs import replace
 
-from muster.schemas.diagnostics import Diagnostic, dotted, error, warning
+from muster.schemas.diagnostics import Diagnostic, dotted, error, no_effect
 from muster.schemas.document import Field
 from muster.schemas.spec import ClusterSpec, Network
 
 
 def sections(root: Field) -> tuple[Field, Field]:
-    """The first wins."""
+    """Returns `config` and its older spelling, in order of precedence."""
     return root["config"], root["experimental"]["config_overrides"]
 
 
@@ -18,16 +18,16 @@ def setting(root: Field, part: str, key: str) -> Field:
 
 
 def cloud_networks(root: Field, spec: ClusterSpec, problems: list[Diagnostic]) -> dict[str, Network]:
-    """It beats muster.toml, and may not contradict the spec's own `network`."""
+    """Returns the network that `config.gcp` gives. It overrides muster.toml, and may not contradict `network`."""
     vpc, subnets = setting(root, "gcp", "vpc_name"), setting(root, "gcp", "subnet_names")
     given = [(field, key) for field, key in ((vpc, "vpc"), (subnets, "subnets")) if field.value]
     may_be_on_gcp = any(choice.cloud in (None, "gcp") for choice in spec.choices)
     own = root["network"]
     for field, key in given:
         if not may_be_on_gcp:
-            problems.append(warning("Key has no effect", f"{dotted(field.path)}: It is for GCP.", at=field.path))
+            problems.append(no_effect(f"{dotted(field.path)}: It is for GCP.", at=field.path))
         elif own[key] or own["create"].flag:
-            detail = f"{dotted(field.path)} cannot stand beside network.{key if own[key] else 'create'}."
+            detail = f"{dotted(field.path)} cannot be used with network.{key if own[key] else 'create'}."
             problems.append(error("Conflicting keys", detail, "Keep one.", at=field.path))
     if not (given and may_be_on_gcp):
         return {}

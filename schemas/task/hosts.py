@@ -1,4 +1,4 @@
-"""`hosts`: the machines that the user already has."""
+"""Reads `hosts`: the machines that the user already has."""
 
 import hashlib
 import ipaddress
@@ -6,10 +6,9 @@ import re
 
 from msgspec.structs import replace
 
-from muster.schemas.diagnostics import Diagnostic, counted, error, failure, warning
+from muster.schemas.diagnostics import Diagnostic, collecting, counted, error, failure, no_effect, warning
 from muster.schemas.document import Field
 from muster.schemas.spec import Group, Overrides, Resources, SshHost
-from muster.schemas.task.resources import collecting
 
 _LONGEST_NAME = 40
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"  # never a dash first, which ssh would take for an option
@@ -22,7 +21,7 @@ _ADDRESS = (
 def host_groups(
     section: Field, nodes: Group, count: int | None, overrides: Overrides, problems: list[Diagnostic]
 ) -> tuple[Group, ...]:
-    """One group like `nodes` for each of the first `count` hosts."""
+    """Returns one group like `nodes` for each of the first `count` hosts."""
     hosts: dict[str, SshHost] = {}
     for item in section.items():
         with collecting(problems):
@@ -33,7 +32,7 @@ def host_groups(
     if count and count > len(section.value):
         detail = f"This asks for {count:,} nodes, and hosts lists {counted(len(section.value), 'host')}."
         problems.append(error("Too many nodes", detail, "List more hosts, or lower num_nodes.", at=("num_nodes",)))
-    choices = _on_own_hosts(nodes.choices, problems) if overrides.cloud in (None, "ssh") else nodes.choices
+    choices = _on_static_hosts(nodes.choices, problems) if overrides.cloud in (None, "ssh") else nodes.choices
 
     def group(name: str, host: SshHost) -> Group:
         placed = (replace(choice, host=host) if choice.cloud == "ssh" else choice for choice in choices)
@@ -43,7 +42,7 @@ def host_groups(
 
 
 def without_hosts(nodes: Group, problems: list[Diagnostic]) -> Group:
-    """SkyPilot keeps a pool's machines in a file of its own, which muster does not read."""
+    """Drops the choices on the ssh cloud. SkyPilot lists a pool's hosts in a file that muster does not read."""
     others = tuple(choice for choice in nodes.choices if choice.cloud != "ssh")
     if len(others) < len(nodes.choices):
         detail = "The ssh cloud is the machines that the spec lists, and it lists none."
@@ -53,7 +52,7 @@ def without_hosts(nodes: Group, problems: list[Diagnostic]) -> Group:
 
 
 def group_name(host: SshHost) -> str:
-    """It depends on no other host, so that removing one renames none."""
+    """Names a host's group. The name depends on no other host, so removing one renames none."""
     whole = host.name if host.port in (None, 22) else f"{host.name}-{host.port}"
     if len(whole) <= _LONGEST_NAME and re.fullmatch(_WORD, whole):
         return whole
@@ -61,36 +60,32 @@ def group_name(host: SshHost) -> str:
     return f"{whole.replace(':', '-').strip('-')[: _LONGEST_NAME - len(digest) - 1]}-{digest}"
 
 
-def _on_own_hosts(choices: tuple[Resources, ...], problems: list[Diagnostic]) -> tuple[Resources, ...]:
+def _on_static_hosts(choices: tuple[Resources, ...], problems: list[Diagnostic]) -> tuple[Resources, ...]:
     if other := next((choice.cloud for choice in choices if choice.cloud not in (None, "ssh")), None):
         detail = f"hosts are machines that you have, and resources asks for {other}."
         problems.append(error("Conflicting keys", detail, "Keep one, or choose with --cloud.", at=("hosts",)))
     elif place := next((choice.region or choice.zone for choice in choices if choice.region or choice.zone), None):
-        detail = f'"{place}" chooses nothing: the machines are those in hosts.'
-        problems.append(warning("Key has no effect", detail, at=("resources",)))
+        detail = f'"{place}" is ignored: the machines are those in hosts.'
+        problems.append(no_effect(detail, at=("resources",)))
     return tuple(replace(choice, cloud="ssh", region=None, zone=None) for choice in choices)
 
 
 def _host(item: Field) -> SshHost:
     written = item["host"] if isinstance(item.value, dict) else item
-    host = _parsed(written.text, written or item)
+    host = _parse_host(written.text, written or item)
     for key, value in (("user", host.user), ("port", host.port)):
         if item[key] and value:
             raise failure("Conflicting keys", f"host already gives the {key}.", "Keep one.", at=item[key].path)
-    private = item["private_address"] and _parsed(item["private_address"].text, item["private_address"])
-    if isinstance(private, SshHost) and (private.user or private.port):
+    address = item["private_address"]
+    private = _parse_host(address.text, address) if address else None
+    if private and (private.user or private.port):
         detail = "private_address is an address alone, with no user or port."
-        raise failure("Invalid host", detail, "Write it like 10.0.0.5", at=item["private_address"].path)
-    return SshHost(
-        host.name,
-        item["user"].text or host.user,
-        _port(item["port"].text, item["port"]) or host.port,
-        private.name if isinstance(private, SshHost) else None,
-        item["identity_file"].text or None,
-    )
+        raise failure("Invalid host", detail, "Write it like 10.0.0.5", at=address.path)
+    user, port = item["user"].text or host.user, _port(item["port"].text, item["port"]) or host.port
+    return SshHost(host.name, user, port, private.name if private else None, item["identity_file"].text or None)
 
 
-def _parsed(text: str, field: Field) -> SshHost:
+def _parse_host(text: str, field: Field) -> SshHost:
     parts = re.fullmatch(_ADDRESS, text.strip())
     name = parts and (parts["name"] or _ipv6(parts["bracketed"] or parts["bare"]))
     if not (parts and name):  # the text is not repeated: it may hold a password

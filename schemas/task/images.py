@@ -1,8 +1,8 @@
-"""`resources.image_id`: a machine's image, a container's, or both."""
+"""Reads `resources.image_id`: a machine's image, a container's, or both."""
 
 import re
 
-from muster.schemas.diagnostics import Diagnostic, error, warning
+from muster.schemas.diagnostics import Diagnostic, error, no_effect, warning
 from muster.schemas.document import Field
 from muster.schemas.spec import Container
 
@@ -17,7 +17,7 @@ def read_images(field: Field, cloud: str | None, problems: list[Diagnostic]) -> 
     containers: list[_Wanted] = []
     regions = field.entries() if isinstance(field.value, dict) else {"*": field}
     everywhere = regions.pop("docker", None)
-    for image in regions.values() if not everywhere else (everywhere, *regions.values()):
+    for image in (everywhere, *regions.values()) if everywhere else regions.values():
         if image is everywhere or _is_container(image, cloud):
             containers.append((_reference(image, problems), image))
         elif not everywhere:
@@ -32,12 +32,12 @@ def read_images(field: Field, cloud: str | None, problems: list[Diagnostic]) -> 
 
 
 def one_container(wanted: list[_Wanted], run_options: Field, problems: list[Diagnostic]) -> Container | None:
-    """A cluster's container does not depend on where it lands."""
+    """Returns the cluster's container, which must be the same in every alternative and region."""
     named = [(image, field) for image, field in wanted if image]
     if not named:
         if run_options:
             detail = "There is no container: resources.image_id names no docker: image."
-            problems.append(warning("Key has no effect", detail, at=run_options.path))
+            problems.append(no_effect(detail, at=run_options.path))
         return None
     image, field = named[0]
     if others := [other for other, _ in wanted if other != image]:
@@ -47,7 +47,7 @@ def one_container(wanted: list[_Wanted], run_options: Field, problems: list[Diag
 
 
 def _is_container(image: Field, cloud: str | None) -> bool:
-    """Kubernetes has no other kind of image, so its files may leave the prefix out."""
+    """Whether the image is a container's. Kubernetes has no other kind, so its files may omit the prefix."""
     is_bare = cloud in ("kubernetes", "k8s") and bool(image) and not image.text.startswith("skypilot:")
     return is_bare or image.text.startswith(_PREFIX)
 
@@ -55,6 +55,8 @@ def _is_container(image: Field, cloud: str | None) -> bool:
 def _reference(image: Field, problems: list[Diagnostic]) -> str:
     reference = image.text.removeprefix(_PREFIX).strip()
     if not _REFERENCE.fullmatch(reference):
-        detail = f'"{reference}" cannot name an image.' + " Variables are not filled in resources." * ("$" in reference)
+        detail = f'"{reference}" cannot name an image.'
+        if "$" in reference:
+            detail += " Variables are not filled in resources."
         problems.append(error("Invalid value", detail, "Write it like docker:ubuntu:24.04", at=image.path))
     return reference

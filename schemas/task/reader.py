@@ -6,14 +6,13 @@ from pathlib import PurePath
 from msgspec.structs import replace
 
 from muster.schemas import shared_keys, validation
-from muster.schemas.diagnostics import Diagnostic, error
+from muster.schemas.diagnostics import Diagnostic, collecting, error
 from muster.schemas.document import Document, Field
 from muster.schemas.settings import Settings
 from muster.schemas.spec import MAX_NODES, ClusterSpec, Group, Overrides
 from muster.schemas.task import assumptions, config, hosts, unsupported
-from muster.schemas.task.checkout import read_checkout
-from muster.schemas.task.mounts import WORKDIR, read_mounts
-from muster.schemas.task.resources import collecting, read_nodes
+from muster.schemas.task.mounts import WORKDIR, read_checkout, read_mounts
+from muster.schemas.task.resources import read_nodes
 from muster.schemas.task.service import read_probe
 from muster.schemas.task.variables import read_variables
 
@@ -21,9 +20,9 @@ from muster.schemas.task.variables import read_variables
 def read_task(
     document: Document, overrides: Overrides, settings: Settings, has_container: bool = False
 ) -> tuple[ClusterSpec, list[Diagnostic]]:
-    """The spec means nothing if one of the diagnostics is an error."""
+    """Returns the spec and its diagnostics. If any is an error, the spec must not be used."""
     root, problems = validation.check(document, "task.schema.json")
-    problems += unsupported.verdicts(root)
+    problems += unsupported.check_keys(root)
     groups = _groups(root, overrides, problems)
     variables = read_variables(root, overrides, has_container or bool(groups[0].container), problems)
     mounts, buckets = read_mounts(root, variables, problems)
@@ -51,7 +50,7 @@ def read_task(
             spec = replace(spec, checkout=read_checkout(root["workdir"], variables))
     with collecting(problems):
         spec = replace(spec, probe=read_probe(root["service"], spec, variables, problems))
-    problems += assumptions.unmet(root, spec)
+    problems += assumptions.check_scripts(root, spec)
     return replace(spec, cloud_networks=config.cloud_networks(root, spec, problems)), problems
 
 

@@ -1,16 +1,23 @@
-"""The `resources` section, flattened into a list of choices."""
+"""Reads the `resources` section into a list of choices."""
 
-import contextlib
 import math
 import re
-from collections.abc import Iterator
 
 from msgspec import json
 from msgspec.structs import replace
 
 from muster.schemas import units
 from muster.schemas.accelerators import by_memory, canonical_name
-from muster.schemas.diagnostics import Diagnostic, FieldPath, MusterError, did_you_mean, error, failure, warning
+from muster.schemas.diagnostics import (
+    Diagnostic,
+    FieldPath,
+    collecting,
+    did_you_mean,
+    error,
+    failure,
+    no_effect,
+    warning,
+)
 from muster.schemas.document import Field
 from muster.schemas.spec import Group, Overrides, Quantity, Resources
 from muster.schemas.task.images import one_container, read_images
@@ -21,20 +28,11 @@ CLOUD_NAMES = (
     *("shadeform", "vast", "vsphere", "verda", "mithril", "yotta"),
 )
 MAX_CHOICES = 500
-_PLACE_KEYS = ("cloud", "region", "zone")
+_LOCATION_KEYS = ("cloud", "region", "zone")
 _BY_MEMORY = re.compile(
-    r"(?i)((?P<maker>[a-z]+):)?(?P<size>[0-9]{1,9}(\.[0-9]{1,9})?[mgt](b|ib?))(?P<or_more>\+)?(:(?P<count>.*))?"
+    r"(?i)((?P<vendor>[a-z]+):)?(?P<size>[0-9]{1,9}(\.[0-9]{1,9})?[mgt](b|ib?))(?P<or_more>\+)?(:(?P<count>.*))?"
 )
 _Section = dict[str, Field]
-
-
-@contextlib.contextmanager
-def collecting(problems: list[Diagnostic]) -> Iterator[None]:
-    """Notes a mistake and goes on, so that one run reports them all."""
-    try:
-        yield
-    except MusterError as mistake:
-        problems += mistake.diagnostics
 
 
 def cloud_name(typed: str, at: FieldPath = ()) -> str:
@@ -54,12 +52,13 @@ def read_nodes(section: Field, run_options: Field, overrides: Overrides, problem
     containers = []
     ordered = bool(section["ordered"])
     for entry in entries or [{}]:
-        keys = _layered(outer, entry)
+        keys = _merged(outer, entry)
         choice = _read_choice(keys, section, problems)
         images, wanted_containers = read_images(keys.get("image_id", section["image_id"]), choice.cloud, problems)
         containers += wanted_containers
-        choice = _moved(replace(choice, images=images), overrides.cloud)
-        labels = {name: value.text for part in (outer, entry) for name, value in _labels(part).items()}
+        choice = _on_cloud(replace(choice, images=images), overrides.cloud)
+        sections = (part["labels"] for part in (outer, entry) if "labels" in part)
+        labels = {name: value.text for each in sections for name, value in each.entries().items()}
         accelerators = keys.get("accelerators")
         ordered |= bool(accelerators and isinstance(accelerators.value, list))
         for wanted in _accelerators(accelerators, overrides, problems) or [{}]:
@@ -72,23 +71,19 @@ def read_nodes(section: Field, run_options: Field, overrides: Overrides, problem
     return Group("node", 1, tuple(distinct.values()), ordered, None, one_container(containers, run_options, problems))
 
 
-def _moved(choice: Resources, cloud: str | None) -> Resources:
+def _on_cloud(choice: Resources, cloud: str | None) -> Resources:
     if cloud and choice.cloud not in (None, cloud):
-        return replace(choice, cloud=cloud, region=None, zone=None)  # they name places in the other cloud
+        return replace(choice, cloud=cloud, region=None, zone=None)  # they name locations in the other cloud
     return replace(choice, cloud=cloud or choice.cloud)
 
 
-def _labels(keys: _Section) -> _Section:
-    return keys["labels"].entries() if "labels" in keys else {}
-
-
 def _conflict(field: Field, other: str) -> Diagnostic:
-    return error("Conflicting keys", f'"{field.path[-1]}" cannot stand beside "{other}".', "Keep one.", at=field.path)
+    return error("Conflicting keys", f'"{field.path[-1]}" cannot be used with "{other}".', "Keep one.", at=field.path)
 
 
 def _own_keys(section: Field, problems: list[Diagnostic]) -> _Section:
     keys = {name: field for name, field in section.entries().items() if field}
-    for name, other in (("gpus", "accelerators"), *((key, "infra") for key in _PLACE_KEYS)):
+    for name, other in (("gpus", "accelerators"), *((key, "infra") for key in _LOCATION_KEYS)):
         if name in keys and other in keys:
             problems.append(_conflict(keys[name], other))
     if "gpus" in keys:
@@ -96,8 +91,8 @@ def _own_keys(section: Field, problems: list[Diagnostic]) -> _Section:
     return keys
 
 
-def _layered(outer: _Section, entry: _Section) -> _Section:
-    shadowed = _PLACE_KEYS if "infra" in entry else ()
+def _merged(outer: _Section, entry: _Section) -> _Section:
+    shadowed = _LOCATION_KEYS if "infra" in entry else ()
     return {name: field for name, field in outer.items() if name not in shadowed} | entry
 
 
@@ -106,7 +101,7 @@ def _read_choice(keys: _Section, section: Field, problems: list[Diagnostic]) -> 
         return keys.get(name, Field(section.document, (*section.path, name), None))
 
     parts = [*get("infra").text.strip("/").split("/", 2), "", ""]
-    typed = (get(key).text or part for key, part in zip(_PLACE_KEYS, parts, strict=False))
+    typed = (get(key).text or part for key, part in zip(_LOCATION_KEYS, parts, strict=False))
     cloud, region, zone = (None if text in ("", "*") else text.lower() for text in typed)
     if cloud:
         with collecting(problems):
@@ -139,9 +134,9 @@ def _runtime_version(section: Field, problems: list[Diagnostic]) -> str | None:
         problems.append(error("Not supported", detail, "Remove tpu_vm, for a TPU VM.", at=section["tpu_vm"].path))
     if (queued := section["gcp_queued_resource"]).flag:
         fix = "To wait for capacity, pass --retry-until-up."
-        problems.append(warning("Key has no effect", "muster asks for a TPU directly.", fix, at=queued.path))
+        problems.append(no_effect("muster asks for a TPU directly.", fix, at=queued.path))
     if section["tpu_name"]:
-        problems.append(warning("Key has no effect", "muster names each TPU itself.", at=section["tpu_name"].path))
+        problems.append(no_effect("muster names each TPU itself.", at=section["tpu_name"].path))
     return section["runtime_version"].text or None
 
 
@@ -162,7 +157,7 @@ def _accelerators(field: Field | None, overrides: Overrides, problems: list[Diag
 
 
 def _accelerator(text: str, at: FieldPath, problems: list[Diagnostic]) -> list[dict[str, int]]:
-    """A size stands for every GPU that has it."""
+    """Parses one request. A memory size gives an alternative for each GPU that has it."""
     sized = _BY_MEMORY.fullmatch(text.replace(" ", ""))
     name, _, typed_count = (part.strip() for part in text.partition(":"))
     typed_count = (sized["count"] or "") if sized else typed_count
@@ -174,7 +169,7 @@ def _accelerator(text: str, at: FieldPath, problems: list[Diagnostic]) -> list[d
         detail = f"A machine holds whole GPUs, so {count:g} becomes {math.ceil(count)}."
         problems.append(warning("GPU count rounded up", detail, at=at))
     if sized:
-        names = by_memory(sized["maker"], Quantity(units.gigabytes(sized["size"]), bool(sized["or_more"])), at)
+        names = by_memory(sized["vendor"], Quantity(units.gigabytes(sized["size"]), bool(sized["or_more"])), at)
     else:
         names = [canonical_name(name, at)]
     return [{name: math.ceil(count)} for name in names]

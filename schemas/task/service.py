@@ -1,9 +1,10 @@
-"""`service.readiness_probe`."""
+"""Reads `service.readiness_probe`."""
 
+import json
 import re
 from typing import Any
 
-from muster.schemas.diagnostics import Diagnostic, failure, warning
+from muster.schemas.diagnostics import Diagnostic, failure, no_effect, warning
 from muster.schemas.document import Field
 from muster.schemas.spec import ClusterSpec, Probe
 from muster.schemas.task.variables import Variables
@@ -16,7 +17,7 @@ def read_probe(service: Field, spec: ClusterSpec, variables: Variables, problems
     path, body = _path(section, variables), _body(section["post_data"], variables)
     headers = {name: _header(field, variables) for name, field in section["headers"].entries().items()}
     if not spec.run:
-        problems.append(warning("Key has no effect", "There is no `run` to start a server.", at=section.path))
+        problems.append(no_effect("There is no `run` to start a server.", at=section.path))
     elif port := _port(service, spec, variables, problems):
         limits = {"startup_timeout": section["initial_delay_seconds"], "timeout": section["timeout_seconds"]}
         return Probe(port, path, body, headers, **{name: float(limit.text) for name, limit in limits.items() if limit})
@@ -26,7 +27,7 @@ def read_probe(service: Field, spec: ClusterSpec, variables: Variables, problems
 def _path(section: Field, variables: Variables) -> str:
     field = section["path"] if isinstance(section.value, dict) else section
     path = variables.fill_path(field.text, field) if field else "/"
-    if not (re.fullmatch(r"/[!-~]*", path) or variables.awaits(path)):
+    if not (re.fullmatch(r"/[!-~]*", path) or variables.is_unfilled(path)):
         detail = "A probe's path starts with /, and is ASCII with no spaces."
         raise failure("Invalid value", detail, "Write it like /health", at=field.path)
     return path
@@ -40,8 +41,6 @@ def _header(field: Field, variables: Variables) -> str:
 
 
 def _body(field: Field, variables: Variables) -> str | None:
-    import json
-
     def filled(value: Any) -> Any:
         if isinstance(value, dict):
             return {variables.fill(key): filled(inner) for key, inner in value.items()}
@@ -55,7 +54,7 @@ def _body(field: Field, variables: Variables) -> str | None:
     try:
         json.loads(body)
     except (ValueError, RecursionError):
-        if not variables.awaits(body):
+        if not variables.is_unfilled(body):
             raise failure("Invalid value", "post_data is not JSON.", "Write it as a mapping.", at=field.path) from None
     return body
 
@@ -65,12 +64,12 @@ def _port(service: Field, spec: ClusterSpec, variables: Variables, problems: lis
         text = variables.fill(named.text)
         if re.fullmatch(r"[0-9]{1,5}", text) and 1 <= int(text) <= 65535:
             return int(text)
-        if variables.awaits(text):
+        if variables.is_unfilled(text):
             return None
         raise failure("Invalid value", "service.ports is one port.", "Use a port from 1 to 65535.", at=named.path)
     opened = {port for choice in spec.choices for ends in choice.ports for port in ends}
     if len(opened) == 1:
         return opened.pop()
-    detail = f"resources.ports opens {'several ports' if opened else 'no port'}, so the probe has none to ask."
+    detail = f"resources.ports opens {'several ports' if opened else 'no port'}, so muster cannot tell which to probe."
     problems.append(warning("Server not probed", detail, "Set service.ports.", at=service["readiness_probe"].path))
     return None

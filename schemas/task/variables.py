@@ -1,4 +1,4 @@
-"""`envs` and `secrets`, and the filling of `$NAME` from them."""
+"""Reads `envs` and `secrets`, and fills in `$NAME` from them."""
 
 import re
 from string import Template
@@ -24,7 +24,7 @@ class Variables(Struct):
     filled: int = 0  # characters, in all texts so far
 
     def fill(self, text: str) -> str:
-        """A secret's name stays as written, like any unknown one."""
+        """Fills in the envs. A secret's name stays as written, like any unknown name."""
         names = (found["named"] or found["braced"] for found in Template.pattern.finditer(text))
         added = sum(len(self.envs.get(name, "")) for name in names)
         self.filled += added
@@ -33,19 +33,19 @@ class Variables(Struct):
             raise failure("Too long with its variables", detail, "Move long values into files.", at=("envs",))
         return Template(text).safe_substitute(self.envs | {name: f"${{{name}}}" for name in self.credentials})
 
-    def awaits(self, text: str) -> bool:
-        """Whether it names a required env that has no value yet, which is plan's error and not the text's."""
+    def is_unfilled(self, text: str) -> bool:
+        """Whether the text names a required env that has no value yet. Planning reports that error."""
         return bool({*Template(text).get_identifiers()} & {*self.unfilled})
 
     def fill_path(self, text: str, field: Field) -> str:
         if named := sorted(set(Template(text).get_identifiers()) & {*self.secrets, *self.credentials}):
             detail = f"${named[0]} is a secret, and paths are shown in the plan."
-            raise failure("Secret in a path", detail, "Use an env that is no credential.", at=field.path)
+            raise failure("Secret in a path", detail, "Use an env that is not a credential.", at=field.path)
         return self.fill(text)
 
 
 def read_variables(root: Field, overrides: Overrides, has_container: bool, problems: list[Diagnostic]) -> Variables:
-    """A registry's login is secret even where it stands in envs."""
+    """Reads the envs and the secrets' names. A registry's login is secret even if it is written in envs."""
     secrets, written = _secret_names(root, problems), root["envs"].entries()
     if has_container:
         login = {name for name in REGISTRY_LOGIN if name in written or name in overrides.envs}
@@ -64,7 +64,7 @@ def read_variables(root: Field, overrides: Overrides, has_container: bool, probl
 
 
 def written_secrets(document: Document) -> dict[str, str]:
-    """The values that the file itself gives to secrets."""
+    """Returns the values that the file itself gives to secrets."""
     root = Field(document, (), document.data)
     fields = {name: root["envs"][name] for name in REGISTRY_LOGIN} | root["secrets"].entries()
     return {name: field.text for name, field in fields.items() if isinstance(field.value, str | int | float)}
@@ -89,7 +89,7 @@ def _secret_names(root: Field, problems: list[Diagnostic]) -> set[str]:
             fix = "Give the name alone, and export the value before you apply."
             problems.append(error("Invalid name", "A secret's name must be that of a variable.", fix, at=field.path))
         elif name in PASSPHRASES:
-            detail = f"{name} unseals the state, and never goes to a node."
+            detail = f"{name} decrypts the state, and never goes to a node."
             problems.append(error("Forbidden secret", detail, "Remove it.", at=field.path))
         elif field["mount_path"]:
             detail = "muster passes secrets as variables, not as files."

@@ -74,10 +74,10 @@ def test_settings_and_ignore_files(save):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ('cloud\xa0= "aws"', "A no-break space stands in column 6."),
-        ('cloud =\xa0"aws"', "A no-break space stands in column 8."),
-        ('\xa0\xa0cloud = "aws"', "A no-break space stands in column 1."),
-        ("cloud = \u201caws\u201d", "A curly quote stands in column 9."),
+        ('cloud\xa0= "aws"', "There is a no-break space in column 6."),
+        ('cloud =\xa0"aws"', "There is a no-break space in column 8."),
+        ('\xa0\xa0cloud = "aws"', "There is a no-break space in column 1."),
+        ("cloud = \u201caws\u201d", "There is a curly quote in column 9."),
     ],
 )
 def test_a_character_pasted_into_the_settings_is_named(line, cause):

@@ -76,7 +76,7 @@ def test_what_is_refused(text, summary):
         ("config: {docker: {run_options: [-t]}}", ["no container"]),
         ("config: {gcp: {vpc_name: v, enable_gvnic: true}}\nresources: {cloud: aws}", ["for GCP", "enable_gvnic"]),
         ("experimental: {config_overrides: {kubernetes: {}}}", ["read as config", "kubernetes"]),
-        ("hosts: [a]\nresources: {infra: ssh/pool}", ["chooses nothing"]),
+        ("hosts: [a]\nresources: {infra: ssh/pool}", ["is ignored"]),
         ("run: a\nservice: {readiness_probe: /, tls: {}}", ["no port", "service.tls"]),
         ("run: a\nresources: {ports: 80-81}\nservice: {readiness_probe: /}", ["several ports"]),
         ("file_mounts: {/a: {source: 's3://abc/part'}}", ["part/ alone"]),
