@@ -15,15 +15,16 @@ _KINDS = {"object": "a mapping", "array": "a list", "string": "text", "boolean":
 
 
 def schema_errors(value: Any, schema_name: str) -> Iterator[Diagnostic]:
-    schema = _read_schema(schema_name).contents
-    registry: Registry[Any] = Registry(retrieve=_read_schema)  # type: ignore[call-arg]
+    schema = _read_schema(schema_name)
+    # The other schemas refer to this one. Retrieved on demand, it would cost a crawl of the registry for each $ref.
+    registry = Registry().with_resource("task.schema.json", Resource.from_contents(_read_schema("task.schema.json")))
     for problem in Draft202012Validator(schema, registry=registry).iter_errors(value):
         yield from _explain(problem, schema)
 
 
 @functools.cache
-def _read_schema(name: str) -> Resource[Any]:
-    return Resource.from_contents(json.loads(Path(__file__).with_name(name).read_bytes()))
+def _read_schema(name: str) -> Any:
+    return json.loads(Path(__file__).with_name(name).read_bytes())
 
 
 def _explain(problem: ValidationError, root: Any) -> Iterator[Diagnostic]:
