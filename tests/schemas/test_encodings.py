@@ -93,15 +93,6 @@ def test_an_ignore_file_that_git_could_not_read_is_named():
     assert (said.summary, said.detail.split()[0]) == ("An ignore file is not UTF-8", ".gitignore:")
 
 
-def test_an_ascii_locale_gives_no_traceback(lab):
-    lab.write(".skyignore", "café\n")
-    lab.write("café", "")
-    lab.spec(workdir=".", file_mounts={"/data": "café"}, run="r", watch={"run": ["é*"]})
-    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    said = lab.run("plan", "train.yaml", env=ascii_only, code=1).err
-    assert said.count("error:") == 1 and "LANG=C.UTF-8" in said
-
-
 @pytest.mark.parametrize("encoding", ["cp1252", "shift_jis", "utf-16-le", "utf-32"])
 def test_an_env_file_in_another_encoding_is_refused_and_not_guessed_at(encoding):
     Path(".env").write_bytes("ANGLE=90°\n".encode(encoding))

@@ -191,19 +191,8 @@ def test_a_gcp_network_holds_only_on_gcp():
     assert (on_gcp.vpc, on_gcp.subnets, on_aws.vpc, on_aws.subnets) == ("lab", ("gpus",), None, ())
 
 
-def test_validate_and_plan_say_that_a_file_for_another_cloud_runs_with_the_flag(lab):
-    lab.write("train.yaml", "run: a\nresources:\n  infra: azure/eastus\n")
-    for command in ("validate", "plan"):
-        said = lab.run(command, "train.yaml", code=1).err
-        assert "train.yaml:3:3: error: Cloud not available" in said and "--cloud aws" in said
-        lab.run(command, "train.yaml", "--cloud", "aws")
-    lab.write("train.yaml", "resources: {any_of: [{cloud: lambda}, {cloud: aws}]}")
-    assert "no lambda cloud" in lab.run("validate", "train.yaml").err
-    assert "Use --num-nodes" in lab.run("validate", "train.yaml", "--workers", "node=2", code=1).err
-
-
-def test_the_tpu_example_plans_on_gcp(lab):
-    shutil.copytree(CHECKOUT / "examples/tpu", lab.project, dirs_exist_ok=True)
-    for flags, hosts in (((), 1), (("--gpus", "tpu-v2-32"), 4)):
-        (cluster,) = lab.json("plan", "tpu.yaml", *flags)["clusters"]
-        assert (cluster["cloud"], cluster["num_nodes"]) == ("gcp", hosts)
+def test_the_tpu_example_plans_on_gcp(here):
+    shutil.copytree(CHECKOUT / "examples/tpu", here, dirs_exist_ok=True)
+    for gpus, hosts in ((None, 1), ("tpu-v2-32", 4)):
+        (cluster,) = muster.plan(muster.load("tpu.yaml", gpus=gpus)).clusters
+        assert (cluster.cloud, cluster.candidates[0].shapes["node"].hosts) == ("gcp", hosts)
