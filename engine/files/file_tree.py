@@ -1,6 +1,7 @@
 """The local files that a spec syncs, and their signatures."""
 
 import hashlib
+import json
 import os
 import re
 import stat
@@ -14,7 +15,7 @@ from muster.engine.state.model import Manifest
 from muster.schemas.diagnostics import Diagnostic
 
 FOLDER = "folder"
-_SAVED_PLAN_START = re.compile(rb'\W*\{\s*"kind"\s*:\s*"muster-plan"')
+_SAVED_PLAN_START = re.compile(r'\W*\{\s*"kind"\s*:\s*"muster-plan"', re.ASCII)
 _BRACE = ord("{")
 _CHUNK = 1 << 18
 
@@ -71,9 +72,9 @@ def is_in_git(path: str) -> bool:
 
 
 def starts_a_saved_plan(content: bytes) -> bool:
-    """Whatever byte-order mark, width of character and indentation it has been saved with since."""
+    """Tells a saved plan by its first bytes, in any of JSON's encodings and with any indentation."""
     start = content[:128]
-    return _BRACE in start and bool(_SAVED_PLAN_START.match(start.replace(b"\0", b"")))
+    return _BRACE in start and bool(_SAVED_PLAN_START.match(start.decode(json.detect_encoding(start), "ignore")))
 
 
 def signature_of(source: str, status: os.stat_result) -> str | None:

@@ -1,12 +1,12 @@
 """Reads git's config files, and takes the credentials out of those and of git's other text files."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from muster.schemas.credentials import credential_spans
 
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _SECTION = re.compile(rb'\s*\[\s*([\w.-]+)(?:\s+"(?:[^"\\]|\\.)*")?\s*\]')
 _SETTING = re.compile(rb'\s*([A-Za-z][\w-]*)\s*(?:=((?:[^"\\#;]|\\.|"(?:[^"\\]|\\.)*")*))?')
 # These are compiled on first use, which many plans never come to.
@@ -34,7 +34,7 @@ class Line(NamedTuple):
 def config_lines(content: bytes) -> Iterator[Line]:
     """Yields the headers and settings of a config file, without its comments."""
     section = b""
-    joined = re.sub(rb"(\\\\)|\\\r?\n", rb"\1", content.removeprefix(_BYTE_ORDER_MARK))
+    joined = re.sub(rb"(\\\\)|\\\r?\n", rb"\1", content.removeprefix(codecs.BOM_UTF8))
     for text in joined.splitlines():
         start = 0
         if header := _SECTION.match(text):
@@ -71,7 +71,7 @@ def without_local_paths(content: bytes, *, is_moved: bool) -> bytes:
 
 def _is_config_with_a_login(content: bytes) -> bool:
     """A file that the config includes, or a backup of it, may have any name."""
-    first = re.search(rb"^[ \t]*[^\s#;].*", content.removeprefix(_BYTE_ORDER_MARK), re.MULTILINE)
+    first = re.search(rb"^[ \t]*[^\s#;].*", content.removeprefix(codecs.BOM_UTF8), re.MULTILINE)
     if not (first and _SECTION.match(first[0])):
         return False
     uncommented = re.sub(rb"[#;]+", b"\n", content)  # an old token is often only commented out
