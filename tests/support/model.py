@@ -11,7 +11,7 @@ from muster.engine.plan.planner import Request, make_plan
 from muster.engine.plan.scripts import script_of
 from muster.engine.plan.steps import buckets_fingerprint
 from muster.engine.state.fingerprints import fingerprint
-from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Host, Job, Origin, SetupRecord
+from muster.engine.state.model import FORMAT_VERSION, HOST_SCRIPTS, ClusterState, Host, Job, Origin, SetupRecord
 from muster.engine.state.step_fingerprints import access_fingerprint, container_fingerprint
 from muster.stacks.local.catalog import LocalCatalog
 
