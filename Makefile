@@ -28,8 +28,9 @@ demo: .venv/runtime
 	$(DEMO) apply hello.yaml -y && $(BIN)/muster plan hello.yaml --detailed-exitcode; \
 	status=$$?; $(BIN)/muster destroy hello.yaml -y && exit $$status
 
+# Only the files that have unit tests are named, since importing the others takes seconds.
 test-unit: install
-	$(BIN)/pytest -n 2 -m unit $(ARGS)
+	$(BIN)/pytest -n 2 -m unit $$(grep -rl "mark\.unit" tests --include "test_*.py") $(ARGS)
 
 # More workers than cores, since a test spends much of its time waiting for a node or a provider.
 test: .venv/mirror/complete

@@ -6,6 +6,7 @@ import pytest
 
 ON_REQUEST = {"real_cloud": "rents machines with your credentials", "rootful": "needs root and Docker's client"}
 """Marks of the tests that are left out of every run, even one that names their file, unless --also names the mark."""
+_BESIDE_EACH = 2
 
 
 def pytest_addoption(parser):
@@ -21,16 +22,30 @@ def pytest_collection_modifyitems(config, items):
     unrequested = ON_REQUEST.keys() - {config.getoption("also")}
     left_out = [item for item in items if any(map(item.get_closest_marker, unrequested))]
     config.hook.pytest_deselected(items=left_out)
-    items[:] = sorted((item for item in items if item not in left_out), key=_start_order)
+    items[:] = [item for item in items if item not in left_out]
+    if hasattr(config, "workerinput"):  # under xdist
+        items[:] = _balanced(items)
 
 
-def _start_order(item):
-    """The longest tests start first, so that no core is idle at the end. A file's tests stay together otherwise."""
-    if item.get_closest_marker("slow") and {"aws", "gcp"} & set(item.fixturenames):
-        return 0
-    if item.get_closest_marker("unit"):
-        return 2
-    return 1
+def _balanced(items):
+    """Orders the tests so that both cores stay busy to the end.
+
+    A life on an emulated cloud takes minutes, most of them in the providers' own waits. Those tests start early, each
+    beside a few that need the CPU. The unit tests fill the last gaps.
+    """
+    waiting, working, quick = [], [], []
+    for item in items:
+        if item.get_closest_marker("slow") and {"aws", "gcp"} & set(item.fixturenames):
+            waiting.append(item)
+        elif item.get_closest_marker("unit"):
+            quick.append(item)
+        else:
+            working.append(item)
+    ordered = []
+    for item in waiting:
+        ordered += [item, *working[:_BESIDE_EACH]]
+        del working[:_BESIDE_EACH]
+    return [*ordered, *working, *quick]
 
 
 @pytest.fixture
