@@ -1,1 +1,1 @@
-"""What a cloud is: the protocol, the Pulumi driver, the toolchain and one folder per cloud."""
+"""The clouds: their protocols, the Pulumi driver, prices, SSH transports, and one folder for each cloud."""

@@ -1,4 +1,4 @@
-"""What the preflights of all clouds share about buckets: which are public, and the words for one that will not do."""
+"""The bucket checks and messages that every cloud's preflight shares."""
 
 import os
 import urllib.error
@@ -11,11 +11,17 @@ from muster.schemas.diagnostics import Diagnostic, MusterError, failure, warning
 from muster.schemas.spec import BucketMount
 
 Warn = Callable[[Diagnostic], None]
+ABSENT = "absent"  # the pin of a bucket that has to be created
 _DENIALS = (401, 403, 404)
 
 
+def pin(bucket: str) -> str:
+    """Returns the name of the pin that holds what the last preflight found out about the bucket."""
+    return f"bucket/{bucket}"
+
+
 def is_public(mount: BucketMount, s3_endpoint: str | None = None) -> bool | None:
-    """Whether its prefix can be listed, or its one object read, with no credentials. None if there was no answer."""
+    """Whether its prefix can be listed, or its one object read, with no credentials. None with no response."""
     prefix = quote(mount.prefix, safe="")
     if mount.store == "gs":
         endpoint = os.environ.get("GOOGLE_STORAGE_CUSTOM_ENDPOINT") or "https://storage.googleapis.com/storage/v1"
@@ -26,12 +32,12 @@ def is_public(mount: BucketMount, s3_endpoint: str | None = None) -> bool | None
         bucket = f"{(endpoint or 'https://s3.amazonaws.com').rstrip('/')}/{mount.name}"
         listing, single = f"{bucket}?list-type=2&max-keys=1&prefix={prefix}", f"{bucket}/{quote(mount.prefix)}"
     if not mount.prefix:
-        return _admits_anyone(listing)
-    return _admits_anyone(f"{listing}%2F") or _admits_anyone(single)
+        return _allows_anonymous(listing)
+    return _allows_anonymous(f"{listing}%2F") or _allows_anonymous(single)
 
 
 def check_other_clouds(mounts: Iterable[BucketMount], warn: Warn) -> None:
-    """Nodes have no credentials for another cloud, so what they copy from one must be public."""
+    """Checks that the buckets in other clouds are public, since nodes have no credentials there."""
     for mount in (mount for mount in mounts if mount.is_public):
         found = is_public(mount)
         if found is None:
@@ -42,7 +48,7 @@ def check_other_clouds(mounts: Iterable[BucketMount], warn: Warn) -> None:
 
 
 def check_public_source(mount: BucketMount, warn: Warn) -> None:
-    """For a bucket that nodes can read only because everyone can. Datasets are often mounted so."""
+    """Warns of, or refuses, a writable mount of someone else's public bucket, such as a dataset."""
     if not mount.is_writable:
         return
     detail = f"{url_of(mount)} is someone else's public bucket, so nothing written to {mount.target} would be yours."
@@ -50,6 +56,11 @@ def check_public_source(mount: BucketMount, warn: Warn) -> None:
     if mount.mode == "MOUNT_CACHED":  # which accepts every write, and fails to upload it later
         raise failure("Cannot write to the bucket", detail, fix)
     warn(warning("The bucket is for reading only", detail, fix))
+
+
+def no_such_bucket(store: str, name: str) -> MusterError:
+    fix = f"Check its name, or write {{name: {name}}} to make it."
+    return failure("No such bucket", f"{store}://{name} does not exist.", fix)
 
 
 def name_is_taken(mount: BucketMount, own_identity_key: str) -> MusterError:
@@ -72,15 +83,17 @@ def url_of(mount: BucketMount) -> str:
     return f"{mount.store}://{mount.path}"
 
 
-def _admits_anyone(url: str, *, follows: bool = True) -> bool | None:
+def _allows_anonymous(url: str, *, may_redirect: bool = True) -> bool | None:
     try:
         with urllib.request.build_opener().open(url, timeout=10):
             return True
-    except urllib.error.HTTPError as refusal:
-        refusal.close()
-        region = refusal.headers.get("x-amz-bucket-region")
-        if follows and region and refusal.code in (301, 400):  # S3 names the right region, and no address
-            return _admits_anyone(url.replace("//s3.amazonaws.com/", f"//s3.{region}.amazonaws.com/"), follows=False)
-        return False if refusal.code in _DENIALS else None
+    except urllib.error.HTTPError as response:
+        response.close()
+        region = response.headers.get("x-amz-bucket-region")
+        if may_redirect and region and response.code in (301, 400):  # S3 names the right region, and no address
+            return _allows_anonymous(
+                url.replace("//s3.amazonaws.com/", f"//s3.{region}.amazonaws.com/"), may_redirect=False
+            )
+        return False if response.code in _DENIALS else None
     except (OSError, HTTPException):
         return None

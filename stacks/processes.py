@@ -1,13 +1,14 @@
-"""Knowing a process on this machine by more than its pid, which the system reuses."""
+"""Finds and kills local processes. A process is known by its pid and its start time, since pids are reused."""
 
 import contextlib
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import psutil
 from msgspec import Struct
+
+from muster.stacks import retry
 
 
 class ProcessId(Struct, frozen=True):
@@ -16,18 +17,18 @@ class ProcessId(Struct, frozen=True):
 
     @classmethod
     def of(cls, pid: int) -> "ProcessId":
-        return cls(pid, _birth(psutil.Process(pid)))
+        return cls(pid, _start_time(psutil.Process(pid)))
 
     def find(self) -> psutil.Process | None:
-        """The very same process, if it still runs. psutil checks it again before each signal."""
+        """Returns the process if it still runs. psutil checks it again before each signal."""
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(self.pid)
-            if _birth(process) == self.birth and process.status() != psutil.STATUS_ZOMBIE:
+            if _start_time(process) == self.birth and process.status() != psutil.STATUS_ZOMBIE:
                 return process
         return None
 
 
-def _birth(process: psutil.Process) -> str:
+def _start_time(process: psutil.Process) -> str:
     if sys.platform != "linux":
         return str(process.create_time())
     # Linux derives create_time from the wall clock, which can be set. Ticks since boot cannot.
@@ -37,7 +38,7 @@ def _birth(process: psutil.Process) -> str:
 
 
 def marked(variable: str, value: str) -> Iterator[psutil.Process]:
-    """Processes that inherited a mark which muster put in their environment."""
+    """Yields the processes that have this variable in their environment."""
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
@@ -46,32 +47,33 @@ def marked(variable: str, value: str) -> Iterator[psutil.Process]:
 
 
 def kill_trees(roots: Iterable[psutil.Process]) -> int:
-    """As `kill_each`, with their descendants."""
-    doomed: set[psutil.Process] = set()
+    """Kills the processes and their descendants, and returns how many there were."""
+    targets: set[psutil.Process] = set()
     for root in roots:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if root not in doomed:
-                doomed |= {root, *root.children(recursive=True)}
-    return kill_each(doomed)
+            if root not in targets:
+                targets |= {root, *root.children(recursive=True)}
+    return kill_each(targets)
 
 
 def kill_each(processes: Iterable[psutil.Process]) -> int:
-    """Kills the processes, waits for them to go, and says how many there were."""
-    doomed = list(processes)
-    # All freeze first, as at a power cut, or a script would run its next line when its child died.
+    """Kills the processes, waits for them to exit, and returns how many there were."""
+    targets = list(processes)
+    # All are suspended first, or a script would run its next line when its child died.
     for send in (psutil.Process.suspend, psutil.Process.kill):
-        for process in doomed:
+        for process in targets:
             with contextlib.suppress(psutil.NoSuchProcess):
                 send(process)
-    deadline = time.monotonic() + 10
-    for process in doomed:
+    polls = retry.poll(0.01, timeout=10)  # one timeout for all
+    for process in targets:
         with contextlib.suppress(psutil.NoSuchProcess):
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
-    return len(doomed)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                if next(polls, None) is None:
+                    break
+    return len(targets)
 
 
 def kill_marked(variable: str, value: str, kill: Callable[[Iterable[psutil.Process]], int] = kill_trees) -> None:
-    for _ in range(10):  # again, for children that were born during the last pass
+    for _ in range(10):  # again, for children that started during the last pass
         if not kill(marked(variable, value)):
             return

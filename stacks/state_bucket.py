@@ -1,4 +1,4 @@
-"""What a cloud's object storage must do to hold state, and the errors that all of them share.
+"""The protocol of a bucket that holds state, and its errors.
 
 None of these is a CloudError: trouble with the store is no reason to try another zone, or to purge a cluster.
 """
@@ -11,7 +11,7 @@ ABSENT = "absent"
 """The version of an object that does not exist."""
 
 
-class Found(NamedTuple):
+class StoredObject(NamedTuple):
     content: bytes | None
     version: str
 
@@ -21,7 +21,7 @@ class WrongVersion(Exception):
 
 
 class Unanswered(MusterError):
-    """Worth another try. A write may or may not have happened."""
+    """A failure that is worth a retry. A write may or may not have happened."""
 
     def __init__(self, url: str, cause: object) -> None:
         fix = "Check the network, and run the command again."
@@ -29,21 +29,21 @@ class Unanswered(MusterError):
 
 
 class StateBucket(Protocol):
-    """Each method makes one try, since only the caller can tell what a repeated write means."""
+    """A versioned object store. No method retries, since only the caller can tell what a repeated write means."""
 
-    def get(self, key: str) -> Found: ...
+    def get(self, key: str) -> StoredObject: ...
 
     def put(self, key: str, content: bytes, version: str | None) -> str:
-        """Returns the new version. Raises WrongVersion unless the object has `version`, or that is None."""
+        """Writes the object and returns its new version. Raises WrongVersion if `version` is given and differs."""
 
     def delete(self, key: str, version: str | None) -> None:
-        """Raises WrongVersion as `put` does."""
+        """Deletes the object. Raises WrongVersion as `put` does."""
 
     def age(self, key: str) -> float:
-        """Seconds since the object was written, by the service's clock and never too many. 0 if there is none."""
+        """Returns the object's age in seconds by the service's clock, rounded down. 0 if there is no object."""
 
     def keys(self, prefix: str, *, deep: bool) -> list[str]:
-        """Unless `deep`, each ends at the first slash after the prefix."""
+        """Lists the keys under the prefix. Unless `deep`, each ends at the first slash after the prefix."""
 
     def pulumi_url(self, prefix: str) -> str: ...
 
@@ -57,10 +57,8 @@ def no_such_bucket(url: str) -> MusterError:
     return failure("No such state bucket", f"{url} does not exist.", fix)
 
 
-def denied(url: str, cause: str) -> MusterError:
-    fix = "Check who is signed in. docs/guides/state.md lists the rights that plan and apply need."
-    return failure("State store denied access", f"{url}: {cause}", fix)
-
-
-def refused(url: str, cause: object) -> MusterError:
-    return failure("State store refused", f"{url}: {cause}", "Mend the cause, and run the command again.")
+def refused(url: str, cause: object, status: int | None = None) -> MusterError:
+    if status == 403:
+        fix = "Check who is signed in. docs/guides/state.md lists the rights that plan and apply need."
+        return failure("State store denied access", f"{url}: {cause}", fix)
+    return failure("State store refused", f"{url}: {cause}", "Fix the cause, and run the command again.")

@@ -19,7 +19,7 @@ def cache_folder() -> Path:
 
 
 def find(program: str) -> Path | None:
-    """Where the program already is. Fetches nothing."""
+    """Returns the program's path if it is already installed. Downloads nothing."""
     if on_path := shutil.which(program):
         return Path(on_path).absolute()
     cached = _prefix() / "bin" / program
@@ -56,7 +56,7 @@ def _install() -> None:
     with (cache_folder() / "tools.lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:  # a download has no fair deadline, and its muster may be suspended
+        except BlockingIOError:  # no timeout: a download can be slow, and the other muster may be suspended
             print(f"Waiting for another muster, which is fetching the tools into {_prefix()}.", file=sys.stderr)
             fcntl.flock(lock, fcntl.LOCK_EX)
         if _finished_marker().exists():

@@ -1,1 +1,1 @@
-"""EC2. `cloud.py` and what it imports are the light half; the rest needs the `aws` extra."""
+"""AWS: EC2 and S3. `catalog.py` and what it imports work offline; the rest needs the `aws` extra."""

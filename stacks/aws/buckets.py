@@ -1,40 +1,38 @@
-"""S3: whether a bucket is made or adopted, what nodes may do with it, uploads, and deletion."""
+"""S3 buckets: their preflight, the nodes' access policy, uploads and deletion."""
 
 import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from botocore.exceptions import ClientError
 
-from muster.schemas.diagnostics import failure, warning
+from muster.schemas.diagnostics import warning
 from muster.schemas.spec import BucketMount
 from muster.stacks import bucket_access
 from muster.stacks.aws.errors import DENIED, classify
 from muster.stacks.aws.names import LINEAGE_TAG
 from muster.stacks.aws.session import Session, code_of, ignoring
-from muster.stacks.bucket_access import Warn
+from muster.stacks.bucket_access import ABSENT, Warn, pin
 from muster.stacks.machines import Blueprint
 
-ABSENT = "absent"
 _PROFILE_KEY = "resources.instance_profile"
 
 
-def pin(bucket: str) -> str:
-    """Holds the bucket's region, or ABSENT if the last preflight found that it has to be made."""
-    return f"bucket/{bucket}"
+class Location(NamedTuple):
+    region: str | None  # ABSENT if there is no such bucket
+    may_list: bool
 
 
 def bucket_pins(session: Session, blueprint: Blueprint, warn: Warn) -> dict[str, str]:
-    """Raises if the nodes could not use a bucket."""
+    """Pins each bucket's region, or ABSENT if it has to be created. Raises if the nodes could not use one."""
     bucket_access.check_other_clouds(blueprint.bucket_mounts, warn)
     found = {}
     for name in blueprint.buckets:
         mounts = [mount for mount in blueprint.bucket_mounts if (mount.store, mount.name) == ("s3", name)]
-        region, may_list = _locate(session, name)
+        region, may_list = locate(session, name)
         if region == ABSENT and name not in blueprint.managed_buckets:
-            fix = f"Check its name, or write {{name: {name}}} to make it."
-            raise failure("No such bucket", f"s3://{name} does not exist.", fix)
+            raise bucket_access.no_such_bucket("s3", name)
         if region != ABSENT and not _is_in_account(session, name, may_list=may_list):
             for mount in mounts:
                 _check_other_accounts(session, blueprint, mount, warn, may_list=may_list)
@@ -43,20 +41,20 @@ def bucket_pins(session: Session, blueprint: Blueprint, warn: Warn) -> dict[str,
     return found
 
 
-def _locate(session: Session, name: str) -> tuple[str | None, bool]:
-    """Returns the bucket's region or ABSENT, and whether the caller may list it. A denial tells the region too."""
+def locate(session: Session, name: str) -> Location:
+    """Finds the bucket's region, and whether the caller may list it. A denial tells the region too."""
     try:
-        return session.s3.head_bucket(Bucket=name).get("BucketRegion", session.region), True
+        return Location(session.s3.head_bucket(Bucket=name).get("BucketRegion", session.region), True)
     except ClientError as problem:
         if code_of(problem) in ("404", "NoSuchBucket"):
-            return ABSENT, False
+            return Location(ABSENT, False)
         if code_of(problem) not in DENIED:
             raise
-        return problem.response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region"), False
+        return Location(problem.response["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region"), False)
 
 
 def _is_in_account(session: Session, name: str, *, may_list: bool) -> bool:
-    """Whether the bucket is known to be this account's, so that the nodes' role is all that it takes."""
+    """Whether the bucket is known to be this account's, so that the nodes' role is enough for access."""
     with ignoring(*DENIED):
         if may_list:
             session.s3.head_bucket(Bucket=name, ExpectedBucketOwner=session.account)
@@ -68,29 +66,29 @@ def _is_in_account(session: Session, name: str, *, may_list: bool) -> bool:
 def _check_other_accounts(
     session: Session, blueprint: Blueprint, mount: BucketMount, warn: Warn, *, may_list: bool
 ) -> None:
-    """Checks a bucket of another account. One that admits the caller, and not everyone, was shared on purpose."""
-    makes_role = any(resource.type == "role" for resource in blueprint.resources)
+    """Checks a bucket of another account. One that allows the caller, but not everyone, was shared on purpose."""
+    creates_role = any(resource.type == "role" for resource in blueprint.resources)
     if bucket_access.is_public(mount, None if session.partition == "aws" else session.s3.meta.endpoint_url):
         if mount.managed:
             raise bucket_access.name_is_taken(mount, _PROFILE_KEY)
-        if makes_role:
+        if creates_role:
             bucket_access.check_public_source(mount, warn)
     elif may_list or _may_read_prefix(session, mount):
-        if makes_role:
+        if creates_role:
             detail = f"{bucket_access.url_of(mount)} must admit the nodes' role, and not only you."
             warn(warning("Bucket in another account", detail, f"Have it admit the account, or set {_PROFILE_KEY}."))
     elif pin(mount.name) in blueprint.cluster.site.pins:  # a colleague's apply has checked it
         warn(bucket_access.not_checked(mount))
     elif mount.managed:
         raise bucket_access.name_is_taken(mount, _PROFILE_KEY)
-    elif makes_role:
+    elif creates_role:
         raise bucket_access.unreadable(mount, _PROFILE_KEY)
     else:  # the spec's instance profile may have rights that the caller lacks
         warn(bucket_access.not_checked(mount))
 
 
 def _may_read_prefix(session: Session, mount: BucketMount) -> bool:
-    """A bucket's policy may admit the caller to one folder, or to one object."""
+    """Whether the bucket's policy lets the caller read just the mounted folder or object."""
     if not mount.prefix:
         return False
     with ignoring(*DENIED):
@@ -102,24 +100,14 @@ def _may_read_prefix(session: Session, mount: BucketMount) -> bool:
     return False
 
 
-def exists(session: Session, name: str) -> bool | None:
-    """None if the caller may not ask, as with another account's bucket."""
-    with ignoring("404", "NoSuchBucket"):
-        with ignoring(*DENIED):
-            session.s3.head_bucket(Bucket=name)
-            return True
-        return None
-    return False
-
-
 def to_make(session: Session, blueprint: Blueprint) -> set[str]:
-    """Looks again, since a try that failed may have made one that Pulumi never heard back about."""
+    """Returns the buckets to create. Checks again, since a failed attempt may have created one unknown to Pulumi."""
     absent = (name for name in blueprint.managed_buckets if blueprint.cluster.site.pins.get(pin(name)) == ABSENT)
-    return {name for name in absent if not exists(session, name)}
+    return {name for name in absent if not locate(session, name).may_list}
 
 
 def policy(partition: str, reads: Sequence[str], writes: Sequence[str]) -> str:
-    """Each path is a bucket, or a bucket and a prefix."""
+    """Returns the IAM policy of the nodes' role. Each path is a bucket, or a bucket and a prefix."""
 
     def objects(paths: Sequence[str]) -> list[str]:
         return [*(f"{path}/*" for path in paths), *(path for path in paths if "/" in path)]
@@ -149,7 +137,7 @@ def upload(session: Session, files: Mapping[str, str]) -> None:
 
 
 def delete_if_made(session: Session, name: str, lineage: str) -> None:
-    """Pulumi never deletes a bucket, since then a slip in a program could. Only the tag proves who made it."""
+    """Deletes a bucket that has the lineage's tag. Pulumi never deletes one, so that a bug in a program cannot."""
     s3 = session.s3
     with ignoring("NoSuchBucket"):
         tags = {}
@@ -159,9 +147,10 @@ def delete_if_made(session: Session, name: str, lineage: str) -> None:
             return
         for page in s3.get_paginator("list_object_versions").paginate(Bucket=name):
             versions: list[Any] = [*page.get("Versions", ()), *page.get("DeleteMarkers", ())]
-            if doomed := [{"Key": version["Key"], "VersionId": version["VersionId"]} for version in versions]:
-                reply = s3.delete_objects(Bucket=name, Delete={"Objects": doomed, "Quiet": True})  # type: ignore[typeddict-item]
-                for kept in reply.get("Errors", ()):  # which come with HTTP 200
-                    cause = f"{kept['Code']}: s3://{name}/{kept['Key']}: {kept['Message']}"
+            objects: list[Any] = [{"Key": version["Key"], "VersionId": version["VersionId"]} for version in versions]
+            if objects:
+                reply = s3.delete_objects(Bucket=name, Delete={"Objects": objects, "Quiet": True})
+                for failed in reply.get("Errors", ()):  # which come with HTTP 200
+                    cause = f"{failed['Code']}: s3://{name}/{failed['Key']}: {failed['Message']}"
                     raise classify(f"operation error S3: DeleteObjectVersion, api error {cause}")
         s3.delete_bucket(Bucket=name)

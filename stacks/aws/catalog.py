@@ -1,10 +1,10 @@
-"""AWS's light half: its places, its names and its limits."""
+"""AWS's catalog: its regions, the forms of its names, and its limits."""
 
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, listed
+from muster.schemas.diagnostics import Diagnostic, error, listed
 from muster.schemas.spec import ClusterSpec, Resources
 from muster.stacks.aws import hardware, shapes
 from muster.stacks.errors import NotThisCloud
@@ -13,7 +13,6 @@ from muster.stacks.pricing.offers import Offer
 from muster.stacks.pricing.price_tables import MachineType, load_price_table
 from muster.stacks.pricing.priced_catalog import PricedCatalog, require_form
 from muster.stacks.provider import Capabilities, Catalog, Effect
-from muster.stacks.resources import OWN_ROLE
 
 # Every account has these. The others need an opt-in, so they are used only when named.
 _DEFAULT_REGIONS = (
@@ -22,8 +21,8 @@ _DEFAULT_REGIONS = (
     *("ap-southeast-1", "ap-southeast-2", "sa-east-1"),
 )
 PLACE = re.compile(r"[a-z]{2,4}(-gov)?-(north|south|central|(north|south)?(east|west))-[0-9]")
-_MOST_LABELS = 45  # of EC2's 50 tags
-_MOST_USER_DATA = 16384
+_MAX_LABELS = 45  # of EC2's 50 tags
+_MAX_USER_DATA = 16384
 
 
 def open_catalog() -> Catalog:
@@ -34,7 +33,7 @@ class AwsCatalog(PricedCatalog):
     name, title, store = "aws", "AWS", "s3"
 
     def default_regions(self) -> list[str]:
-        known = self.catalog.regions
+        known = self.prices.regions
         return [name for name in _DEFAULT_REGIONS if name in known]
 
     def region_of(self, choice: Resources) -> str | None:
@@ -45,16 +44,14 @@ class AwsCatalog(PricedCatalog):
             at = ("resources", "service_account")
             raise NotThisCloud(error("Not supported", "AWS has no service accounts.", "Use instance_profile.", at=at))
         if "".join(choice.accelerators).startswith("tpu-"):
-            raise NotThisCloud(error("Nothing fits", "AWS has no TPUs.", "Use GCP.", at=("resources", "accelerators")))
+            at = ("resources", "accelerators")
+            raise NotThisCloud(error("Nothing fits", "AWS has no TPUs.", "Use GCP.", at=at))
         if not (typed := choice.zone or choice.region):
             return None
         match = PLACE.match(typed)
         if not match or (choice.region or match[0]) != match[0] or choice.zone == match[0]:
-            fix = did_you_mean(typed, _DEFAULT_REGIONS) or "Write a region like us-east-1, and a zone like us-east-1a."
-            where = " and ".join(filter(None, (choice.region, choice.zone)))
-            raise NotThisCloud(
-                error("Unknown region", f"AWS has no such place: {where}.", fix, at=("resources", "region"))
-            )
+            hint = "Write a region like us-east-1, and a zone like us-east-1a."
+            raise self.unknown_region(choice, _DEFAULT_REGIONS, hint)
         return match[0]
 
     def check_network(self, spec: ClusterSpec) -> None:
@@ -63,15 +60,13 @@ class AwsCatalog(PricedCatalog):
         groups = network.security_groups
         require_form(groups, "sg-[0-9a-f]+", "a security group's id", "sg-0123abcd", "security_groups", "network")
 
-    def is_usual(self, machine: MachineType, wanted: Resources) -> bool:
-        """Arm breaks many wheels, burstable machines slow down under load, and m5 costs as much as its successor."""
+    def is_default_choice(self, machine: MachineType, wanted: Resources) -> bool:
+        """Excludes Arm (many wheels break), burstable types (slow under load) and m5 (no cheaper than m6)."""
         is_ordinary = shapes.architecture(machine.name) == "x86_64" and re.match(r"(?!m5\.)[cmr][5-9]", machine.name)
         return bool(machine.accelerators or is_ordinary)
 
     def make_shape(self, offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
-        profile = wanted.instance_profile or (OWN_ROLE if spec.own_buckets else None)
-        access = {"security_groups": list(spec.network.security_groups), "instance_profile": profile}
-        return shapes.make_shape(offer, wanted, access, current)
+        return shapes.make_shape(offer, wanted, spec, current)
 
     def needs_role(self, spec: ClusterSpec, shapes: list[Shape]) -> bool:
         return bool(spec.own_buckets) and not all(choice.instance_profile for choice in spec.choices)
@@ -86,16 +81,18 @@ class AwsCatalog(PricedCatalog):
     def diagnostics(self, spec: ClusterSpec, choice: Resources) -> Iterator[Diagnostic]:
         reserved = [key for key in choice.labels if key.lower().startswith(("aws:", "muster:")) or key == "Name"]
         too_long = [key for key, value in choice.labels.items() if len(key) > 128 or len(value) > 256]
-        if reserved or too_long or len(choice.labels) > _MOST_LABELS:
+        if reserved or too_long or len(choice.labels) > _MAX_LABELS:
             detail = f"EC2 would refuse {listed(reserved + too_long) or 'so many'}."
-            fix = f"Use up to {_MOST_LABELS}, with keys of 128 characters and values of 256; not Name, aws:*, muster:*."
+            fix = f"Use up to {_MAX_LABELS}, with keys of 128 characters and values of 256; not Name, aws:*, muster:*."
             yield error("Invalid labels", detail, fix, at=("resources", "labels"))
         if problem := _disk_problem(choice):
             yield error("Invalid disk", problem, "Change VolumeType, Iops or Throughput.", at=("resources",))
-        if len((choice.user_data or "").encode()) > _MOST_USER_DATA:
+        if len((choice.user_data or "").encode()) > _MAX_USER_DATA:
             yield error("Invalid value", "EC2 takes 16 KB of UserData.", "Move it to a command.", at=("resources",))
-        if odd := [bucket.name for bucket in spec.own_buckets if "_" in bucket.name]:
-            yield error("Invalid bucket name", f"S3 allows no _ in {listed(odd)}.", "Use a dash.", at=("file_mounts",))
+        if invalid := [bucket.name for bucket in spec.own_buckets if "_" in bucket.name]:
+            yield error(
+                "Invalid bucket name", f"S3 allows no _ in {listed(invalid)}.", "Use a dash.", at=("file_mounts",)
+            )
 
 
 def _disk_problem(choice: Resources) -> str | None:

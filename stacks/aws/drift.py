@@ -1,13 +1,15 @@
-"""How a cluster's machines, firewall, route and buckets differ from what muster made."""
+"""Finds drift in a cluster's machines, firewall, route and buckets."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from muster.stacks.aws import buckets, inventory, names, reachability
-from muster.stacks.aws.preflight import more_groups
-from muster.stacks.aws.session import Session, where
+from muster.stacks.aws import buckets, names, reachability
+from muster.stacks.aws.inventory import instances_of, of_lineage
+from muster.stacks.aws.preflight import extra_groups
+from muster.stacks.aws.session import Session, tags_of
+from muster.stacks.bucket_access import ABSENT
 from muster.stacks.drift import bucket_gone, machine_deviations, route_gone, rule_deviations
-from muster.stacks.machines import Blueprint, Deviation, Identity, WantedMachine
+from muster.stacks.machines import Blueprint, Deviation, Identity
 from muster.stacks.resources import ANYWHERE, opening_from
 
 _INSIDE = "the cluster"
@@ -16,36 +18,30 @@ _PROTOCOL_NAMES = {"-1": "all", "58": "icmpv6"}
 
 
 def deviations(session: Session, blueprint: Blueprint) -> Iterator[Deviation]:
-    cluster, ec2 = blueprint.cluster, session.ec2
+    cluster = blueprint.cluster
     wanted = {resource.type: resource.attributes for resource in blueprint.resources}
-    own_groups = ec2.describe_security_groups(Filters=where({"group-name": names.shared_name(cluster)}))
-    instances = {cluster.machines.get(at): found for at, found in inventory.instances_of(session, cluster).items()}
-    pages = ec2.get_paginator("describe_volumes").paginate(Filters=where({f"tag:{names.LINEAGE_TAG}": cluster.lineage}))
-    sizes = {volume["VolumeId"]: volume["Size"] for page in pages for volume in page["Volumes"]}
+    own_groups = session.describe("SecurityGroups", {"group-name": names.shared_name(cluster)})
+    instances = {cluster.machines.get(at): found for at, found in instances_of(session, cluster).items()}
+    sizes = {volume["VolumeId"]: volume["Size"] for volume in session.describe("Volumes", of_lineage(cluster))}
     for machine in (machine for machine in blueprint.machines if machine.key in instances):
         instance = instances[machine.key]
+        groups = machine.shape.attributes.get("security_groups") or [group["GroupId"] for group in own_groups]
+        groups = {*groups, *extra_groups(machine.shape, cluster.site.pins)}
         yield from machine_deviations(
             machine,
             instance_type=instance["InstanceType"],
             disk_size=max((sizes.get(d["Ebs"]["VolumeId"], 0) for d in instance["BlockDeviceMappings"]), default=0),
-            labels=(names.machine_tags(cluster, machine), {t["Key"]: t["Value"] for t in instance.get("Tags", ())}),
-            groups=(
-                _groups_of(machine, own_groups) | {*more_groups(machine.shape, cluster.site.pins)},
-                {group["GroupId"] for group in instance["SecurityGroups"]},
-            ),
+            labels=(names.machine_tags(cluster, machine), tags_of(instance)),
+            groups=(groups, {group["GroupId"] for group in instance["SecurityGroups"]}),
         )
     if "firewall" in wanted:
-        live = {rule for group in own_groups["SecurityGroups"] for rule in _rules(group)}
+        live = {rule for group in own_groups for rule in _rules(group)}
         yield from rule_deviations(_wanted_rules(wanted["firewall"]), live)
     if blueprint.inspects_route:
         yield from _route(session, cluster)
     for name in blueprint.buckets:
-        if buckets.exists(session, name) is False:
+        if buckets.locate(session, name).region == ABSENT:
             yield bucket_gone(blueprint, name)
-
-
-def _groups_of(machine: WantedMachine, own: Any) -> set[str]:
-    return set(machine.shape.attributes.get("security_groups") or (g["GroupId"] for g in own["SecurityGroups"]))
 
 
 def _wanted_rules(firewall: Mapping[str, Any]) -> set[str]:
@@ -60,7 +56,7 @@ def _as_listed(rule: str) -> str:
 
 
 def _traffic(protocol: str, first: int | None, last: int | None) -> str:
-    """EC2 drops the ports of a protocol that has none."""
+    """Describes a rule's protocol and ports. EC2 drops the ports of a protocol that has none."""
     name = _PROTOCOL_NAMES.get(protocol, protocol)
     if name not in _WITH_PORTS:
         return name
@@ -83,10 +79,10 @@ def _rules(group: Any) -> Iterator[str]:
 def _route(session: Session, cluster: Identity) -> Iterator[Deviation]:
     if cluster.network.use_internal_ips:
         return
-    ec2, pins = session.ec2, cluster.site.pins
-    scope = {"subnet-id": pins["subnet"]} if "subnet" in pins else {f"tag:{names.LINEAGE_TAG}": cluster.lineage}
-    for subnet in ec2.describe_subnets(Filters=where({**scope}))["Subnets"]:
-        pages = ec2.get_paginator("describe_route_tables").paginate(Filters=where({"vpc-id": subnet["VpcId"]}))
-        tables = [table for page in pages for table in page["RouteTables"]]
+    pins = cluster.site.pins
+    for subnet in session.describe(
+        "Subnets", {"subnet-id": pins["subnet"]} if "subnet" in pins else of_lineage(cluster)
+    ):
+        tables = session.describe("RouteTables", {"vpc-id": subnet["VpcId"]})
         if problem := reachability.route_problem(subnet["SubnetId"], tables, None, cluster.network.ssh_from):
             yield route_gone(f"{subnet['SubnetId']}: {problem.partition('. ')[0]}", is_ours=cluster.network.create)

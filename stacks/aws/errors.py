@@ -1,4 +1,4 @@
-"""AWS's error codes, sorted by whether and where trying again can help."""
+"""Classifies AWS's errors by whether and where a retry can help."""
 
 import re
 
@@ -22,54 +22,56 @@ _KINDS: dict[ErrorKind, str] = {
 _KNOWN_CODE = re.compile(rf"\b(Client\.InternalError|{'|'.join(' '.join(_KINDS.values()).split())}): (.*)")
 # Bare metal can take longer to shut down than the provider waits.
 _SLOW_SHUTDOWN = re.compile(rf"{GAVE_UP_WAITING} '(stopped|terminated)'")
-# The SDK sends a call again when its answer is lost, and hears that it is done already. What muster names holds the
-# lineage, so it is no one else's: the next try clears it as a stray, or goes on with it.
+# The SDK repeats a call whose response was lost, and is told that it is done already. muster's names hold the lineage,
+# so the resource is ours: the next attempt deletes it as a stray, or uses it.
 _SENT_TWICE = re.compile(
     r"\b(Invalid(KeyPair|Group|PlacementGroup|Permission)\.Duplicate|InvalidPermission\.NotFound"
     r"|InvalidSubnet\.Conflict|Resource\.AlreadyAssociated|RouteAlreadyExists|EntityAlreadyExists"
     r"|BucketAlreadyOwnedByYou|InstanceSessionsPerInstanceProfile): .*"
 )
-_SUMMARIES = {"quota": "Over quota", "capacity": "No capacity", "transient": "AWS is busy"}
-_FIXES = {
-    "quota": "Ask for more in the Service Quotas console, or allow other regions.",
-    "capacity": "Allow other zones or machines, or keep trying with --retry-until-up.",
-    "transient": "Run the same command again.",
+_MESSAGES = {
+    "busy": ("Still busy", "Run the same command again."),
+    "transient": ("AWS is busy", "Run the same command again."),
+    "quota": ("Over quota", "Ask for more in the Service Quotas console, or allow other regions."),
+    "capacity": ("No capacity", "Allow other zones or machines, or keep trying with --retry-until-up."),
+    "permanent": ("AWS refused", "Fix the cause, and run the command again."),
 }
 DENIED = ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException", "403")
 
 
 def classify(text: str) -> CloudError:
-    """`text` is a message from boto3, or from the Go SDK inside Pulumi's plugin."""
+    """Classifies a message from boto3, or from the Go SDK inside Pulumi's plugin."""
     if repeated := _SENT_TWICE.search(text):
-        return CloudError("transient", error("An answer from AWS was lost", repeated[0], _FIXES["transient"]))
+        return _error("transient", repeated[0], "A response from AWS was lost")
     found = re.search(r"api error ([\w.]+): (.*)|An error occurred \(([\w.]+)\).*?operation[^:]*: (.*)", text)
     if found:
         code, message = found[1] or found[3], (found[2] or found[4]).partition(" Encoded authorization")[0].strip()
-    elif bare := _KNOWN_CODE.search(text):  # IAM's errors, and an instance that ended while it was being waited for
+    elif bare := _KNOWN_CODE.search(text):  # IAM's errors, and an instance that terminated during a wait
         code, message = bare[1], bare[2].strip()
     elif _SLOW_SHUTDOWN.search(text):
-        return CloudError("busy", error("Still busy", text, _FIXES["transient"]))
+        return _error("busy", text)
     elif re.search(NO_ANSWER, text):
-        return CloudError("transient", error("No answer from AWS", text, _FIXES["transient"]))
+        return _error("transient", text, "No response from AWS")
     else:
-        return CloudError("permanent", error("AWS refused", text, "Mend the cause, and run the command again."))
+        return _error("permanent", text)
     if code in DENIED:
         action = _denied_action(text, message)
         fix = f"Allow {action}. docs/guides/aws.md has the whole policy."
         return CloudError("permanent", error("Permission denied", f"AWS denied {action}: {message}", fix))
     if code == "Client.InternalError":
         fix = "Most often the disk's KMS key is disabled, or its policy does not let you use it."
-        return CloudError("permanent", error("The machine ended as it started", f"{code}: {message}", fix))
-    for kind, codes in _KINDS.items():
-        if code in codes.split():
-            return CloudError(kind, error(_SUMMARIES[kind], f"{code}: {message}", _FIXES[kind]))
-    return CloudError(
-        "permanent", error("AWS refused", f"{code}: {message}", "Mend the cause, and run the command again.")
-    )
+        return CloudError("permanent", error("The instance terminated at launch", f"{code}: {message}", fix))
+    kind = next((kind for kind, codes in _KINDS.items() if code in codes.split()), None)
+    return _error(kind or "permanent", f"{code}: {message}")
+
+
+def _error(kind: ErrorKind, detail: str, summary: str | None = None) -> CloudError:
+    default_summary, fix = _MESSAGES[kind]
+    return CloudError(kind, error(summary or default_summary, detail, fix))
 
 
 def _denied_action(text: str, message: str) -> str:
-    """AWS's own word for it, or else the call that the SDK was making."""
+    """Returns the IAM action that AWS names, or else the call that the SDK was making."""
     if named := re.search(r"perform: ([\w-]+:\w+)", message):
         return named[1]
     if go_call := re.search(r"operation error (\w+): (\w+)", text):

@@ -1,7 +1,7 @@
-"""The accelerators of EC2's machine types, whether or not a catalog prices them."""
+"""The accelerators of EC2's machine types, whether or not a price table lists them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from muster.stacks.pricing.price_tables import MachineType, PriceTable
 _SINGLE = {"xlarge": 1, "2xlarge": 1, "4xlarge": 1, "8xlarge": 1}
 _G5_SIZES = _SINGLE | {"12xlarge": 4, "16xlarge": 1, "24xlarge": 4, "48xlarge": 8}
 _G7_SIZES = {"2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "12xlarge": 2, "24xlarge": 4, "48xlarge": 8}
-_FAMILIES: dict[str, tuple[str, float, dict[str, int] | dict[str, float]]] = {
+_FAMILIES: dict[str, tuple[str, float, Mapping[str, float]]] = {
     "cg1": ("M2050", 22.5 / 16, {"4xlarge": 2}),
     "g2": ("K520", 1.875, {"2xlarge": 1, "8xlarge": 4}),
     "g3": ("M60", 7.625, {"4xlarge": 1, "8xlarge": 2, "16xlarge": 4}),
@@ -61,17 +61,17 @@ _OTHER_MEMORY = {
 _ASSUMED = {r"(g|gr|p)[0-9]": UNKNOWN_GPU, r"inf[0-9]": "Inferentia", r"trn[0-9]": "Trainium"}
 
 
-def with_accelerated_types(catalog: PriceTable) -> PriceTable:
-    """Adds the types that the catalog lacks, with no price, and the accelerators that it leaves out."""
-    types = dict(catalog.types)
+def with_accelerated_types(prices: PriceTable) -> PriceTable:
+    """Adds the types that the table lacks, with no price, and the accelerators that it leaves out."""
+    types = dict(prices.types)
     for known in _accelerated_types():
         listed = types.get(known.name, known)
         types[known.name] = replace(listed, accelerators=listed.accelerators or known.accelerators)
-    return replace(catalog, types=types)
+    return replace(prices, types=types)
 
 
 def assumed_accelerators(instance_type: str) -> dict[str, int]:
-    """The least that an unknown type has, going by its family."""
+    """Guesses the fewest accelerators that an unknown type can have, from its family."""
     return {name: 1 for pattern, name in _ASSUMED.items() if re.match(pattern, instance_type)}
 
 

@@ -1,20 +1,20 @@
-"""Finding a machine's image, once."""
+"""Finds and checks a machine's AMI."""
 
 from collections.abc import Callable
-from typing import Any
 
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
 from muster.stacks.aws import shapes
-from muster.stacks.aws.session import Session, where
+from muster.stacks.aws.session import Session
 from muster.stacks.errors import CloudError
 from muster.stacks.machines import Shape
+from muster.stacks.pricing.defaults import PLAIN_IMAGE
 
 _CANONICAL = "099720109477"
 _DEFAULT_IMAGES = {
     (shapes.GPU_IMAGE, "x86_64"): ("amazon", "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04) *"),
     (shapes.GPU_IMAGE, "arm64"): ("amazon", "Deep Learning ARM64 Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04) *"),
-    (shapes.PLAIN_IMAGE, "x86_64"): (_CANONICAL, "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-amd64-server-*"),
-    (shapes.PLAIN_IMAGE, "arm64"): (_CANONICAL, "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-arm64-server-*"),
+    (PLAIN_IMAGE, "x86_64"): (_CANONICAL, "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-amd64-server-*"),
+    (PLAIN_IMAGE, "arm64"): (_CANONICAL, "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-arm64-server-*"),
 }
 
 
@@ -23,18 +23,15 @@ def image_pin(shape: Shape) -> str:
 
 
 def find_image(session: Session, shape: Shape, pinned: str | None, warn: Callable[[Diagnostic], None]) -> str:
+    """Returns the id of the pinned AMI, or else of the newest that the shape asks for."""
     wanted, architecture = shape.attributes["image"], shape.attributes["architecture"]
-    if default := None if pinned else _DEFAULT_IMAGES.get((wanted, architecture)):
-        query: dict[str, Any] = {
-            "Owners": [default[0]],
-            "Filters": where({"name": default[1], "state": "available"}),
-        }
-    else:
-        query = {"Filters": where({"image-id": pinned or wanted}), "IncludeDeprecated": True}
-    key = repr(query)
+    key = (pinned or wanted, architecture)
     if key not in session.images:
-        pages = session.ec2.get_paginator("describe_images").paginate(**query)
-        session.images[key] = [image for page in pages for image in page["Images"]]
+        if key in _DEFAULT_IMAGES:
+            owner, name = _DEFAULT_IMAGES[key]
+            session.images[key] = session.describe("Images", {"name": name, "state": "available"}, Owners=[owner])
+        else:
+            session.images[key] = session.describe("Images", {"image-id": pinned or wanted}, IncludeDeprecated=True)
     image = max(session.images[key], key=lambda image: (image["CreationDate"], image["Name"]), default=None)
     if image is None:
         detail = f"{session.region} has no image {pinned or wanted}."
@@ -42,16 +39,12 @@ def find_image(session: Session, shape: Shape, pinned: str | None, warn: Callabl
     if image["Architecture"] != architecture:
         detail = f"{image['ImageId']} is for {image['Architecture']}, and {shape.instance_type} is {architecture}."
         raise failure("Wrong architecture", detail, "Change the image or the machine type.")
-    disks = (disk for disk in image.get("BlockDeviceMappings", ()) if disk["DeviceName"] == image["RootDeviceName"])
-    least = max((disk.get("Ebs", {}).get("VolumeSize", 0) for disk in disks), default=0)
-    if shape.attributes["disk_size"] < least:
-        detail = f"{image['ImageId']} needs a disk of {least} GB, and disk_size is {shape.attributes['disk_size']}."
-        raise failure("Disk too small", detail, f"Set resources.disk_size to {least} or more.")
-    if lasting := [
-        disk["DeviceName"]
-        for disk in image.get("BlockDeviceMappings", ())
-        if disk["DeviceName"] != image["RootDeviceName"] and disk.get("Ebs", {}).get("DeleteOnTermination") is False
-    ]:
-        detail = f"{image['ImageId']} gives each machine {listed(lasting)}, which will outlive it, and bill."
+    disks = {disk["DeviceName"]: disk.get("Ebs", {}) for disk in image.get("BlockDeviceMappings", ())}
+    minimum = disks.pop(image.get("RootDeviceName"), {}).get("VolumeSize", 0)
+    if shape.attributes["disk_size"] < minimum:
+        detail = f"{image['ImageId']} needs a disk of {minimum} GB, and disk_size is {shape.attributes['disk_size']}."
+        raise failure("Disk too small", detail, f"Set resources.disk_size to {minimum} or more.")
+    if retained := [device for device, disk in disks.items() if disk.get("DeleteOnTermination") is False]:
+        detail = f"{image['ImageId']} gives each machine {listed(retained)}, which will outlive it, and bill."
         warn(warning("Disks will be left", detail, "Register the image with DeleteOnTermination."))
     return str(image["ImageId"])

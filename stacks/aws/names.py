@@ -1,4 +1,4 @@
-"""Names and tags. All carry the lineage, so that a namesake in the same account is never touched."""
+"""Names and tags. All carry the lineage, so that another cluster of the same name is never touched."""
 
 from muster.stacks.machines import Identity, WantedMachine
 
@@ -6,7 +6,7 @@ LINEAGE_TAG, CLUSTER_TAG, MACHINE_TAG = "muster:lineage", "muster:cluster", "mus
 
 
 def shared_name(cluster: Identity) -> str:
-    """For the key pair, the groups and the role. IAM allows 64 characters."""
+    """Returns the name of the key pair, the groups and the role. IAM allows 64 characters."""
     return f"muster-{cluster.name[:40]}-{cluster.lineage}"
 
 

@@ -1,15 +1,15 @@
-"""All that can be found wrong before money is spent, and the pins that apply then keeps to."""
+"""The checks that run before any money is spent. They return the pins that apply then uses."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
 
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, note, warning
 from muster.stacks.aws import buckets, images, names
+from muster.stacks.aws.inventory import instances_where
 from muster.stacks.aws.network_check import NetworkCheck
-from muster.stacks.aws.session import Session, if_allowed, ignoring, tag, where
+from muster.stacks.aws.session import Session, if_allowed, ignoring, tags_of
 from muster.stacks.errors import CloudError
 from muster.stacks.machines import Blueprint, Shape, Site
 
@@ -24,8 +24,8 @@ _QUOTAS = {
 }
 
 
-def more_groups(shape: Shape, pins: Mapping[str, str]) -> list[str]:
-    """The ids of those that a machine has beside its firewall. A name that no group had stands for nothing."""
+def extra_groups(shape: Shape, pins: Mapping[str, str]) -> list[str]:
+    """Returns the ids of a machine's security groups other than its firewall, without names that matched no group."""
     found = (pins.get(f"group/{group}", group) for group in shape.attributes.get("more_groups", ()))
     return [group for group in found if group.startswith("sg-")]
 
@@ -37,7 +37,7 @@ class Preflight:
     warn: Callable[[Diagnostic], None]
 
     def sites(self) -> list[Site]:
-        """One for each zone that could work. A cluster that has landed gets its own."""
+        """Returns a site for each zone that could work. An existing cluster gets only its own."""
         cluster, machines = self.blueprint.cluster, self.blueprint.machines
         pins = {"account": self.session.account} | cluster.site.pins
         is_new = not cluster.site.pins
@@ -50,88 +50,77 @@ class Preflight:
         cpus = self._check_types(pins, is_new)
         self._check_quota(cpus)
         if is_new:
-            self._warn_of_namesakes()
+            self._warn_of_same_name()
         if cluster.network.create:
             return [Site(self.session.region, zone, pins) for zone in sorted(zones)]
         needed = sum(machine.live_power is None for machine in machines)
         if not needed:
             return [Site(self.session.region, cluster.site.zone, pins | self._named_groups(pins.get("vpc", "")))]
-        subnets = NetworkCheck(self.session, cluster.network, self.warn).usable_subnets(
-            zones, needed, pins.get("subnet")
-        )
-        pins |= self._named_groups(subnets[0].vpc)
-        return [
-            Site(self.session.region, subnet.zone, pins | {"vpc": subnet.vpc, "subnet": subnet.id})
-            for subnet in subnets
-        ]
+        check = NetworkCheck(self.session, cluster.network, self.warn)
+        vpc, subnets = check.usable_subnets(zones, needed, pins.get("subnet"))
+        pins |= self._named_groups(vpc) | {"vpc": vpc}
+        return [Site(self.session.region, zone, pins | {"subnet": subnet}) for zone, subnet in subnets.items()]
 
     def _named_groups(self, vpc: str) -> dict[str, str]:
-        """Each name is looked up once, so that a group made later changes no machine unasked."""
+        """Pins the id of each security group that is given by name, so that one created later changes no machine."""
         groups = {group for m in self.blueprint.machines for group in m.shape.attributes.get("more_groups", ())}
         pins = {}
         for name in sorted(groups):
             if not name.startswith("sg-") and f"group/{name}" not in self.blueprint.cluster.site.pins:
-                found = self.session.ec2.describe_security_groups(Filters=where({"vpc-id": vpc, "group-name": name}))
-                pins[f"group/{name}"] = next((group["GroupId"] for group in found["SecurityGroups"]), "none")
-                if not found["SecurityGroups"]:
-                    self.warn(note("No such security group", f"{vpc} has no {name}, so muster's firewall stands in."))
+                found = self.session.describe("SecurityGroups", {"vpc-id": vpc, "group-name": name})
+                pins[f"group/{name}"] = found[0]["GroupId"] if found else "none"
+                if not found:
+                    self.warn(note("No such security group", f"{vpc} has no {name}, so muster's own is used."))
         return pins
 
     def _zones(self) -> set[str]:
-        ec2, site = self.session.ec2, self.blueprint.cluster.site
-        listing = ec2.describe_availability_zones(Filters=where({"state": "available"}))["AvailabilityZones"]
-        zones = {
-            z["ZoneName"]
-            for z in listing
-            if z["ZoneName"] == site.zone or (not site.zone and z.get("ZoneType") == "availability-zone")
-        }
-        if allowed := self.blueprint.cluster.network.zones:
-            zones = {z["ZoneName"] for z in listing if z["ZoneName"] in allowed and site.zone in (None, z["ZoneName"])}
+        site, allowed = self.blueprint.cluster.site, self.blueprint.cluster.network.zones
+        available = self.session.describe("AvailabilityZones", {"state": "available"})
+        if not (site.zone or allowed):  # Local Zones and the like are used only when named
+            available = [zone for zone in available if zone.get("ZoneType") == "availability-zone"]
+        zones = {zone["ZoneName"] for zone in available if not site.zone or zone["ZoneName"] == site.zone}
+        if allowed:
+            zones &= set(allowed)
         wanted = {m.shape.instance_type: m.shape for m in self.blueprint.machines}
         launching = {m.shape.instance_type for m in self.blueprint.machines if m.launches}
         for name, shape in wanted.items():
             with if_allowed(f"which zones offer {name}", self.warn):
-                offered = ec2.get_paginator("describe_instance_type_offerings").paginate(
-                    LocationType="availability-zone", Filters=where({"instance-type": name})
-                )
-                zones &= {offer["Location"] for page in offered for offer in page["InstanceTypeOfferings"]}
+                conditions = {"instance-type": name}
+                offered = self.session.describe("InstanceTypeOfferings", conditions, LocationType="availability-zone")
+                zones &= {offer["Location"] for offer in offered}
             if (reservation := shape.attributes.get("reservation")) and name in launching:
                 with if_allowed("the reservation", self.warn):
                     zones &= {self._reserved_zone(reservation, name)}
         if not zones:
             detail = f"{listed(wanted)} is not offered in {site}."
-            raise CloudError("capacity", error("Not offered", detail, "Check the machine type, or allow other places."))
+            raise CloudError("capacity", error("Not offered", detail, "Check the machine type, or allow other zones."))
         return zones
 
     def _reserved_zone(self, reservation: str, instance_type: str) -> str:
         found = []
         with ignoring("InvalidCapacityReservationId.NotFound"):
-            found = self.session.ec2.describe_capacity_reservations(CapacityReservationIds=[reservation])[
-                "CapacityReservations"
-            ]
+            found = self.session.describe("CapacityReservations", {}, CapacityReservationIds=[reservation])
         if not found:
             detail = f"{self.session.region} has no {reservation}."
             raise CloudError("quota", error("No such reservation", detail, "Check its id and its region."))
         if (found[0]["InstanceType"], found[0]["State"]) != (instance_type, "active"):
             detail = f"{reservation} is {found[0]['State']}, for {found[0]['InstanceType']}, not {instance_type}."
-            raise failure("The reservation does not fit", detail, "Use an active one, and set instance_type to match.")
+            raise failure("The reservation does not fit", detail, "Use an active one of the same instance_type.")
         if found[0].get("ReservationType") == "capacity-block":
             raise failure("Not supported", f"{reservation} is a Capacity Block.", "Use an on-demand reservation.")
-        return found[0]["AvailabilityZone"]
+        return str(found[0]["AvailabilityZone"])
 
     def _check_types(self, pins: dict[str, str], is_new: bool) -> dict[str, int]:
         """Pins a new cluster's placement group. Returns each type's vCPUs, if the caller may ask."""
         machines = self.blueprint.machines
         cpus: dict[str, int] = {}
         with if_allowed("the machine type", self.warn):
-            wanted = cast(Any, sorted({machine.shape.instance_type for machine in machines}))
-            described = self.session.ec2.describe_instance_types(InstanceTypes=wanted)["InstanceTypes"]
+            wanted = sorted({machine.shape.instance_type for machine in machines})
+            described = self.session.describe("InstanceTypes", {}, InstanceTypes=wanted)
             cpus = {info["InstanceType"]: info["VCpuInfo"]["DefaultVCpus"] for info in described}
-            can_cluster = all(
-                "cluster" in info.get("PlacementGroupInfo", {}).get("SupportedStrategies", ()) for info in described
-            )
-            # Decided once: joining a placement group later would replace the machines.
-            # Machines of several types seldom find room in one.
+            strategies = (info.get("PlacementGroupInfo", {}).get("SupportedStrategies", ()) for info in described)
+            can_cluster = all("cluster" in supported for supported in strategies)
+            # Decided once, since joining a group later would replace the machines. Mixed types seldom fit in one.
             is_placed = any({"reservation", "placement_group"} & m.shape.attributes.keys() for m in machines)
             if is_new and can_cluster and len(machines) > 1 and len(wanted) == 1 and not is_placed:
                 pins["placement_group"] = "cluster"
@@ -147,7 +136,9 @@ class Preflight:
             family = re.split(r"[^a-z]", machine.shape.instance_type)[0]
             codes = next((codes for pattern, codes in _QUOTAS.items() if re.fullmatch(pattern, family)), None)
             if codes and machine.power == "running" and not machine.shape.attributes.get("reservation"):
-                needs[codes[bool(machine.shape.attributes.get("use_spot"))]] += cpus.get(machine.shape.instance_type, 0)
+                on_demand, spot = codes
+                code = spot if machine.shape.attributes.get("use_spot") else on_demand
+                needs[code] += cpus.get(machine.shape.instance_type, 0)
         if any(machine.launches for machine in machines):
             for code, needed in needs.items():
                 with if_allowed("the vCPU quota", self.warn), ignoring("NoSuchResourceException"):
@@ -155,22 +146,13 @@ class Preflight:
                     if quota["Value"] < needed:
                         limit = f'"{quota["QuotaName"]}" allows {quota["Value"]:g} vCPUs'
                         detail = f"In {self.session.region}, {limit}, and this needs {needed}."
-                        raise CloudError(
-                            "quota", error("Over quota", detail, f"Ask for more of ec2 quota {code} in Service Quotas.")
-                        )
+                        fix = f"Ask for more of ec2 quota {code} in Service Quotas."
+                        raise CloudError("quota", error("Over quota", detail, fix))
 
-    def _warn_of_namesakes(self) -> None:
-        cluster = self.blueprint.cluster
-        alike = where(
-            {
-                f"tag:{names.CLUSTER_TAG}": cluster.name,
-                "instance-state-name": ["pending", "running", "stopping", "stopped"],
-            }
-        )
-        pages = self.session.ec2.get_paginator("describe_instances").paginate(Filters=alike)
-        instances = (instance for page in pages for group in page["Reservations"] for instance in group["Instances"])
-        if others := [i["InstanceId"] for i in instances if tag(i.get("Tags"), names.LINEAGE_TAG) != cluster.lineage]:
+    def _warn_of_same_name(self) -> None:
+        cluster, states = self.blueprint.cluster, ["pending", "running", "stopping", "stopped"]
+        found = instances_where(self.session, {f"tag:{names.CLUSTER_TAG}": cluster.name, "instance-state-name": states})
+        if others := [i["InstanceId"] for i in found if tags_of(i).get(names.LINEAGE_TAG) != cluster.lineage]:
             detail = f'Another state has a cluster called "{cluster.name}" here: {listed(others)}. It is not touched.'
-            self.warn(
-                warning("A namesake exists", detail, "If that is this cluster, check --state: you would pay for both.")
-            )
+            fix = "If that is this cluster, check --state: you would pay for both."
+            self.warn(warning("A namesake exists", detail, fix))

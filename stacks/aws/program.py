@@ -9,7 +9,7 @@ import pulumi_aws as aws
 
 from muster.stacks.aws import buckets, names
 from muster.stacks.aws.images import image_pin
-from muster.stacks.aws.preflight import more_groups
+from muster.stacks.aws.preflight import extra_groups
 from muster.stacks.aws.shapes import RESTARTING
 from muster.stacks.machines import Blueprint, WantedMachine
 from muster.stacks.pulumi.secrets import secret_if_needed
@@ -41,16 +41,15 @@ class ClusterProgram:
         key = aws.ec2.KeyPair("key", key_name=self._name, public_key=self._blueprint.public_key, **self._own())
         shared: dict[str, Any] = {"subnet_id": subnet, "key_name": key.key_name}
         if strategy := self._pins.get("placement_group"):
-            shared["placement_group"] = aws.ec2.PlacementGroup(
-                "placement", name=self._name, strategy=strategy, **self._own()
-            ).name
+            placement = aws.ec2.PlacementGroup("placement", name=self._name, strategy=strategy, **self._own())
+            shared["placement_group"] = placement.name
         groups = [self._firewall(vpc)] if "firewall" in self._wanted else []
         profile = self._role() if "role" in self._wanted else None
         instances = [self._machine(machine, shared, groups, profile) for machine in self._blueprint.machines]
         for resource in self._blueprint.resources:
             name = resource.attributes.get("name", "")
             if resource.type == "bucket" and name in self._new_buckets:
-                # After the machines, so that a try in a region without capacity leaves no bucket there.
+                # After the machines, so that an attempt in a region without capacity leaves no bucket there.
                 aws.s3.Bucket(resource.name, bucket=name, **self._own(retain_on_delete=True, depends_on=instances))
 
     def _options(self, **options: Any) -> pulumi.ResourceOptions:
@@ -71,44 +70,33 @@ class ClusterProgram:
         link = aws.ec2.RouteTableAssociation(
             "network/link", subnet_id=subnet.id, route_table_id=table.id, opts=self._options()
         )
-        # Through the link, so that machines go before the gateway does.
+        # Depends on the link, so that machines are deleted before the gateway.
         return vpc.id, link.id.apply(lambda _: subnet.id)
 
     def _firewall(self, vpc: pulumi.Input[str]) -> pulumi.Output[str]:
+        def rule(protocol: str, first: int, last: int, **source: object) -> Any:
+            return {"protocol": protocol, "from_port": first, "to_port": last, **source}
+
         wanted = self._wanted["firewall"]
-        everything = {"protocol": "-1", "from_port": 0, "to_port": 0}
-        sources = {
-            "cidr_blocks": [block for block in wanted["ssh_from"] if ":" not in block],
-            "ipv6_cidr_blocks": [block for block in wanted["ssh_from"] if ":" in block],
-        }
-        ingress: Any = [{**everything, "self": True}, {"protocol": "tcp", "from_port": 22, "to_port": 22, **sources}]
+        ipv4 = [block for block in wanted["ssh_from"] if ":" not in block]
+        ipv6 = [block for block in wanted["ssh_from"] if ":" in block]
+        ingress = [rule("-1", 0, 0, self=True), rule("tcp", 22, 22, cidr_blocks=ipv4, ipv6_cidr_blocks=ipv6)]
         for ports in wanted["ports"]:
             first, _, last = ports.partition("-")
-            if ports != "22" or ANYWHERE not in wanted["ssh_from"]:  # EC2 refuses a rule twice
-                ingress.append(
-                    {
-                        "protocol": "tcp",
-                        "from_port": int(first),
-                        "to_port": int(last or first),
-                        "cidr_blocks": [ANYWHERE],
-                    }
-                )
-        made = {f"tcp 22 from {block}" for block in wanted["ssh_from"]}
-        for rule in (opening_from(rule) for rule in wanted.get("rules", ()) if rule not in made):
-            key = (
-                "ipv6_cidr_blocks" if ":" in rule.source else "cidr_blocks" if "/" in rule.source else "security_groups"
-            )
-            ingress.append(
-                {"protocol": rule.protocol, "from_port": rule.first, "to_port": rule.last, key: [rule.source]}
-            )
-        egress: Any = [{**everything, "cidr_blocks": [ANYWHERE]}]
+            if ports != "22" or ANYWHERE not in ipv4:  # EC2 refuses a duplicate rule
+                ingress.append(rule("tcp", int(first), int(last or first), cidr_blocks=[ANYWHERE]))
+        ssh_rules = {f"tcp 22 from {block}" for block in wanted["ssh_from"]}
+        for opening in (opening_from(text) for text in wanted.get("rules", ()) if text not in ssh_rules):
+            source = opening.source
+            key = "ipv6_cidr_blocks" if ":" in source else "cidr_blocks" if "/" in source else "security_groups"
+            ingress.append(rule(opening.protocol, opening.first, opening.last, **{key: [source]}))
         return aws.ec2.SecurityGroup(
             "firewall",
             name=self._name,
             description="muster cluster",
             vpc_id=vpc,
             ingress=ingress,
-            egress=egress,
+            egress=[rule("-1", 0, 0, cidr_blocks=[ANYWHERE])],
             **self._own(),
         ).id
 
@@ -129,7 +117,7 @@ class ClusterProgram:
         ).name
 
     def _machine(
-        self, machine: WantedMachine, shared: dict[str, Any], groups: list[Any], own_profile: Any
+        self, machine: WantedMachine, shared: dict[str, Any], own_groups: list[Any], own_profile: Any
     ) -> pulumi.Resource:
         fields = machine.shape.fields
         tags = names.machine_tags(self._cluster, machine)
@@ -140,7 +128,7 @@ class ClusterProgram:
             request = {"spot_instance_type": "one-time", "instance_interruption_behavior": "terminate"}
             request |= {"max_price": fields["spot_max_price"]} if "spot_max_price" in fields else {}
             extras["instance_market_options"] = {"market_type": "spot", "spot_options": request}
-        else:  # spelt out even when open: the provider takes a missing block for no change
+        else:  # set even when open: the provider takes a missing block for no change
             target = {"capacity_reservation_target": {"capacity_reservation_id": fields.get("reservation")}}
             anywhere = {"capacity_reservation_preference": "open"}
             extras["capacity_reservation_specification"] = target if "reservation" in fields else anywhere
@@ -150,15 +138,12 @@ class ClusterProgram:
             ignored += ["tags", "rootBlockDevice.tags"]  # many accounts add tags of their own
         if machine.live_shape and machine.live_shape.attributes["disk_size"] == fields["disk_size"]:
             ignored += ["rootBlockDevice.volumeSize"]  # someone may have grown it, and it cannot shrink
-        profile = fields.get("instance_profile")
+        profile, groups = fields.get("instance_profile"), fields.get("security_groups") or own_groups
         instance = aws.ec2.Instance(
             machine.key,
             ami=self._pins[image_pin(machine.shape)],
             instance_type=machine.shape.instance_type,
-            vpc_security_group_ids=[
-                *(fields.get("security_groups") or groups),
-                *more_groups(machine.shape, self._pins),
-            ],
+            vpc_security_group_ids=[*groups, *extra_groups(machine.shape, self._pins)],
             iam_instance_profile=own_profile if profile == OWN_ROLE else profile,
             associate_public_ip_address=not self._cluster.network.use_internal_ips,
             root_block_device={

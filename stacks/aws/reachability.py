@@ -1,20 +1,15 @@
-"""Whether SSH can reach a subnet, judged from EC2's descriptions. Each function returns what is lacking, or None."""
+"""Decides from EC2's descriptions whether SSH can reach a subnet."""
 
 from __future__ import annotations
 
-import ipaddress
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from muster.stacks.cidr import covers, ipv4_sources
 from muster.stacks.resources import ANYWHERE
 
 if TYPE_CHECKING:
-    from mypy_boto3_ec2.type_defs import (
-        NetworkAclEntryTypeDef,
-        NetworkAclTypeDef,
-        RouteTableTypeDef,
-        SecurityGroupTypeDef,
-    )
+    from mypy_boto3_ec2 import type_defs as ec2
 
 _SSH_PORT = 22
 _PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")
@@ -22,16 +17,16 @@ _REPLY_PORTS = (32768, 49152, 60999)  # the ends of Linux's range for clients, a
 
 
 def route_problem(
-    subnet: str, tables: Sequence[RouteTableTypeDef], gateways: Collection[str] | None, sources: Sequence[str]
+    subnet: str, tables: Sequence[ec2.RouteTableTypeDef], gateways: Collection[str] | None, sources: Sequence[str]
 ) -> str | None:
-    """`tables` are all of the VPC's; `gateways` are those attached to it, or None if that is not known."""
+    """Says why the subnet has no route to `sources`, if so. `tables` and `gateways` (None: unknown) are the VPC's."""
     table, is_own = _effective_table(subnet, tables)
     if not table:
         return "it has no route table. Associate one that routes 0.0.0.0/0 to an internet gateway"
-    name = f"its route table {table['RouteTableId']}" + " (the VPC's main one)" * (not is_own)
+    name = f"its route table {table['RouteTableId']}" + ("" if is_own else " (the VPC's main one)")
     problems = []
-    for source in _ipv4(sources):
-        covering = [r for r in table.get("Routes", ()) if _covers(r.get("DestinationCidrBlock"), source)]
+    for source in ipv4_sources(sources):
+        covering = [r for r in table.get("Routes", ()) if covers(r.get("DestinationCidrBlock"), source)]
         route = max(covering, key=lambda r: int(r["DestinationCidrBlock"].partition("/")[2]), default=None)
         gateway = route.get("GatewayId", "") if route else ""
         if route is None or gateway == "local":
@@ -48,67 +43,54 @@ def route_problem(
     return problems[0]
 
 
-def has_private_way_out(subnet: str, tables: Sequence[RouteTableTypeDef]) -> bool:
-    """An internet gateway is of no use to a machine without a public address."""
+def has_private_egress(subnet: str, tables: Sequence[ec2.RouteTableTypeDef]) -> bool:
+    """Whether a machine with no public address can reach the internet. An internet gateway is of no use to it."""
     table, _ = _effective_table(subnet, tables)
     defaults = [r for r in (table.get("Routes", ()) if table else ()) if r.get("DestinationCidrBlock") == ANYWHERE]
     return any(r.get("State") != "blackhole" and not r.get("GatewayId", "").startswith("igw-") for r in defaults)
 
 
-def _effective_table(subnet: str, tables: Sequence[RouteTableTypeDef]) -> tuple[RouteTableTypeDef | None, bool]:
+def _effective_table(subnet: str, tables: Sequence[ec2.RouteTableTypeDef]) -> tuple[ec2.RouteTableTypeDef | None, bool]:
     own = [t for t in tables if any(link.get("SubnetId") == subnet for link in t.get("Associations", ()))]
     main = [t for t in tables if any(link.get("Main") for link in t.get("Associations", ()))]
     return next(iter(own or main), None), bool(own)
 
 
-def acl_problem(subnet: str, acls: Sequence[NetworkAclTypeDef], sources: Sequence[str], *, public: bool) -> str | None:
+def acl_problem(
+    subnet: str, acls: Sequence[ec2.NetworkAclTypeDef], sources: Sequence[str], *, public: bool
+) -> str | None:
     for acl in (acl for acl in acls if any(link.get("SubnetId") == subnet for link in acl.get("Associations", ()))):
-        # What comes to a public address never comes from a private one.
-        rules = [
-            r
-            for r in acl.get("Entries", ())
-            if "CidrBlock" in r and not (public and any(_covers(p, r["CidrBlock"]) for p in _PRIVATE))
-        ]
-        if not any(_allows(rules, False, _SSH_PORT, source) for source in _ipv4(sources)):
+        rules = [rule for rule in acl.get("Entries", ()) if "CidrBlock" in rule]
+        if public:  # traffic to a public address never comes from a private one
+            rules = [rule for rule in rules if not any(covers(block, rule["CidrBlock"]) for block in _PRIVATE)]
+        if not any(_allows(rules, False, _SSH_PORT, source) for source in ipv4_sources(sources)):
             return f"its network ACL {acl['NetworkAclId']} denies port 22. Allow TCP 22 inbound"
-        if not any(all(_allows(rules, True, port, source) for port in _REPLY_PORTS) for source in _ipv4(sources)):
+        if not any(
+            all(_allows(rules, True, port, source) for port in _REPLY_PORTS) for source in ipv4_sources(sources)
+        ):
             return f"its network ACL {acl['NetworkAclId']} denies SSH's replies. Allow TCP 1024-65535 outbound"
     return None
 
 
-def _allows(rules: Sequence[NetworkAclEntryTypeDef], outbound: bool, port: int, source: str) -> bool:
-    """For at least some of `source`. The lowest rule that matches decides."""
+def _allows(rules: Sequence[ec2.NetworkAclEntryTypeDef], outbound: bool, port: int, source: str) -> bool:
+    """Whether the port is open to at least part of `source`. The lowest rule that matches decides."""
     for rule in sorted(rules, key=lambda rule: rule["RuleNumber"]):
         ports, block = rule.get("PortRange", {}), rule["CidrBlock"]
-        on_port = rule["Protocol"] == "-1" or (
-            rule["Protocol"] == "6" and ports.get("From", 0) <= port <= ports.get("To", 65535)
-        )
-        if on_port and rule["Egress"] == outbound:
-            if rule["RuleAction"] == "allow" and (_covers(block, source) or _covers(source, block)):
+        on_port = rule["Protocol"] == "6" and ports.get("From", 0) <= port <= ports.get("To", 65535)
+        if (on_port or rule["Protocol"] == "-1") and rule["Egress"] == outbound:
+            if rule["RuleAction"] == "allow" and (covers(block, source) or covers(source, block)):
                 return True
-            if _covers(block, source):
+            if covers(block, source):
                 return False
     return False
 
 
-def groups_admit_ssh(groups: Sequence[SecurityGroupTypeDef]) -> bool:
-    return any(
-        rule["IpProtocol"] == "-1"
-        or (rule["IpProtocol"] in ("tcp", "6") and rule["FromPort"] <= _SSH_PORT <= rule["ToPort"])
-        for group in groups
-        for rule in group.get("IpPermissions", ())
-        # A rule for the group's own members admits no one from outside.
-        if rule.get("IpRanges")
-        or rule.get("PrefixListIds")
-        or any(pair.get("GroupId") != group["GroupId"] for pair in rule.get("UserIdGroupPairs", ()))
-    )
-
-
-def _ipv4(sources: Sequence[str]) -> list[str]:
-    return [source for source in sources if ":" not in source] or [ANYWHERE]
-
-
-def _covers(block: str | None, source: str) -> bool:
-    return bool(block) and ipaddress.IPv4Network(source, strict=False).subnet_of(
-        ipaddress.IPv4Network(block, strict=False)
-    )
+def groups_allow_ssh(groups: Sequence[ec2.SecurityGroupTypeDef]) -> bool:
+    for group in groups:
+        for rule in group.get("IpPermissions", ()):
+            on_port = rule["IpProtocol"] in ("tcp", "6") and rule["FromPort"] <= _SSH_PORT <= rule["ToPort"]
+            # A rule for the group's own members lets no one in from outside.
+            peers = [pair for pair in rule.get("UserIdGroupPairs", ()) if pair.get("GroupId") != group["GroupId"]]
+            if (on_port or rule["IpProtocol"] == "-1") and (rule.get("IpRanges") or rule.get("PrefixListIds") or peers):
+                return True
+    return False

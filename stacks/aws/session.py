@@ -1,14 +1,15 @@
-"""boto3 clients for one region. This is where boto3's errors enter."""
+"""boto3 clients for one region, and the translation of boto3's errors into muster's."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import boto3
 import boto3.exceptions
 import botocore.exceptions
+from botocore import xform_name
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
@@ -18,24 +19,26 @@ from muster.stacks.errors import CloudError, NoAccess
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2 import EC2Client
-    from mypy_boto3_ec2.type_defs import FilterTypeDef, TagTypeDef
+    from mypy_boto3_ec2.type_defs import FilterTypeDef
     from mypy_boto3_iam import IAMClient
     from mypy_boto3_s3 import S3Client
     from mypy_boto3_service_quotas import ServiceQuotasClient
+
+Conditions = Mapping[str, str | list[str]]  # EC2's filters, by name
 
 _CONFIG = Config(retries={"mode": "standard", "max_attempts": 8}, connect_timeout=10, read_timeout=60)
 _CREDENTIALS_FIX = "Sign in as you would for the aws command (AWS_PROFILE, or a role), or rehearse with --cloud local."
 _BAD_CREDENTIALS = (
     *("InvalidClientTokenId", "AuthFailure", "SignatureDoesNotMatch", "UnrecognizedClientException"),
-    *("ExpiredToken", "ExpiredTokenException", "RequestExpired"),  # the last is EC2's word for an expired session
+    *("ExpiredToken", "ExpiredTokenException", "RequestExpired"),  # the last is EC2's code for an expired session
 )
-_creating = threading.Lock()  # boto3 cannot make clients from two threads at once
+_client_lock = threading.Lock()  # boto3 cannot make clients from two threads at once
 
 
 class Session:
     def __init__(self, region: str) -> None:
         self.region = region
-        self.images: dict[str, Any] = {}  # by query, so that each is asked once
+        self.images: dict[tuple[str, str], list[Any]] = {}  # cached by name or id, and architecture
         with translated():
             self._boto = boto3.Session(region_name=region)
 
@@ -46,8 +49,8 @@ class Session:
 
     @cached_property
     def caller(self) -> str:
-        """The ARN of whoever is signed in."""
-        with _creating:
+        """The ARN of the signed-in user or role."""
+        with _client_lock:
             sts = self._boto.client("sts", config=_CONFIG)
         with translated():
             return sts.get_caller_identity()["Arn"]
@@ -62,33 +65,40 @@ class Session:
 
     @cached_property
     def ec2(self) -> "EC2Client":
-        with _creating:
+        with _client_lock:
             return self._boto.client("ec2", config=_CONFIG)
 
     @cached_property
     def iam(self) -> "IAMClient":
-        with _creating:
+        with _client_lock:
             return self._boto.client("iam", config=_CONFIG)
 
     @cached_property
     def s3(self) -> "S3Client":
-        with _creating:
+        with _client_lock:
             return self._boto.client("s3", config=_CONFIG)
 
     @cached_property
     def quotas(self) -> "ServiceQuotasClient":
-        with _creating:
+        with _client_lock:
             return self._boto.client("service-quotas", config=_CONFIG)
 
+    def describe(self, kind: str, conditions: Conditions, **arguments: Any) -> list[Any]:
+        """Lists the EC2 resources that match, from every page. `kind` is the reply's key, such as "RouteTables"."""
+        operation: Any = f"describe_{xform_name(kind)}"
+        if self.ec2.can_paginate(operation):
+            pages = self.ec2.get_paginator(operation).paginate(Filters=filters(conditions), **arguments)
+        else:
+            pages = [getattr(self.ec2, operation)(Filters=filters(conditions), **arguments)]
+        return [item for page in pages for item in page[kind]]
 
-def where(conditions: dict[str, str | list[str]]) -> list["FilterTypeDef"]:
-    return [
-        {"Name": name, "Values": [value] if isinstance(value, str) else value} for name, value in conditions.items()
-    ]
+
+def filters(conditions: Conditions) -> list["FilterTypeDef"]:
+    return [{"Name": key, "Values": [value] if isinstance(value, str) else value} for key, value in conditions.items()]
 
 
-def tag(tags: "list[TagTypeDef] | None", key: str) -> str | None:
-    return next((item["Value"] for item in tags or () if item["Key"] == key), None)
+def tags_of(resource: Mapping[str, Any]) -> dict[str, str]:
+    return {tag["Key"]: tag["Value"] for tag in resource.get("Tags", ())}
 
 
 def code_of(problem: botocore.exceptions.ClientError) -> str:
@@ -104,7 +114,7 @@ def translated() -> Iterator[None]:
             raise NoAccess(error("AWS refused the credentials", str(problem), _CREDENTIALS_FIX)) from None
         found = classify(str(problem))
         status = problem.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        if found.kind == "permanent" and (status in (408, 429) or status >= 500):  # a gateway's, with no code of AWS's
+        if found.kind == "permanent" and (status in (408, 429) or status >= 500):  # from a gateway, with no AWS code
             raise CloudError("transient", error("AWS is busy", str(problem), "Run the same command again.")) from None
         raise found from None
     except (botocore.exceptions.ConnectionError, botocore.exceptions.HTTPClientError) as problem:
@@ -131,7 +141,7 @@ def ignoring(*codes: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def if_allowed(check: str, warn: Callable[[Diagnostic], None]) -> Iterator[None]:
-    """A check that the caller may not make is a warning."""
+    """Turns a denied call into a warning that `check` was skipped."""
     try:
         yield
     except botocore.exceptions.ClientError as problem:

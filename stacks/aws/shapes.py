@@ -1,17 +1,16 @@
 """An EC2 machine's fields, its price, and what changing each does."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
-from muster.schemas.spec import Resources
+from muster.schemas.spec import ClusterSpec, Resources
 from muster.stacks.aws import hardware
 from muster.stacks.machines import HOURS_A_MONTH, Shape, differences
+from muster.stacks.pricing import defaults
 from muster.stacks.pricing.offers import Offer
-from muster.stacks.pricing.priced_catalog import DEFAULT_DISK_GB, keeps_plain_image, wants_ml_image
 from muster.stacks.provider import Effect
+from muster.stacks.resources import OWN_ROLE
 
-GPU_IMAGE, PLAIN_IMAGE = "default (GPU drivers)", "default (Ubuntu)"
+GPU_IMAGE = "default (GPU drivers)"
 _TIERS = {"low": (3000, 125), "medium": (3000, 125), "high": (7000, 500), "ultra": (16000, 1000), "best": (16000, 1000)}
 _NO_NVIDIA_DRIVER = ("Inferentia", "Trainium", "Radeon", "Gaudi", "Qualcomm")
 RESTARTING = ("instance_type", "reservation")
@@ -20,23 +19,20 @@ DOLLARS_A_GB_MONTH = {"gp3": 0.08, "gp2": 0.1, "io1": 0.125, "io2": 0.125, "stan
 
 
 def architecture(instance_type: str) -> str:
-    """Graviton families have a g after their generation. Preflight asks EC2 to confirm it."""
+    """Infers the architecture from the name: Graviton families have a g after their generation."""
     return "arm64" if re.match(r"a1\.|[a-z]+[0-9]+g|[a-z0-9]+-(gb|vera)", instance_type) else "x86_64"
 
 
-def make_shape(offer: Offer, wanted: Resources, access: Mapping[str, Any], current: Shape | None) -> Shape:
-    """Where the spec is silent, an existing machine keeps what it has: no new default may replace it."""
-    kept = current.attributes if current else {}
+def make_shape(offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
     accelerators = {name: max(1, round(count)) for name, count in offer.machine.accelerators.items()}
     accelerators = accelerators or hardware.assumed_accelerators(offer.machine.name)
     is_nvidia = bool(accelerators) and not "".join(accelerators).startswith(_NO_NVIDIA_DRIVER)
-    needs_driver = is_nvidia and not keeps_plain_image(current, offer.machine.name, PLAIN_IMAGE)
-    default_image = GPU_IMAGE if needs_driver or wants_ml_image(wanted, current, GPU_IMAGE) else PLAIN_IMAGE
-    size = wanted.disk_size or kept.get("disk_size", DEFAULT_DISK_GB)
+    needs_driver = is_nvidia and not defaults.keeps_plain_image(current, offer.machine.name)
+    size = defaults.disk_size(wanted, current)
     iops, throughput, monthly = _disk(wanted, size)
     attributes = {
         "architecture": architecture(offer.machine.name),
-        "image": wanted.images.get(offer.region) or wanted.images.get("*") or default_image,
+        "image": defaults.image(wanted, offer.region, current, GPU_IMAGE, needs_driver=needs_driver),
         "disk_size": size,
         "disk_type": wanted.disk_type != "gp3" and wanted.disk_type,
         "disk_iops": iops,
@@ -49,7 +45,8 @@ def make_shape(offer: Offer, wanted: Resources, access: Mapping[str, Any], curre
         "ebs_optimized": wanted.ebs_optimized,
         "placement_group": wanted.placement_group,
         "more_groups": list(wanted.security_groups),
-        **access,
+        "security_groups": list(spec.network.security_groups),
+        "instance_profile": wanted.instance_profile or (OWN_ROLE if spec.own_buckets else None),
     }
     disk = monthly / HOURS_A_MONTH
     cost = None if offer.price is None else round(offer.price + disk, 4)
@@ -58,7 +55,7 @@ def make_shape(offer: Offer, wanted: Resources, access: Mapping[str, Any], curre
 
 
 def _disk(wanted: Resources, size: int) -> tuple[int | None, int | None, float]:
-    """Its IOPS and its throughput, where its type lets them be set, and what it costs in a month."""
+    """Returns the boot disk's IOPS and throughput, where its type lets them be set, and its monthly cost."""
     space = DOLLARS_A_GB_MONTH.get(wanted.disk_type or "gp3", 0) * size
     if wanted.disk_type not in (None, "gp3"):
         return wanted.disk_iops, None, space + 0.065 * (wanted.disk_iops or 0)
@@ -72,9 +69,9 @@ def effects(before: Shape, after: Shape) -> dict[str, Effect]:
     def effect(name: str) -> Effect:
         if name in _REPLACING or (name == "disk_size" and after.attributes[name] < before.attributes[name]):
             return "replace"
-        if name in RESTARTING:  # which take a stop, and a spot machine has none
+        if name in RESTARTING:  # these need a stop, and a spot machine cannot stop
             return "replace" if after.attributes.get("use_spot") else "restart"
         return "update"
 
-    # The accelerators follow from the type, and a newer catalog may spell them differently.
+    # The accelerators follow from the type, and a newer price table may spell them differently.
     return {name: effect(name) for name in differences(before, after) if name != "accelerators"}

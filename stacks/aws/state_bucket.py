@@ -18,19 +18,18 @@ from muster.stacks.aws.errors import DENIED
 from muster.stacks.aws.session import code_of, ignoring
 from muster.stacks.state_bucket import (
     ABSENT,
-    Found,
     StateBucket,
+    StoredObject,
     Unanswered,
     WrongVersion,
-    denied,
     no_such_bucket,
     not_the_service,
     refused,
 )
 
 _CONFIG = Config(retries={"total_max_attempts": 1}, connect_timeout=10, read_timeout=30, max_pool_connections=32)
-_PASSING = ("RequestTimeout", "BadDigest", "IncompleteBody")
-_NO_ANSWER = (
+_TRANSIENT_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody")
+_NO_RESPONSE = (
     botocore.exceptions.ConnectionError,
     botocore.exceptions.HTTPClientError,
     botocore.exceptions.IncompleteReadError,
@@ -56,11 +55,11 @@ class S3Bucket:
             except ValueError as problem:
                 raise refused(f"s3://{name}", problem) from None
 
-    def get(self, key: str) -> Found:
+    def get(self, key: str) -> StoredObject:
         with self._translated(key), ignoring("NoSuchKey"):
             reply = self._s3.get_object(Bucket=self._name, Key=key)
-            return Found(reply["Body"].read(), reply["ETag"])
-        return Found(None, ABSENT)
+            return StoredObject(reply["Body"].read(), reply["ETag"])
+        return StoredObject(None, ABSENT)
 
     def put(self, key: str, content: bytes, version: str | None) -> str:
         with self._translated(key):
@@ -90,7 +89,7 @@ class S3Bucket:
         return found
 
     def pulumi_url(self, prefix: str) -> str:
-        """Pulumi follows no redirect, so it is told the region."""
+        """Returns the URL of Pulumi's backend. It names the region, since Pulumi follows no redirect."""
         options = {"region": self._region()}
         endpoint = self._s3.meta.endpoint_url
         if re.fullmatch(r".*\.(amazonaws\.com(\.cn)?|api\.aws)|[\d.]+", urlsplit(endpoint).hostname or ""):
@@ -106,7 +105,7 @@ class S3Bucket:
             except botocore.exceptions.ClientError as problem:
                 if code_of(problem) not in DENIED:
                     raise
-                headers = problem.response["ResponseMetadata"]["HTTPHeaders"]  # as when rights end at a prefix
+                headers = problem.response["ResponseMetadata"]["HTTPHeaders"]  # the caller may use only a prefix
         return headers.get("x-amz-bucket-region") or self._s3.meta.region_name.replace("aws-global", "us-east-1")
 
     @contextlib.contextmanager
@@ -121,10 +120,10 @@ class S3Bucket:
             if code == "NoSuchBucket":
                 raise no_such_bucket(f"s3://{self._name}") from None
             # A bare 404 is a reply that was cut short before it said what is missing.
-            if code in (*_PASSING, "404") or status in (408, 409, 429, 500, 502, 503, 504):
+            if code in (*_TRANSIENT_CODES, "404") or status in (408, 409, 429, 500, 502, 503, 504):
                 raise Unanswered(url, problem) from None
-            raise (denied(url, str(problem)) if status == 403 else refused(url, problem)) from None
-        except _NO_ANSWER as problem:
+            raise refused(url, problem, status) from None
+        except _NO_RESPONSE as problem:
             raise Unanswered(url, problem) from None
         except (KeyError, ResponseParserError):
             raise not_the_service(url) from None

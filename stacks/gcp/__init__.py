@@ -1,1 +1,1 @@
-"""Compute Engine and TPU VMs. `cloud.py` and what it imports are the light half; the rest needs the `gcp` extra."""
+"""GCP: VMs, TPUs and buckets. `catalog.py` and what it imports work offline; the rest needs the `gcp` extra."""

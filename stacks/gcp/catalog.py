@@ -1,4 +1,4 @@
-"""GCP's light half: its places, its names and its limits."""
+"""GCP's catalog: its regions, the forms of its names, and its limits."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,11 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, failure, listed, warning
+from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
 from muster.schemas.spec import ClusterSpec, ReadyCheck, Resources
 from muster.stacks.errors import NotThisCloud
 from muster.stacks.gcp import hardware, names, shapes
 from muster.stacks.machines import Shape, Site
+from muster.stacks.pricing.defaults import PLAIN_IMAGE
 from muster.stacks.pricing.offers import Offer
 from muster.stacks.pricing.price_tables import MachineType, load_price_table
 from muster.stacks.pricing.priced_catalog import PricedCatalog, require_form
@@ -18,12 +19,12 @@ from muster.stacks.provider import Capabilities, Catalog, Effect
 from muster.stacks.resources import OWN_ROLE
 
 _PREFERRED_REGIONS = ("us-central1", "us-east1", "us-west1", "us-east4", "europe-west4", "europe-west1")
-_CONTINENTS = "us|europe|asia|australia|northamerica|southamerica|me|africa"
-PLACE = re.compile(rf"(?P<region>({_CONTINENTS})-(north|south|central|(north|south)?(east|west))[0-9]+)(-[a-z0-9]+)?")
+_CONTINENT = "(us|europe|asia|australia|northamerica|southamerica|me|africa)"
+PLACE = re.compile(rf"(?P<region>{_CONTINENT}-(north|south|central|(north|south)?(east|west))[0-9]+)(-[a-z0-9]+)?")
 _IMAGE = r"(https://[\w.]+/compute/\w+/)?(projects/[\w.:-]+/global/images/(family/)?)?(?!ami-)[a-z][a-z0-9-]*"
-_MOST_LABELS = 60  # of 64
-# The image installs its driver from a unit of the first boot, which stops sshd and may reboot.
-_DRIVER_IS_IN = 'nvidia-smi && [ "$(systemctl is-system-running 2>&1)" != starting ]'
+_MAX_LABELS = 60  # of 64
+# The image installs its driver in a unit that runs at the first boot, which stops sshd and may reboot.
+_DRIVER_READY = 'nvidia-smi && [ "$(systemctl is-system-running 2>&1)" != starting ]'
 _HAS_NO_GPU = "! grep -qsx 0x10de /sys/bus/pci/devices/*/vendor"  # NVIDIA's id
 
 
@@ -35,7 +36,7 @@ class GcpCatalog(PricedCatalog):
     name, title, store = "gcp", "GCP", "gs"
 
     def default_regions(self) -> list[str]:
-        known = self.catalog.regions
+        known = self.prices.regions
         return [*(name for name in _PREFERRED_REGIONS if name in known), *sorted(known - {*_PREFERRED_REGIONS})]
 
     def region_of(self, choice: Resources) -> str | None:
@@ -50,12 +51,8 @@ class GcpCatalog(PricedCatalog):
             return None
         match = PLACE.fullmatch(typed)
         if not match or (choice.region or match["region"]) != match["region"] or choice.zone == match["region"]:
-            fix = did_you_mean(typed, self.default_regions())
-            fix = fix or "Write a region like us-central1, and a zone like us-central1-a."
-            where = " and ".join(filter(None, (choice.region, choice.zone)))
-            raise NotThisCloud(
-                error("Unknown region", f"GCP has no such place: {where}.", fix, at=("resources", "region"))
-            )
+            hint = "Write a region like us-central1, and a zone like us-central1-a."
+            raise self.unknown_region(choice, self.default_regions(), hint)
         return match["region"]
 
     def check_network(self, spec: ClusterSpec) -> None:
@@ -70,21 +67,21 @@ class GcpCatalog(PricedCatalog):
     def nearest(self, wanted: Resources) -> str:
         return super().nearest(_without_tpu_type(wanted))
 
-    def is_usual(self, machine: MachineType, wanted: Resources) -> bool:
-        """A GPU on a machine too small to feed it is no bargain."""
+    def is_default_choice(self, machine: MachineType, wanted: Resources) -> bool:
+        """Accepts n2, and machines with accelerators unless they are too small to keep their GPUs busy."""
         if machine.is_attached:
             count = sum(machine.accelerators.values())
             return bool((wanted.cpus or machine.cpus >= 4 * count) and (wanted.memory or machine.memory >= 15 * count))
         return "edge" not in machine.name if machine.accelerators else hardware.family(machine.name) == "n2"
 
     def machine_of(self, shape: Shape) -> MachineType | None:
-        return self.catalog.types.get(hardware.key_of(shape.instance_type, shape.accelerators))
+        return self.prices.types.get(hardware.key_of(shape.instance_type, shape.accelerators))
 
-    def attaches(self, shape: Shape) -> bool:
+    def has_attached_gpus(self, shape: Shape) -> bool:
         return bool(hardware.attached_type(shape.instance_type, shape.accelerators))
 
     def lacks_driver(self, shape: Shape) -> bool:
-        return bool(shape.accelerators) and shape.attributes.get("image") == shapes.PLAIN_IMAGE
+        return bool(shape.accelerators) and shape.attributes.get("image") == PLAIN_IMAGE
 
     def make_shape(self, offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
         return shapes.make_shape(offer, wanted, spec, current)
@@ -96,7 +93,7 @@ class GcpCatalog(PricedCatalog):
         with_gpus = [shape for shape in found if shape.accelerators]
         if not (with_gpus and all(map(shapes.is_deep_learning, with_gpus))):
             return ()
-        command = _DRIVER_IS_IN if len(with_gpus) == len(found) else f"{_HAS_NO_GPU} || {{ {_DRIVER_IS_IN}; }}"
+        command = _DRIVER_READY if len(with_gpus) == len(found) else f"{_HAS_NO_GPU} || {{ {_DRIVER_READY}; }}"
         return (ReadyCheck("command", command, timeout=900, interval=5, stable_for=30),)
 
     def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
@@ -123,9 +120,9 @@ class GcpCatalog(PricedCatalog):
             if not re.fullmatch(r"(?!muster-)[a-z][a-z0-9_-]{0,62}", key)
             or not re.fullmatch(r"[a-z0-9_-]{0,63}", value)
         ]
-        if refused or len(choice.labels) > _MOST_LABELS:
+        if refused or len(choice.labels) > _MAX_LABELS:
             detail = f"GCP would refuse {listed(refused) or 'so many'}."
-            fix = f"Use up to {_MOST_LABELS}, of up to 63 lower-case letters, digits, _ and -; no key like muster-*."
+            fix = f"Use up to {_MAX_LABELS}, of up to 63 lower-case letters, digits, _ and -; no key like muster-*."
             yield error("Invalid labels", detail, fix, at=("resources", "labels"))
         if choice.disk_type and choice.disk_type not in shapes.DOLLARS_A_GB_MONTH:
             fix = f"Use one of {listed(shapes.DOLLARS_A_GB_MONTH)}."
@@ -144,7 +141,7 @@ class GcpCatalog(PricedCatalog):
 
 
 def _without_tpu_type(wanted: Resources) -> Resources:
-    """TPU-VM is no type of its own: the accelerator says which machine it is."""
+    """Drops the instance type TPU-VM, which is only a placeholder: the accelerator decides the machine."""
     if (wanted.instance_type or "").upper() != hardware.TPU_VM:
         return wanted
     if not hardware.tpu_of(wanted.accelerators):

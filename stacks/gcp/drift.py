@@ -1,4 +1,4 @@
-"""How a cluster's machines, firewall, route and buckets differ from what muster made."""
+"""Finds drift in a cluster's machines, firewall, route and buckets."""
 
 from collections.abc import Iterator
 
@@ -14,25 +14,24 @@ def deviations(session: Session, blueprint: Blueprint) -> Iterator[Deviation]:
     found = {cluster.machines.get(at): machine for at, machine in inventory.machines_of(session, cluster).items()}
     for machine in (machine for machine in blueprint.machines if machine.key in found):
         live, wanted = found[machine.key], machine.shape.attributes
-        tags = live.get("tags", ())
+        tags = live.get("tags", {}).get("items", ()) if "machineType" in live else live.get("tags", ())
         yield from machine_deviations(
             machine,
             instance_type=names.last(live.get("machineType", machine.shape.instance_type)),
             disk_size=int(live.get("disks", [{}])[0].get("diskSizeGb", 0)),
             labels=(wanted.get("labels", {}) | names.labels(cluster), live.get("labels", {})),
-            groups=(
-                {tag, *wanted.get("network_tags", ())},
-                {*(tags.get("items", ()) if "machineType" in live else tags)},
-            ),
+            groups=({tag, *wanted.get("network_tags", ())}, set(tags)),
         )
     for resource in (resource for resource in blueprint.resources if resource.type == "firewall"):
         expected = {_described(rule, tag) for rule in firewall.rules(resource.attributes, tag).values()}
         active = (rule for rule in inventory.own_rules(session, cluster) if not rule.get("disabled"))
         yield from rule_deviations(expected, {_described(rule, tag) for rule in active})
     check = NetworkCheck(session, cluster.site.pins["project"], cluster.site.region, cluster.network, lambda _: None)
-    if blueprint.inspects_route and (lack := check.missing_route(inventory.network_of(cluster))):
-        yield route_gone(lack, is_ours=False)  # even in a network that muster made, the route came from Google
-    yield from (bucket_gone(blueprint, name) for name in blueprint.buckets if buckets.may_grant(session, name) is None)
+    if blueprint.inspects_route and (problem := check.missing_route(inventory.network_of(cluster))):
+        yield route_gone(problem, is_ours=False)  # even in a network that muster made, the route came from Google
+    for name in blueprint.buckets:
+        if buckets.held_permissions(session, name) is None:
+            yield bucket_gone(blueprint, name)
 
 
 def _described(rule: Json, tag: str) -> str:

@@ -1,4 +1,4 @@
-"""Google's errors, sorted by whether and where trying again can help."""
+"""Classifies Google's errors by whether and where a retry can help."""
 
 import re
 
@@ -28,11 +28,11 @@ _KINDS: tuple[tuple[ErrorKind, str], ...] = (
         r"Error (408|429|5\d\d)|Error code (13|14),|backendError|internal[ _]?error|resourceInUseByAnotherResource"
         "|is already being used by|concurrent policy changes|Service ?account.{1,120}(does not exist|not found)",
     ),
-    # A call whose answer was lost is sent again, and hears that it is done already. What muster names holds the
-    # lineage, so it is no one else's: the next try clears it as a stray, or goes on with it.
+    # A call whose response was lost is repeated, and is told that it is done already. muster's names hold the lineage,
+    # so the resource is ours: the next attempt deletes it as a stray, or uses it.
     ("transient", rf"{NO_ANSWER}|[ /]muster-\S+ already exists|you already own it|Error deleting.*Error 404"),
 )
-_WORDS = {
+_MESSAGES = {
     "busy": ("Still busy", "Nothing was deleted for it. Run the same command again."),
     "transient": ("GCP is busy", "Run the same command again."),
     "quota": ("Over quota", "Ask for more on the console's Quotas page, or allow other regions."),
@@ -42,17 +42,18 @@ DISABLED = re.compile(r"has not been used in project|SERVICE_DISABLED|accessNotC
 
 
 def classify(text: str) -> CloudError:
-    """`text` is a message from Pulumi's plugin, or one that session.py has made in the same form."""
+    """Classifies a message from Pulumi's plugin, or one that session.py has made in the same form."""
     lines = [line.strip(" \t*") for line in text.partition("\nDetails:")[0].splitlines()]
-    said = " ".join(line for line in lines if line and not re.fullmatch(r"(.*: )?\d+ errors? occurred:", line))[:600]
+    cause = " ".join(line for line in lines if line and not re.fullmatch(r"(.*: )?\d+ errors? occurred:", line))[:600]
     if DISABLED.search(text):
         service = re.search(r"apis/api/([\w.]+)", text)
         fix = f"Run `gcloud services enable {service[1] if service else 'SERVICE'}`, wait a minute, and try again."
-        return CloudError("permanent", error("API not enabled", said, fix))
+        return CloudError("permanent", error("API not enabled", cause, fix))
     if denied := re.search(r"Required '([\w.]+)' permission|[Pp]ermission '?([a-z]+\.[\w.]+)'? (denied|is req)", text):
         fix = f"Grant {denied[1] or denied[2]}. docs/guides/gcp.md lists the roles."
-        return CloudError("permanent", error("Permission denied", said, fix))
+        return CloudError("permanent", error("Permission denied", cause, fix))
     for kind, pattern in _KINDS:
         if re.search(pattern, text, re.IGNORECASE):
-            return CloudError(kind, error(_WORDS[kind][0], said, _WORDS[kind][1]))
-    return CloudError("permanent", error("GCP refused", said, "Mend the cause, and run the command again."))
+            summary, fix = _MESSAGES[kind]
+            return CloudError(kind, error(summary, cause, fix))
+    return CloudError("permanent", error("GCP refused", cause, "Fix the cause, and run the command again."))

@@ -1,8 +1,8 @@
-"""Which accelerators go with which machines. The catalog prices the two apart, and this puts them together."""
+"""Combines GCP's machine types with their accelerators, which the price table lists separately."""
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -27,7 +27,7 @@ _BUILT_IN: dict[str, tuple[str, float, int, int]] = {
     "a4x-maxgpu-4g-metal": ("GB300", 4, 144, 960),
 }
 # The GPUs that n1 takes: for each count, the most vCPUs that it may have.
-ATTACHABLE = {
+_ATTACHABLE = {
     "T4": {1: 48, 2: 48, 4: 96},
     "P4": {1: 24, 2: 48, 4: 96},
     "P100": {1: 16, 2: 32, 4: 96},
@@ -45,13 +45,13 @@ _TPUS = {
 _OTHER_HOSTS = {"v5litepod-1": (24, 48), "v5litepod-8": (224, 384), "v6e-1": (44, 176), "v6e-8": (180, 1440)}
 
 
-def tpu_of(accelerators: dict[str, int] | dict[str, float]) -> str | None:
-    """As the TPU API spells it: v2-8."""
+def tpu_of(accelerators: Mapping[str, float]) -> str | None:
+    """Returns the TPU among the accelerators, as the TPU API spells it: v2-8."""
     return next((name.removeprefix("tpu-") for name in accelerators if name.startswith("tpu-")), None)
 
 
 def tpu_hosts(tpu: str) -> int:
-    """The newer generations are sized in chips, four to a host; the others in cores, eight to a host."""
+    """Counts a TPU's hosts. Newer generations are sized in chips, four to a host; the others in cores, eight."""
     generation, size = _parts(tpu)
     return 1 if size <= 8 else size // (4 if generation in ("v5litepod", "v6e") else 8)
 
@@ -62,14 +62,14 @@ def default_runtime(tpu: str) -> str:
 
 
 def built_in(machine_type: str) -> dict[str, float]:
-    """The GPUs that come with a known type, or with a variant of one. Some have only a share of a GPU."""
+    """Returns the GPUs that come with a known type, or with a variant of one. Some have only a share of a GPU."""
     standard = re.sub(r"^g2-custom-(\d+)-.*", r"g2-standard-\1", machine_type)
     found = _BUILT_IN.get(standard) or _BUILT_IN.get(re.sub(r"(?<=\dg)-.*", "", standard))
     return {found[0]: found[1]} if found else {}
 
 
 def assumed_gpus(machine_type: str) -> dict[str, int]:
-    """The least that an unknown type has, going by its name."""
+    """Guesses the fewest GPUs that an unknown type can have, from its name."""
     if not re.match(r"(?!g1-)[ag]\d|.*gpu-", machine_type):
         return {}
     count = re.search(r"-([1-9]\d{0,2})g\b", machine_type)
@@ -85,66 +85,70 @@ def family(machine_type: str) -> str:
 
 
 def can_migrate(machine_type: str) -> bool:
-    """Not with GPUs, which a type that the catalog lacks may have, nor as bare metal or for HPC."""
+    """Whether the type supports live migration. GPU families, bare metal and HPC types do not."""
     return not re.match(r"[agh]\d|.*-metal", machine_type)
 
 
 def attached_type(machine_type: str, accelerators: dict[str, int]) -> str | None:
-    """Compute Engine's name for GPUs that must be asked for beside the machine type."""
+    """Returns Compute Engine's name for GPUs that are attached to the machine, and not part of its type."""
     return f"nvidia-tesla-{''.join(accelerators).lower()}" if accelerators and family(machine_type) == "n1" else None
 
 
-def key_of(machine_type: str, accelerators: dict[str, int] | dict[str, float]) -> str:
-    """Where `combined` lists such a machine."""
+def key_of(machine_type: str, accelerators: Mapping[str, float]) -> str:
+    """Returns the machine's key in the table that `combined` makes."""
     is_added = machine_type == TPU_VM or family(machine_type) == "n1"
     return machine_type + "".join(f"+{name}:{count:g}" for name, count in accelerators.items() if is_added)
 
 
-def combined(catalog: PriceTable) -> PriceTable:
+def combined(prices: PriceTable) -> PriceTable:
     unpriced = {name: MachineType(name, {}, cpus, memory, {}) for name, (*_, cpus, memory) in _BUILT_IN.items()}
-    types = unpriced | catalog.types
-    machines = [*(whole for bare in types.values() for whole in _equipped(bare, catalog)), *_tpus(catalog)]
-    return PriceTable({key_of(machine.name, machine.accelerators): machine for machine in machines}, catalog.is_full)
+    types = unpriced | prices.types
+    machines = [*(whole for bare in types.values() for whole in _variants(bare, prices)), *_tpus(prices)]
+    return PriceTable({key_of(machine.name, machine.accelerators): machine for machine in machines}, prices.is_full)
 
 
-def _equipped(machine: MachineType, catalog: PriceTable) -> Iterator[MachineType]:
-    def adding(gpu: str, count: float) -> MachineType:
-        card = catalog.accelerators.get(f"{gpu}:{count:g}")
-        if not card and (single := catalog.accelerators.get(f"{gpu}:1")):
-            card = _scaled(single, count)
-        prices, spot = (
-            {region: round(price + extra[region], 5) for region, price in own.items() if region in extra}
-            for own, extra in (
-                (machine.prices, card.prices if card else {}),
-                (machine.spot_prices, card.spot_prices if card else {}),
-            )
-        )
-        return replace(machine, accelerators={gpu: count}, prices=prices, spot_prices=spot)
+def _with_gpus(machine: MachineType, gpu: str, count: float, prices: PriceTable) -> MachineType:
+    """Adds GPUs and their price. The result has a price only in the regions that have one for both parts."""
+    card = prices.accelerators.get(f"{gpu}:{count:g}")
+    if not card and (single := prices.accelerators.get(f"{gpu}:1")):
+        card = _scaled(single, count)
+    on_demand = _added(machine.prices, card.prices) if card else {}
+    spot = _added(machine.spot_prices, card.spot_prices) if card else {}
+    return replace(machine, accelerators={gpu: count}, prices=on_demand, spot_prices=spot)
 
+
+def _added(own: Mapping[str, float], extra: Mapping[str, float]) -> dict[str, float]:
+    return {region: round(price + extra[region], 5) for region, price in own.items() if region in extra}
+
+
+def _variants(machine: MachineType, prices: PriceTable) -> Iterator[MachineType]:
+    """Yields the machine with its built-in GPUs, or else alone and with each set of GPUs that it can take."""
     if gpus := built_in(machine.name):
-        yield adding(*next(iter(gpus.items())))
-        return
-    if assumed_gpus(machine.name):  # its row leaves out the price of its GPUs, so it counts as unlisted
-        return
-    yield machine
-    for gpu, limits in ATTACHABLE.items() if family(machine.name) == "n1" else ():
-        yield from (replace(adding(gpu, n), is_attached=True) for n, most in limits.items() if machine.cpus <= most)
+        yield from (_with_gpus(machine, gpu, count, prices) for gpu, count in gpus.items())
+    elif not assumed_gpus(machine.name):  # otherwise its row lacks the price of its GPUs, so it counts as unlisted
+        yield machine
+        attachable = _ATTACHABLE if family(machine.name) == "n1" else {}
+        for gpu, limits in attachable.items():
+            counts = (count for count, max_cpus in limits.items() if machine.cpus <= max_cpus)
+            yield from (replace(_with_gpus(machine, gpu, count, prices), is_attached=True) for count in counts)
 
 
-def _tpus(catalog: PriceTable) -> Iterator[MachineType]:
-    rows = {tpu: row for row in catalog.accelerators.values() if (tpu := tpu_of(row.accelerators))}
-    for generation, (*_, sizes) in () if catalog.is_full else _TPUS.items():
-        for smaller, size in itertools.pairwise(sizes):
-            if row := rows.get(f"{generation}-{smaller}"):
-                rows.setdefault(f"{generation}-{size}", _scaled(row, size / smaller))
+def _tpus(prices: PriceTable) -> Iterator[MachineType]:
+    rows = {tpu: row for row in prices.accelerators.values() if (tpu := tpu_of(row.accelerators))}
+    if not prices.is_full:
+        for generation, (*_, sizes) in _TPUS.items():
+            for smaller, size in itertools.pairwise(sizes):
+                if row := rows.get(f"{generation}-{smaller}"):
+                    rows.setdefault(f"{generation}-{size}", _scaled(row, size / smaller))
     for tpu, row in rows.items():
         cpus, memory = _OTHER_HOSTS.get(tpu) or _TPUS.get(_parts(tpu)[0], _TPUS["v2"])[:2]
         yield replace(row, name=TPU_VM, accelerators={f"tpu-{tpu}": 1}, cpus=cpus, memory=memory)
 
 
 def _scaled(row: MachineType, factor: float) -> MachineType:
-    prices, spot = ({at: round(p * factor, 5) for at, p in table.items()} for table in (row.prices, row.spot_prices))
-    return replace(row, prices=prices, spot_prices=spot)
+    on_demand = {region: round(price * factor, 5) for region, price in row.prices.items()}
+    spot = {region: round(price * factor, 5) for region, price in row.spot_prices.items()}
+    return replace(row, prices=on_demand, spot_prices=spot)
 
 
 def _parts(tpu: str) -> tuple[str, int]:

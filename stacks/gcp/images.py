@@ -1,4 +1,4 @@
-"""Finding a machine's image, once."""
+"""Finds and checks a machine's image."""
 
 import re
 
@@ -6,6 +6,7 @@ from muster.schemas.diagnostics import failure
 from muster.stacks.gcp import names, shapes
 from muster.stacks.gcp.session import Json, Session
 from muster.stacks.machines import Shape
+from muster.stacks.pricing.defaults import PLAIN_IMAGE
 
 _UBUNTU = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-{}"
 
@@ -16,10 +17,10 @@ def image_pin(shape: Shape) -> str:
 
 def find_image(session: Session, project: str, shape: Shape, pinned: str | None) -> str:
     wanted, architecture = shape.attributes["image"], shapes.architecture(shape.instance_type)
-    if pinned or wanted not in (shapes.GPU_IMAGE, shapes.PLAIN_IMAGE):
+    if pinned or wanted not in (shapes.GPU_IMAGE, PLAIN_IMAGE):
         path = pinned or (names.path_of(wanted) if "/" in wanted else f"projects/{project}/global/images/{wanted}")
         image = session.find("compute", path)
-    elif wanted == shapes.PLAIN_IMAGE:
+    elif wanted == PLAIN_IMAGE:
         image = session.find("compute", _UBUNTU.format("arm64" if architecture == "arm64" else "amd64"))
     else:
         image = _newest_with_cuda(session, architecture)
@@ -29,22 +30,22 @@ def find_image(session: Session, project: str, shape: Shape, pinned: str | None)
     if image.get("architecture", "").lower() in {"arm64", "x86_64"} - {architecture}:
         detail = f"{image['name']} is for {image['architecture'].lower()}, and {shape.instance_type} is {architecture}."
         raise failure("Wrong architecture", detail, "Change the image or the machine type.")
-    if (size := shape.attributes["disk_size"]) < (least := int(image.get("diskSizeGb", 0))):
-        detail = f"{image['name']} needs a disk of {least} GB, and disk_size is {size}."
-        raise failure("Disk too small", detail, f"Set resources.disk_size to {least} or more.")
+    if (size := shape.attributes["disk_size"]) < (minimum := int(image.get("diskSizeGb", 0))):
+        detail = f"{image['name']} needs a disk of {minimum} GB, and disk_size is {size}."
+        raise failure("Disk too small", detail, f"Set resources.disk_size to {minimum} or more.")
     return names.path_of(image["selfLink"])
 
 
 def _newest_with_cuda(session: Session, architecture: str) -> Json | None:
-    """The families' names hold CUDA's version and the driver's, so none of them lasts, and they must be listed."""
+    """Finds the newest Deep Learning image by listing them, since family names change with each CUDA and driver."""
     current = [
         image
         for image in session.items("compute", f"projects/{shapes.DEEP_LEARNING_PROJECT}/global/images")
         if re.match(r"common-cu\d+", image.get("family", "")) and "deprecated" not in image
         if image.get("architecture", "X86_64").lower() == architecture
     ]
-    return max(current, key=_newness, default=None)
+    return max(current, key=_version, default=None)
 
 
-def _newness(image: Json) -> tuple[list[int], str]:
+def _version(image: Json) -> tuple[list[int], str]:
     return [*map(int, re.findall(r"\d+", image["family"]))], image["creationTimestamp"]

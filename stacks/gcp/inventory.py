@@ -1,4 +1,4 @@
-"""What exists under a lineage."""
+"""Lists a cluster's machines and firewall rules, and the other resources that depend on it."""
 
 from collections.abc import Iterator
 
@@ -7,8 +7,8 @@ from muster.stacks.gcp import hardware, names
 from muster.stacks.gcp.session import Json, Session, ignoring
 from muster.stacks.machines import Endpoint, Identity, LiveMachine
 
-_GOING_OFF = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING", "HIDING")
-_OFF = (*_GOING_OFF, "STOPPED", "SUSPENDED", "TERMINATED", "HIDDEN")
+_STOPPING = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING", "HIDING")
+_STOPPED = (*_STOPPING, "STOPPED", "SUSPENDED", "TERMINATED", "HIDDEN")
 _TPU_FAULTS = {"PREEMPTED": "preempted", "TERMINATED": "terminated"}
 
 
@@ -29,11 +29,11 @@ def fault_of(machine: Json) -> str | None:
 
 
 def power_of(machine: Json) -> Power:
-    return "stopped" if state_of(machine) in _OFF or fault_of(machine) else "running"
+    return "stopped" if state_of(machine) in _STOPPED or fault_of(machine) else "running"
 
 
 def labelled(session: Session, project: str, zone: str, label: str, value: str, *, tpus: bool) -> Iterator[Json]:
-    wanted = f'labels.{label}="{value}"'  # bare, a lineage may read as a number
+    wanted = f'labels.{label}="{value}"'  # unquoted, a lineage may be read as a number
     yield from session.items("compute", f"projects/{project}/zones/{zone}/instances", filter=wanted)
     if tpus:
         nodes = session.items("tpu", f"projects/{project}/locations/{zone}/nodes", "nodes")
@@ -41,7 +41,7 @@ def labelled(session: Session, project: str, zone: str, label: str, value: str, 
 
 
 def machines_of(session: Session, cluster: Identity) -> dict[str, Json]:
-    """By id."""
+    """Returns the cluster's machines by id."""
     pins, zone = cluster.site.pins, cluster.site.zone
     if not zone or "project" not in pins:
         return {}
@@ -61,23 +61,19 @@ def live_machines(session: Session, cluster: Identity) -> list[LiveMachine]:
 def _live(cluster: Identity, machine_id: str, machine: Json) -> LiveMachine:
     network, metadata = cluster.network, machine.get("metadata", {})
     if service_of(machine_id) == "tpu":  # which lists its hosts in worker order
-        hosts = machine.get("networkEndpoints", ())
-        addresses = [(host.get("ipAddress"), host.get("accessConfig", {}).get("externalIp")) for host in hosts]
+        workers = machine.get("networkEndpoints", ())
+        addresses = [(host.get("ipAddress"), host.get("accessConfig", {}).get("externalIp")) for host in workers]
     else:
         metadata = {item["key"]: item.get("value") for item in metadata.get("items", ())}
         first = machine["networkInterfaces"][0]
         addresses = [(first.get("networkIP"), (first.get("accessConfigs") or [{}])[0].get("natIP"))]
     user, power = network.ssh_user or names.LOGIN, power_of(machine)
     proxy = network.proxy_for(names.last(machine_id))
-    endpoints = tuple(
-        Endpoint(user, private if network.use_internal_ips else public, 22, private, proxy)
-        for private, public in addresses
-    )
-    is_reachable = power == "running" and all(endpoint.address for endpoint in endpoints)
+    hosts = [(private if network.use_internal_ips else public, private) for private, public in addresses]
+    is_reachable = power == "running" and all(address for address, _ in hosts)
+    endpoints = tuple(Endpoint(user, address, 22, private, proxy) for address, private in hosts) if is_reachable else ()
     key = cluster.machines.get(machine_id) or metadata.get(names.MACHINE_KEY) or machine_id
-    return LiveMachine(
-        key, machine_id, power, endpoints if is_reachable else (), fault_of(machine), *_hardware(machine)
-    )
+    return LiveMachine(key, machine_id, power, endpoints, fault_of(machine), *_hardware(machine))
 
 
 def _hardware(machine: Json) -> tuple[str, dict[str, int]]:
@@ -89,7 +85,7 @@ def _hardware(machine: Json) -> tuple[str, dict[str, int]]:
 
 
 def own_rules(session: Session, cluster: Identity) -> list[Json]:
-    """The firewall rules that are for this cluster alone, whoever made them."""
+    """Lists the firewall rules that apply to this cluster alone, whoever made them."""
     found = session.items("compute", f"{network_of(cluster).partition('/networks/')[0]}/firewalls")
     return [rule for rule in found if rule.get("targetTags") == [names.shared_name(cluster)]]
 
@@ -100,17 +96,18 @@ def network_of(cluster: Identity) -> str:
 
 
 def network_holders(session: Session, cluster: Identity) -> list[str]:
-    """Other people's machines and rules in a network that muster made, which would block its deletion."""
+    """Lists other people's machines and rules in a network that muster made, which block its deletion."""
     if not (cluster.network.create and "project" in cluster.site.pins):
         return []
     project, network = cluster.site.pins["project"], network_of(cluster)
-    holders = []
+    blockers = []
     with ignoring(403):
         for page in session.pages("compute", f"projects/{project}/aggregated/instances"):
             for machine in (found for zone in page.get("items", {}).values() for found in zone.get("instances", ())):
                 is_ours = machine.get("labels", {}).get(names.LINEAGE_LABEL) == cluster.lineage
                 is_inside = any(link["network"].endswith(network) for link in machine["networkInterfaces"])
-                holders += [machine["name"]] * (is_inside and not is_ours and id_of(machine) not in cluster.machines)
+                if is_inside and not is_ours and id_of(machine) not in cluster.machines:
+                    blockers.append(machine["name"])
         rules = session.items("compute", f"projects/{project}/global/firewalls")
-        holders += [r["name"] for r in rules if r["network"].endswith(network) and cluster.lineage not in r["name"]]
-    return [f"{holder} is in {names.last(network)}" for holder in holders]
+        blockers += [r["name"] for r in rules if r["network"].endswith(network) and cluster.lineage not in r["name"]]
+    return [f"{name} is in {names.last(network)}" for name in blockers]

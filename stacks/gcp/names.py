@@ -1,4 +1,4 @@
-"""Names and labels. Each fits GCP's 63 characters, and the lineage keeps it apart from a namesake's."""
+"""Names and labels. Each fits GCP's 63 characters, and holds the lineage, which makes it unique."""
 
 import hashlib
 import re
@@ -11,12 +11,12 @@ LOGIN = "muster"
 
 
 def shared_name(cluster: Identity) -> str:
-    """For the network and the network tag. It leaves room for a firewall rule's suffix."""
+    """Returns the name of the network and of the network tag. It leaves room for a firewall rule's suffix."""
     return f"muster-{_slug(cluster.name, 30)}-{cluster.lineage}"
 
 
 def machine_name(cluster: Identity, key: str) -> str:
-    return f"muster-{_slug(cluster.name, 20)}-{_slug(key, 20)}-{_digest(cluster.lineage + key)}"
+    return f"muster-{_slug(cluster.name, 20)}-{_slug(key, 20)}-{_hash(cluster.lineage + key)}"
 
 
 def account_id(cluster: Identity) -> str:
@@ -30,12 +30,12 @@ def account_address(cluster: Identity) -> str:
 
 def labels(cluster: Identity) -> dict[str, str]:
     name = cluster.name
-    fitted = name if _slug(name, 63) == name else f"{_slug(name, 50)}-{_digest(name)}"
+    fitted = name if _slug(name, 63) == name else f"{_slug(name, 50)}-{_hash(name)}"
     return {LINEAGE_LABEL: cluster.lineage, CLUSTER_LABEL: fitted}
 
 
 def path_of(link: str) -> str:
-    """A resource's link from `projects/` on, which is also its id in Pulumi."""
+    """Returns a resource's link from `projects/` on, which is also its id in Pulumi."""
     return link[link.index("projects/") :]
 
 
@@ -47,5 +47,5 @@ def _slug(text: str, length: int) -> str:
     return re.sub("[^a-z0-9]+", "-", text.lower())[:length].strip("-")
 
 
-def _digest(text: str) -> str:
+def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
 from muster.schemas.spec import Network
+from muster.stacks.cidr import covers, ipv4_sources
 from muster.stacks.errors import CloudError
 from muster.stacks.gcp import firewall, names
 from muster.stacks.gcp.session import Json, Session, if_allowed
@@ -24,7 +25,7 @@ class NetworkCheck:
         subnet = self._subnet(pinned)
         network = names.path_of(subnet["network"])
         with if_allowed("the routes", self.warn):
-            self._check_way_out(network, subnet)
+            self._check_egress(network, subnet)
         with if_allowed("the firewall", self.warn):
             self._check_firewall(network)
         return {"network": network, "subnet": names.path_of(subnet["selfLink"])}
@@ -48,7 +49,7 @@ class NetworkCheck:
         detail = f"{vpc or self.project} has no {which} in {self.region}."
         raise CloudError("quota", error("No such network", detail, "Add one, or set network: {create: true}."))
 
-    def _in(self, network: str, scope: str, kind: str) -> list[Json]:
+    def _list_in(self, network: str, scope: str, kind: str) -> list[Json]:
         found = self.session.items("compute", f"{network.partition('/global/')[0]}/{scope}/{kind}")
         return [item for item in found if item["network"].endswith(network)]
 
@@ -56,29 +57,32 @@ class NetworkCheck:
         return not tags or bool({*tags} & {*self.wanted.security_groups})
 
     def _routes(self, network: str) -> list[Json]:
-        return [route for route in self._in(network, "global", "routes") if self._applies(route.get("tags"))]
+        return [route for route in self._list_in(network, "global", "routes") if self._applies(route.get("tags"))]
 
     def missing_route(self, network: str) -> str | None:
-        """What keeps replies from reaching those who dial a public address."""
+        """Says why replies from a public address cannot reach SSH's clients, if so."""
         routes = self._routes(network)
-        for source in () if self.wanted.use_internal_ips else _sources(self.wanted):
+        sources = [] if self.wanted.use_internal_ips else ipv4_sources(self.wanted.ssh_from)
+        for source in sources:
             if "nextHopGateway" not in (route := _route_to(source, routes) or {}):
-                lack = f"{route['name']} sends it elsewhere" if route else "there is none"
-                return f"SSH needs a route from {names.last(network)} to {source} by the internet gateway, and {lack}"
+                problem = f"{route['name']} sends it elsewhere" if route else "there is none"
+                return (
+                    f"SSH needs a route from {names.last(network)} to {source} by the internet gateway, and {problem}"
+                )
         return None
 
-    def _check_way_out(self, network: str, subnet: Json) -> None:
+    def _check_egress(self, network: str, subnet: Json) -> None:
         if self.wanted.use_internal_ips:
             route = _route_to(ANYWHERE, self._routes(network))
             if not route or ("nextHopGateway" in route and not self._has_nat(network, subnet)):
-                detail = f"{subnet['name']} has no Cloud NAT or other way out, so downloads will fail there."
-                self.warn(warning("No way out", detail, "Add a Cloud NAT and a default route, unless that is meant."))
-        elif lack := self.missing_route(network):
+                detail = f"{subnet['name']} has no Cloud NAT or other internet access, so downloads will fail there."
+                self.warn(warning("No way out", detail, "Add a Cloud NAT and a default route, if needed."))
+        elif problem := self.missing_route(network):
             fix = "Add one, or set use_internal_ips with a jump host, or network: {create: true}."
-            raise failure("No route", f"{lack}. No machine was made.", fix)
+            raise failure("No route", f"{problem}. No machine was made.", fix)
 
     def _has_nat(self, network: str, subnet: Json) -> bool:
-        routers = self._in(network, f"regions/{self.region}", "routers")
+        routers = self._list_in(network, f"regions/{self.region}", "routers")
         return any(
             nat.get("sourceSubnetworkIpRangesToNat", "").startswith("ALL_")
             or subnet["name"] in (names.last(item["name"]) for item in nat.get("subnetworks", ()))
@@ -89,7 +93,7 @@ class NetworkCheck:
     def _check_firewall(self, network: str) -> None:
         rules = [
             rule
-            for rule in self._in(network, "global", "firewalls")
+            for rule in self._list_in(network, "global", "firewalls")
             if rule.get("direction", "INGRESS") == "INGRESS" and not rule.get("disabled")
             if self._applies(rule.get("targetTags")) and not rule.get("targetServiceAccounts")
         ]
@@ -97,38 +101,26 @@ class NetworkCheck:
         if self.wanted.security_groups and not allowing:
             detail = f"No rule of {names.last(network)} admits SSH to the tags {listed(self.wanted.security_groups)}."
             raise failure("Port 22 is closed", detail, "Allow TCP 22, or leave security_groups out.")
-        first_allowing = min(allowing + [firewall.PRIORITY] * (not self.wanted.security_groups))
+        first_allowing = min(allowing if self.wanted.security_groups else [*allowing, firewall.PRIORITY])
+        sources = ipv4_sources(self.wanted.ssh_from)
         for rule in rules:
-            blocks = rule.get("sourceRanges", ())
-            shuts_out = any(all(_holds(block, source) for source in _sources(self.wanted)) for block in blocks)
-            if shuts_out and _covers_ssh(rule.get("denied", ())) and rule.get("priority", 1000) <= first_allowing:
+            is_for_all = any(all(covers(block, source) for source in sources) for block in rule.get("sourceRanges", ()))
+            if is_for_all and _covers_ssh(rule.get("denied", ())) and rule.get("priority", 1000) <= first_allowing:
                 detail = f"The rule {rule['name']} denies SSH, ahead of any that allows it. No machine was made."
                 raise failure("Port 22 is closed", detail, f"Give it a priority above {first_allowing}, or narrow it.")
 
 
-def _sources(network: Network) -> list[str]:
-    return [block for block in network.ssh_from if ":" not in block] or [ANYWHERE]
-
-
-def _holds(block: str, inner: str) -> bool:
-    return ":" not in block and ipaddress.IPv4Network(inner).subnet_of(ipaddress.IPv4Network(block, strict=False))
-
-
 def _route_to(block: str, routes: list[Json]) -> Json | None:
-    """The narrowest wins, and then the lowest priority."""
-    fitting = [route for route in routes if _holds(route["destRange"], block)]
-    return min(
-        fitting,
-        key=lambda route: (-ipaddress.IPv4Network(route["destRange"], False).prefixlen, route.get("priority", 1000)),
-        default=None,
-    )
+    """Returns the route that traffic to `block` takes: the narrowest, and then the one of lowest priority."""
+    matching = [route for route in routes if covers(route["destRange"], block)]
+    return min(matching, key=_precedence, default=None)
+
+
+def _precedence(route: Json) -> tuple[int, int]:
+    return -ipaddress.IPv4Network(route["destRange"], strict=False).prefixlen, route.get("priority", 1000)
 
 
 def _covers_ssh(entries: Iterable[Json]) -> bool:
-    ranges = (
-        ports.split("-")
-        for entry in entries
-        if entry["IPProtocol"] in ("all", "tcp", "6")
-        for ports in entry.get("ports") or ["22"]
-    )
+    tcp = (entry for entry in entries if entry["IPProtocol"] in ("all", "tcp", "6"))
+    ranges = (ports.split("-") for entry in tcp for ports in entry.get("ports") or ["22"])
     return any(int(ends[0]) <= 22 <= int(ends[-1]) for ends in ranges)

@@ -1,15 +1,15 @@
-"""All that can be found wrong before money is spent, and the pins that apply then keeps to."""
+"""The checks that run before any money is spent. They return the pins that apply then uses."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, failure, listed, warning
 from muster.stacks.errors import CloudError
 from muster.stacks.gcp import buckets, hardware, images, inventory, names, shapes
 from muster.stacks.gcp.network_check import NetworkCheck
-from muster.stacks.gcp.session import Json, Refused, Session, if_allowed
+from muster.stacks.gcp.session import ApiError, Json, Session, if_allowed
 from muster.stacks.machines import Blueprint, Shape, Site
 
 _ALL_GPUS = "GPUS_ALL_REGIONS"
@@ -23,7 +23,7 @@ class Preflight:
     warn: Callable[[Diagnostic], None]
 
     def sites(self) -> list[Site]:
-        """One for each zone that could work. A cluster that has landed gets its own."""
+        """Returns a site for each zone that could work. An existing cluster gets only its own."""
         cluster, machines = self.blueprint.cluster, self.blueprint.machines
         site, pins = cluster.site, cluster.site.pins | {"project": self.project}
         new = [machine.shape for machine in machines if machine.live_power is None]
@@ -32,38 +32,41 @@ class Preflight:
         if not region:
             detail = f"GCP shows the project {self.project} no region {site.region}."
             raise CloudError("quota", error("No such region", detail, "Check the region, and GOOGLE_CLOUD_PROJECT."))
-        pins |= {"tpus": "yes"} if any(map(shapes.is_tpu, new)) else {}
+        if any(map(shapes.is_tpu, new)):
+            pins["tpus"] = "yes"
         pins |= buckets.bucket_pins(self.session, self.blueprint, self.warn)
         if new:
             self._check_os_login()
-            self._check_accounts_can_be_made()
+            self._check_iam_api()
         for shape in _distinct(shape for shape in new if not shapes.is_tpu(shape)):
             pin = images.image_pin(shape)
             pins[pin] = images.find_image(self.session, self.project, shape, pins.get(pin))
         zones = sorted(zone for zone in map(names.last, region["zones"]) if site.zone in (None, zone))
         zones = [zone for zone in zones if zone in (cluster.network.zones or zones)]
-        for shape in _distinct(iter(launching)):
+        for shape in _distinct(launching):
             zones = [zone for zone in zones if self._is_offered(shape, zone)]
             if not zones:
                 kind = " with ".join(filter(None, (shape.instance_type, "".join(shape.accelerators))))
-                detail = f"{kind} is not offered in {site}" + _in_reservation(shape)
-                raise CloudError("capacity", error("Not offered", detail, "Check the spec, or allow other places."))
+                reservation = shape.attributes.get("reservation")
+                where = f"{site}, in a reservation called {reservation}" if reservation else site
+                detail = f"{kind} is not offered in {where}."
+                raise CloudError("capacity", error("Not offered", detail, "Check the spec, or allow other zones."))
         if launching:
             self._check_quota(region)
         if new and not cluster.network.create:
             check = NetworkCheck(self.session, self.project, site.region, cluster.network, self.warn)
             pins |= check.pins(pins.get("subnet"))
         if not (site.pins or cluster.machines):
-            with if_allowed("for namesakes", self.warn):
-                self._warn_of_namesakes(zones, tpus="tpus" in pins)
+            with if_allowed("for clusters of the same name", self.warn):
+                self._warn_of_same_name(zones, tpus="tpus" in pins)
         return [Site(site.region, zone, pins) for zone in zones]
 
     def _check_os_login(self) -> None:
-        """A machine can opt out of a project's setting, and does. It cannot opt out of an organisation's policy."""
+        """Fails if an organisation's policy enforces OS Login. Machines opt out of a project's own setting."""
         constraint = {"constraint": "constraints/compute.requireOsLogin"}
         try:
             policy = self.session.call("POST", "projects", f"projects/{self.project}:getEffectiveOrgPolicy", constraint)
-        except Refused as problem:
+        except ApiError as problem:
             if problem.status != 403:
                 raise
             self.warn(warning("Not checked", f"muster may not check for OS Login. {problem.diagnostics[0].detail}"))
@@ -72,8 +75,8 @@ class Preflight:
             detail = f"A policy makes machines in {self.project} ignore the key that muster gives them."
             raise failure("OS Login is required", detail, "Exempt the project from compute.requireOsLogin.")
 
-    def _check_accounts_can_be_made(self) -> None:
-        """Only for the error that an API which is off gives."""
+    def _check_iam_api(self) -> None:
+        """Fails if the cluster needs a service account, and the IAM API is disabled."""
         if any(resource.type == "role" for resource in self.blueprint.resources):
             with if_allowed("the service accounts", self.warn):
                 self.session.call("GET", "iam", f"projects/{self.project}/serviceAccounts", pageSize=1)
@@ -84,7 +87,7 @@ class Preflight:
                 return self._has_tpu(tpu, shape.attributes["runtime_version"], zone)
             here = f"projects/{self.project}/zones/{zone}"
             gpu = hardware.attached_type(shape.instance_type, shape.accelerators)
-            needed = [f"machineTypes/{shape.instance_type}", *[f"acceleratorTypes/{gpu}"] * bool(gpu)]
+            needed = [f"machineTypes/{shape.instance_type}"] + ([f"acceleratorTypes/{gpu}"] if gpu else [])
             if not all(self.session.find("compute", f"{here}/{path}") for path in needed):
                 return False
             if reservation := shape.attributes.get("reservation"):
@@ -95,10 +98,9 @@ class Preflight:
         here, offered = f"projects/{self.project}/locations/{zone}", []
         try:
             offered = self.session.items("tpu", f"{here}/acceleratorTypes", "acceleratorTypes")
-        except Refused as problem:  # which is also how a zone with no TPUs at all answers
-            if problem.status not in (400, 404) and not re.search(
-                "(?i)location .* not found|'locations/", str(problem)
-            ):
+        except ApiError as problem:  # which is also how a zone with no TPUs at all answers
+            is_unknown_zone = re.search("(?i)location .* not found|'locations/", str(problem))
+            if problem.status not in (400, 404) and not is_unknown_zone:
                 raise
         if tpu not in (kind["type"] for kind in offered):
             return False
@@ -118,7 +120,7 @@ class Preflight:
         return bool(found)
 
     def _check_quota(self, region: Json) -> None:
-        """Against the limit and not what is free, since a replacement frees its predecessor's share first."""
+        """Checks the GPUs against the limit and not what is free, since a replacement first frees the old ones."""
         limits = {quota["metric"]: quota["limit"] for quota in region.get("quotas", ())}
         with if_allowed("the project's quota", self.warn):
             whole = self.session.call("GET", "compute", f"projects/{self.project}").get("quotas", ())
@@ -130,8 +132,8 @@ class Preflight:
                 for gpu, count in shape.accelerators.items():
                     metric = hardware.quota_metric(gpu)
                     # Spot machines draw on the ordinary quota until a project has been given one for them.
-                    is_apart = shape.attributes.get("use_spot") and limits.get(f"PREEMPTIBLE_{metric}")
-                    needs.update({f"PREEMPTIBLE_{metric}" if is_apart else metric: count, _ALL_GPUS: count})
+                    has_spot_quota = shape.attributes.get("use_spot") and limits.get(f"PREEMPTIBLE_{metric}")
+                    needs.update({f"PREEMPTIBLE_{metric}" if has_spot_quota else metric: count, _ALL_GPUS: count})
         for metric, needed in needs.items():
             if 0 <= limits.get(metric, needed) < needed:
                 where = self.project if metric == _ALL_GPUS else region["name"]
@@ -139,19 +141,15 @@ class Preflight:
                 found = error("Over quota", detail, "Ask for more on the console's Quotas page.")
                 raise CloudError("permanent" if metric == _ALL_GPUS else "quota", found)
 
-    def _warn_of_namesakes(self, zones: list[str], tpus: bool) -> None:
+    def _warn_of_same_name(self, zones: list[str], tpus: bool) -> None:
         cluster = self.blueprint.cluster
         label = (names.CLUSTER_LABEL, names.labels(cluster)[names.CLUSTER_LABEL])
-        alike = (m for zone in zones for m in inventory.labelled(self.session, self.project, zone, *label, tpus=tpus))
-        if others := [names.last(m["name"]) for m in alike if m["labels"].get(names.LINEAGE_LABEL) != cluster.lineage]:
+        found = (m for zone in zones for m in inventory.labelled(self.session, self.project, zone, *label, tpus=tpus))
+        if others := [names.last(m["name"]) for m in found if m["labels"].get(names.LINEAGE_LABEL) != cluster.lineage]:
             detail = f'Another state has a cluster called "{cluster.name}" here: {listed(others)}. It is not touched.'
             fix = "If that is this cluster, check --state: you would pay for both."
             self.warn(warning("A namesake exists", detail, fix))
 
 
-def _distinct(found: Iterator[Shape]) -> list[Shape]:
+def _distinct(found: Iterable[Shape]) -> list[Shape]:
     return list({repr(shape.fields): shape for shape in found}.values())
-
-
-def _in_reservation(shape: Shape) -> str:
-    return f", in a reservation called {name}." if (name := shape.attributes.get("reservation")) else "."

@@ -6,6 +6,7 @@ from typing import Any
 import pulumi
 import pulumi_gcp as gcp
 
+from muster.stacks import bucket_access
 from muster.stacks.gcp import buckets, firewall, hardware, inventory, names, shapes
 from muster.stacks.gcp.images import image_pin
 from muster.stacks.machines import Blueprint, WantedMachine
@@ -33,16 +34,16 @@ class ClusterProgram:
         )
         self._network = inventory.network_of(self._cluster)
         self._subnet = site.pins.get("subnet", "")
-        first = self._own_network() if "network" in self._wanted else []
-        first += self._firewall(first) if "firewall" in self._wanted else []
+        network = self._own_network() if "network" in self._wanted else []
+        rules = self._firewall(network) if "firewall" in self._wanted else []
         account = [self._account()] if "role" in self._wanted else []
         machines = [
-            (self._tpu if shapes.is_tpu(machine.shape) else self._instance)(machine, first + account)
+            (self._tpu if shapes.is_tpu(machine.shape) else self._instance)(machine, network + rules + account)
             for machine in self._blueprint.machines
         ]
-        made = self._buckets(machines)
+        created = self._buckets(machines)
         if account:
-            self._grants(account + made)
+            self._grants(account + created)
 
     def _options(self, after: list[pulumi.Resource], **options: Any) -> pulumi.ResourceOptions:
         return pulumi.ResourceOptions(
@@ -50,7 +51,7 @@ class ClusterProgram:
         )
 
     def _own_network(self) -> list[pulumi.Resource]:
-        """A new network comes with a route to the internet."""
+        """Declares a network and its subnet. A new network comes with a route to the internet."""
         site = self._site
         network = gcp.compute.Network("network", name=self._name, auto_create_subnetworks=False, opts=self._options([]))
         subnet = gcp.compute.Subnetwork(
@@ -91,7 +92,7 @@ class ClusterProgram:
         )
 
     def _buckets(self, machines: list[pulumi.Resource]) -> list[pulumi.Resource]:
-        """After the machines, so that a try in a region without capacity leaves no bucket there."""
+        """Declares the new buckets after the machines, so that a region without capacity is left with no bucket."""
         return [
             gcp.storage.Bucket(
                 resource.name,
@@ -108,7 +109,7 @@ class ClusterProgram:
     def _grants(self, after: list[pulumi.Resource]) -> None:
         role = self._wanted["role"]
         reads, writes = ({path.partition("/")[0] for path in role[kind]} for kind in ("reads", "writes"))
-        for bucket in sorted(name for name in reads if self._site.pins[buckets.pin(name)] != buckets.CLOSED):
+        for bucket in sorted(name for name in reads if self._site.pins[bucket_access.pin(name)] != buckets.CLOSED):
             right = "objectUser" if bucket in writes else "objectViewer"
             gcp.storage.BucketIAMMember(
                 f"role/{bucket}/{right}",
@@ -119,7 +120,7 @@ class ClusterProgram:
             )
 
     def _shared(self, machine: WantedMachine, after: list[pulumi.Resource], ignored: list[str]) -> dict[str, Any]:
-        """The arguments that both kinds of machine take."""
+        """Returns the arguments that both VMs and TPUs take."""
         fields = machine.shape.fields
         given = fields.get("metadata", {})
         own_key = f"{self._cluster.network.ssh_user or names.LOGIN}:{self._blueprint.public_key}"
@@ -158,17 +159,11 @@ class ClusterProgram:
             "automatic_restart": not is_spot,
             "preemptible": is_spot,
             "provisioning_model": "SPOT" if is_spot else "STANDARD",
-            "instance_termination_action": "DELETE" if is_spot else None,  # or its disk would bill on unseen
+            "instance_termination_action": "DELETE" if is_spot else None,  # or its disk would keep billing
         }
-        disk: Any = {
-            "image": self._site.pins[image_pin(shape)],
-            "size": fields["disk_size"],
-            "type": fields["disk_type"],
-        }
-        link: Any = {
-            "subnetwork": self._subnet,
-            "access_configs": [] if self._cluster.network.use_internal_ips else [{}],
-        }
+        image = self._site.pins[image_pin(shape)]
+        disk: Any = {"image": image, "size": fields["disk_size"], "type": fields["disk_type"], "labels": self._labels}
+        access: Any = [] if self._cluster.network.use_internal_ips else [{}]
         ignored = ["scratchDisks"]  # which come with some machine types
         # Backup and cost tools label disks, and people attach their own. The provider would undo both.
         ignored += ["bootDisk.initializeParams.labels", "attachedDisks"]
@@ -177,8 +172,8 @@ class ClusterProgram:
         return gcp.compute.Instance(
             machine.key,
             machine_type=shape.instance_type,
-            boot_disk={"initialize_params": disk | {"labels": self._labels}},
-            network_interfaces=[link],
+            boot_disk={"initialize_params": disk},
+            network_interfaces=[{"subnetwork": self._subnet, "access_configs": access}],
             scheduling=scheduling,
             allow_stopping_for_update=True,
             **self._shared(machine, after, ignored),
@@ -187,9 +182,7 @@ class ClusterProgram:
 
     def _tpu(self, machine: WantedMachine, after: list[pulumi.Resource]) -> pulumi.Resource:
         fields = machine.shape.fields
-        manner: Any = (
-            {"spot": True} if fields.get("use_spot") else {"reserved": True} if "reservation" in fields else None
-        )
+        scheduling: Any = {"reserved": True} if "reservation" in fields else None
         return gcp.tpu.V2Vm(
             machine.key,
             accelerator_type=hardware.tpu_of(machine.shape.accelerators),
@@ -199,6 +192,6 @@ class ClusterProgram:
                 "subnetwork": self._subnet,
                 "enable_external_ips": not self._cluster.network.use_internal_ips,
             },
-            scheduling_config=manner,
+            scheduling_config={"spot": True} if fields.get("use_spot") else scheduling,
             **self._shared(machine, after, []),
         )

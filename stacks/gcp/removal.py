@@ -1,4 +1,4 @@
-"""Removing what Pulumi never recorded."""
+"""Deletes what Pulumi never recorded."""
 
 from collections.abc import Collection, Sequence
 
@@ -14,14 +14,14 @@ def delete_machines(session: Session, machines: Sequence[LiveMachine]) -> None:
 
 
 def delete_added_rules(session: Session, cluster: Identity) -> None:
-    """Pulumi puts its own rules right, and knows of no others."""
+    """Deletes the firewall rules that others added for this cluster. Pulumi repairs only its own."""
     ours = {f"{names.shared_name(cluster)}-{suffix}" for suffix in firewall.SUFFIXES}
     added = (rule for rule in own_rules(session, cluster) if rule["name"] not in ours)
     session.delete("compute", [names.path_of(rule["selfLink"]) for rule in added])
 
 
 def sweep(session: Session, cluster: Identity, recorded: Collection[str]) -> None:
-    """Deletes, in the order of their dependencies, the lineage's resources other than machines that no one recorded."""
+    """Deletes the lineage's unrecorded resources other than machines, in the order of their dependencies."""
     if not (project := cluster.site.pins.get("project")):
         return
     name, network = names.shared_name(cluster), network_of(cluster)
@@ -31,7 +31,7 @@ def sweep(session: Session, cluster: Identity, recorded: Collection[str]) -> Non
         layers += [{"network/subnet": f"projects/{project}/regions/{cluster.site.region}/subnetworks/{name}"}]
         layers += [{"network": network}]
     for layer in layers:
-        with ignoring(403):  # who may not look has made none
+        with ignoring(403):  # a caller who may not read them has created none
             strays = [path for own, path in layer.items() if own not in recorded and session.find("compute", path)]
             session.delete("compute", strays)
     if "role" not in recorded:

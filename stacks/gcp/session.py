@@ -1,9 +1,8 @@
-"""Google's REST APIs, with the credentials and endpoints that Pulumi's plugin uses. Their errors enter here."""
+"""A client for Google's REST APIs, with the credentials and endpoints that Pulumi's plugin uses."""
 
 import contextlib
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -14,9 +13,9 @@ import google.auth.exceptions
 import google.auth.transport.requests
 import google.oauth2.credentials
 import requests
-import tenacity
 
-from muster.schemas.diagnostics import Diagnostic, error, listed, warning
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, listed, warning
+from muster.stacks import retry
 from muster.stacks.errors import BUSY_TIMEOUT, CloudError, NoAccess, busy_pause
 from muster.stacks.gcp import errors, names
 
@@ -33,16 +32,25 @@ _SIGN_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATI
 logging.getLogger("google.auth").addHandler(logging.NullHandler())
 
 
-class Refused(CloudError):
+class ApiError(CloudError):
     def __init__(self, status: int, text: str) -> None:
         found = errors.classify(text)
         super().__init__(found.kind, *found.diagnostics)
         self.status, self.is_disabled = status, bool(errors.DISABLED.search(text))
-        self.is_throttled = status == 403 and found.kind == "transient"  # Compute's status for it, as for a denial
+        self.is_throttled = status == 403 and found.kind == "transient"  # Compute throttles with a 403
 
 
-class Unanswered(NoAccess):
-    """The request may have taken effect."""
+class NoResponse(NoAccess):
+    """A request got no response, and may have taken effect."""
+
+
+def _max_tries(problem: MusterError) -> int:
+    if isinstance(problem, NoResponse):  # fewer, since each may have waited out its timeout
+        return 3
+    return 7 if isinstance(problem, CloudError) and problem.kind == "transient" else 1
+
+
+with_retries = retry.Retry(MusterError, retry.full_jitter(0.5, 20), tries=_max_tries)
 
 
 class Session:
@@ -69,17 +77,17 @@ class Session:
         return f"{(os.environ.get(variable) or default).rstrip('/')}/{path}"
 
     def send(self, method: str, url: str, timeout: tuple[int, int] = (20, 150), **request: Any) -> requests.Response:
-        """One try."""
+        """Sends a request once, with no retry."""
         with _translated():
             reply = self._signed_in[0].request(method, url, timeout=timeout, **request)
         if reply.status_code == 401:
             raise NoAccess(error("GCP refused the credentials", _message(reply), _SIGN_IN))
         if reply.status_code >= 400:
-            raise Refused(reply.status_code, f"Error {reply.status_code}: {_message(reply)}")
+            raise ApiError(reply.status_code, f"Error {reply.status_code}: {_message(reply)}")
         return reply
 
     def call(self, method: str, service: str, path: str, body: Json | None = None, **query: Any) -> Json:
-        reply = retrying()(self.send, method, self.url(service, path), json=body, params=query)
+        reply = with_retries(self.send, method, self.url(service, path), json=body, params=query)
         return dict(reply.json()) if reply.content else {}
 
     def find(self, service: str, path: str) -> Json | None:
@@ -88,17 +96,17 @@ class Session:
         return None
 
     def pages(self, service: str, path: str, **query: Any) -> Iterator[Json]:
-        def whole_page(token: str | None) -> Json:
-            """A listing that could not reach its zone is empty, with HTTP 200."""
+        def get_page(token: str | None) -> Json:
+            """Gets one page. A listing that could not reach its zone would pass for an empty one, with HTTP 200."""
             page = dict(self.send("GET", self.url(service, path), params=query | {"pageToken": token}).json())
             if missed := page.get("unreachable"):
-                raise Refused(503, f"Error 503: The listing could not reach {listed(missed)}.")
+                raise ApiError(503, f"Error 503: The listing could not reach {listed(missed)}.")
             return page
 
-        page = retrying()(whole_page, None)
+        page = with_retries(get_page, None)
         yield page
         while token := page.get("nextPageToken"):
-            page = retrying()(whole_page, token)
+            page = with_retries(get_page, token)
             yield page
 
     def items(self, service: str, path: str, key: str = "items", **query: Any) -> list[Json]:
@@ -107,7 +115,7 @@ class Session:
     def finish(self, service: str, operation: Json) -> None:
         """Waits for a long-running operation, and raises its error."""
         path = operation["name"] if service == "tpu" else names.path_of(operation["selfLink"])
-        for _ in patiently(path):
+        for _ in poll_while_busy(path):
             if operation.get("done") or operation.get("status") == "DONE":
                 break
             operation = self.call("GET", service, path)
@@ -116,14 +124,14 @@ class Session:
             raise errors.classify(" ".join(f"Error code {c.get('code')}, message: {c.get('message')}" for c in causes))
 
     def delete(self, service: str, paths: list[str]) -> None:
-        """Side by side. One that cannot go does not keep the others billing."""
+        """Deletes resources in parallel. One that fails does not keep the others billing."""
         with ThreadPoolExecutor(32) as pool:
             attempts = [pool.submit(self._delete, service, path) for path in paths]
         for attempt in attempts:
             attempt.result()
 
     def _delete(self, service: str, path: str) -> None:
-        for _ in patiently(path):
+        for _ in poll_while_busy(path):
             try:
                 self.finish(service, self.call("DELETE", service, path))
                 return
@@ -134,55 +142,28 @@ class Session:
                     raise
 
 
-def retrying() -> tenacity.Retrying:
-    def may_pass(call: tenacity.RetryCallState) -> bool:
-        problem = call.outcome.exception() if call.outcome else None
-        if isinstance(problem, Unanswered):  # fewer tries, since each may have waited out its timeout
-            return call.attempt_number < 3
-        return isinstance(problem, CloudError) and problem.kind == "transient"
-
-    return tenacity.Retrying(
-        retry=may_pass,
-        stop=tenacity.stop_after_attempt(7),
-        wait=tenacity.wait_random_exponential(multiplier=0.5, max=20),
-        reraise=True,
-    )
-
-
-def patiently(subject: str) -> Iterator[None]:
-    """A loop with growing pauses, which raises at the deadline."""
-    deadline, tries = time.monotonic() + BUSY_TIMEOUT, 0
-    while time.monotonic() < deadline:
-        yield
-        time.sleep(busy_pause(tries := tries + 1) * (tries > 1))
+def poll_while_busy(subject: str) -> Iterator[float]:
+    """Loops with growing pauses, and raises at the timeout."""
+    yield from retry.poll(lambda tries: busy_pause(tries) if tries > 1 else 0, BUSY_TIMEOUT)
     detail = f"{subject} was still in the middle of an operation after {BUSY_TIMEOUT:g} s."
     raise CloudError("busy", error("Still busy", detail, "Nothing was deleted for it. Run the same command again."))
-
-
-@contextlib.contextmanager
-def unless_busy() -> Iterator[None]:
-    try:
-        yield
-    except CloudError as problem:
-        if problem.kind != "busy":
-            raise
 
 
 @contextlib.contextmanager
 def ignoring(*statuses: int) -> Iterator[None]:
     try:
         yield
-    except Refused as problem:
+    except ApiError as problem:
         if problem.status not in statuses or problem.is_throttled:
             raise
 
 
 @contextlib.contextmanager
 def if_allowed(check: str, warn: Callable[[Diagnostic], None]) -> Iterator[None]:
-    """A check that the caller may not make is a warning. An API that is off is an error."""
+    """Turns a denied call into a warning that `check` was skipped. A disabled API is still an error."""
     try:
         yield
-    except Refused as problem:
+    except ApiError as problem:
         if problem.status != 403 or problem.is_disabled or problem.is_throttled:
             raise
         warn(warning("Not checked", f"muster may not check {check}. {problem.diagnostics[0].detail}"))
@@ -190,8 +171,8 @@ def if_allowed(check: str, warn: Callable[[Diagnostic], None]) -> Iterator[None]
 
 def _message(reply: requests.Response) -> str:
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        refusal = reply.json()["error"]
-        return ", ".join([refusal["message"], *(cause["reason"] for cause in refusal.get("errors", ())[:1])])
+        body = reply.json()["error"]
+        return ", ".join([body["message"], *(cause["reason"] for cause in body.get("errors", ())[:1])])
     return reply.text[:300]
 
 
@@ -200,6 +181,6 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except (requests.RequestException, google.auth.exceptions.TransportError) as problem:
-        raise Unanswered(error("Cannot reach GCP", f"{problem}.", "Check the network.")) from None
+        raise NoResponse(error("Cannot reach GCP", f"{problem}.", "Check the network.")) from None
     except google.auth.exceptions.GoogleAuthError as problem:
         raise NoAccess(error("No GCP credentials", str(problem), _SIGN_IN)) from None

@@ -7,12 +7,12 @@ from typing import Any
 from muster.schemas.spec import ClusterSpec, Resources
 from muster.stacks.gcp import hardware
 from muster.stacks.machines import HOURS_A_MONTH, Shape, differences
+from muster.stacks.pricing import defaults
 from muster.stacks.pricing.offers import Offer
-from muster.stacks.pricing.priced_catalog import DEFAULT_DISK_GB, keeps_plain_image, wants_ml_image
 from muster.stacks.provider import Effect
 from muster.stacks.resources import OWN_ROLE
 
-GPU_IMAGE, PLAIN_IMAGE = "default (Deep Learning)", "default (Ubuntu)"
+GPU_IMAGE = "default (Deep Learning)"
 DEEP_LEARNING_PROJECT = "deeplearning-platform-release"
 DOLLARS_A_GB_MONTH = {"pd-standard": 0.04, "pd-balanced": 0.1, "pd-ssd": 0.17, "hyperdisk-balanced": 0.08}
 _TIERS = {"low": "pd-standard", "medium": "pd-balanced"}
@@ -36,17 +36,17 @@ def architecture(instance_type: str) -> str:
 
 
 def make_shape(offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
-    kept, name = current.attributes if current else {}, offer.machine.name
+    existing, name = current.attributes if current else {}, offer.machine.name
     counts = offer.machine.accelerators or hardware.built_in(name) or hardware.assumed_gpus(name)
     accelerators = {gpu: math.ceil(count) for gpu, count in counts.items()}
     tpu = hardware.tpu_of(accelerators)
-    # An account changes only with a stop, and a TPU's never. So a TPU has one from the start, and none is taken away.
-    needs_own = spec.own_buckets or tpu or kept.get("service_account") == OWN_ROLE
+    # Changing a VM's account needs a stop, and a TPU's cannot change. So TPUs always get one, and none is removed.
+    needs_own = spec.own_buckets or tpu or existing.get("service_account") == OWN_ROLE
     attributes: dict[str, Any] = {
         "use_spot": wanted.use_spot,
         "reservation": wanted.reservation,
         "labels": wanted.labels,
-        "login": spec.network.ssh_user,  # another has another home, which none of the steps have seen
+        "login": spec.network.ssh_user,  # another user would have a home that no step has set up
         "network_tags": sorted({*spec.network.security_groups, *wanted.security_groups}),
         "metadata": wanted.metadata,
         "scopes": list(wanted.scopes) if wanted.service_account else None,
@@ -55,16 +55,15 @@ def make_shape(offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shap
     disk = 0.0
     if tpu:
         is_same = current and current.accelerators == accelerators
-        default = kept["runtime_version"] if is_same else hardware.default_runtime(tpu)
+        default = existing["runtime_version"] if is_same else hardware.default_runtime(tpu)
         attributes["runtime_version"] = wanted.runtime_version or default
     else:
-        is_kept = not hardware.attached_type(name, accelerators) and keeps_plain_image(current, name, PLAIN_IMAGE)
-        needs_driver = accelerators and not is_kept
-        default = GPU_IMAGE if needs_driver or wants_ml_image(wanted, current, GPU_IMAGE) else PLAIN_IMAGE
+        keeps_image = not hardware.attached_type(name, accelerators) and defaults.keeps_plain_image(current, name)
+        needs_driver = bool(accelerators) and not keeps_image
         attributes |= {
-            "image": wanted.images.get(offer.region) or wanted.images.get("*") or default,
-            "disk_size": wanted.disk_size or kept.get("disk_size", DEFAULT_DISK_GB),
-            "disk_type": wanted.disk_type or _disk_type(name, wanted.disk_tier, kept.get("disk_type")),
+            "image": defaults.image(wanted, offer.region, current, GPU_IMAGE, needs_driver=needs_driver),
+            "disk_size": defaults.disk_size(wanted, current),
+            "disk_type": wanted.disk_type or _disk_type(name, wanted.disk_tier, existing.get("disk_type")),
         }
         disk = attributes["disk_size"] * DOLLARS_A_GB_MONTH.get(attributes["disk_type"], 0) / HOURS_A_MONTH
     return Shape(
@@ -77,10 +76,11 @@ def make_shape(offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shap
     )
 
 
-def _disk_type(machine_type: str, tier: str | None, kept: str | None) -> str:
+def _disk_type(machine_type: str, tier: str | None, existing: str | None) -> str:
     if _NEEDS_HYPERDISK.match(machine_type):
         return "hyperdisk-balanced"
-    kind = _TIERS.get(tier, "pd-ssd") if tier else kept if kept and kept.startswith("pd-") else "pd-balanced"
+    default = existing if existing and existing.startswith("pd-") else "pd-balanced"
+    kind = _TIERS.get(tier, "pd-ssd") if tier else default
     takes_standard = hardware.family(machine_type) in (*_CLASSIC_FAMILIES, "t2d", "t2a")
     return "pd-balanced" if kind == "pd-standard" and not takes_standard else kind
 
@@ -101,5 +101,5 @@ def effects(before: Shape, after: Shape) -> dict[str, Effect]:
 
     changed = differences(before, after)
     if before.instance_type == after.instance_type and hardware.assumed_gpus(after.instance_type):
-        changed = [name for name in changed if name != "accelerators"]  # they come with the type: only now known
+        changed = [name for name in changed if name != "accelerators"]  # the type always had them
     return {name: effect(name) for name in changed}

@@ -12,14 +12,13 @@ import requests
 
 from muster.schemas.diagnostics import MusterError
 from muster.stacks.errors import NoAccess
-from muster.stacks.gcp.session import Refused, Session
+from muster.stacks.gcp.session import ApiError, NoResponse, Session
 from muster.stacks.state_bucket import (
     ABSENT,
-    Found,
     StateBucket,
+    StoredObject,
     Unanswered,
     WrongVersion,
-    denied,
     no_such_bucket,
     not_the_service,
     refused,
@@ -33,7 +32,7 @@ def open_bucket(name: str) -> StateBucket:
 
 
 def pulumi_environment() -> dict[str, str]:
-    """The checkpoint must go where the document does. This is Pulumi's only setting for it, and means plain HTTP."""
+    """Points Pulumi at the same endpoint as the state. This is its only setting for that, and it means plain HTTP."""
     endpoint = urlsplit(Session().url("storage", ""))
     return {"STORAGE_EMULATOR_HOST": endpoint.netloc if endpoint.scheme == "http" else ""}
 
@@ -44,7 +43,7 @@ class _NoSuchObject(Exception):
 
 @dataclass(frozen=True)
 class _Upload:
-    """In pieces, so that the timeout is for each. Not a stream: after a 401 google-auth sends the body again."""
+    """A body in chunks, so that the timeout is for each. Not a stream: after a 401 google-auth sends it again."""
 
     content: bytes
 
@@ -60,20 +59,19 @@ class GcsBucket:
         self._name, self._session = name, Session()
         self._objects = self._session.url("storage", f"b/{name}/o")
 
-    def get(self, key: str) -> Found:
+    def get(self, key: str) -> StoredObject:
         with contextlib.suppress(_NoSuchObject), self._translated(key, of_object=True):
             reply = self._send("GET", key, alt="media")
-            return Found(reply.content, reply.headers["X-Goog-Generation"])
-        return Found(None, ABSENT)
+            return StoredObject(reply.content, reply.headers["X-Goog-Generation"])
+        return StoredObject(None, ABSENT)
 
     def put(self, key: str, content: bytes, version: str | None) -> str:
         url = self._objects.replace("/storage/v1/", "/upload/storage/v1/")
         query = {"uploadType": "media", "name": key, **_condition(version)}
         with self._translated(key, of_object=False):
             body, headers = _Upload(content) or b"", {"Content-Type": "application/octet-stream"}
-            return str(
-                self._session.send("POST", url, _TIMEOUT, params=query, data=body, headers=headers).json()["generation"]
-            )
+            reply = self._session.send("POST", url, _TIMEOUT, params=query, data=body, headers=headers)
+            return str(reply.json()["generation"])
 
     def delete(self, key: str, version: str | None) -> None:
         try:
@@ -112,20 +110,20 @@ class GcsBucket:
         url = f"gs://{self._name}/{key}"
         try:
             yield
-        except Refused as problem:
-            said = problem.diagnostics[0].detail
+        except ApiError as problem:
+            cause = problem.diagnostics[0].detail
             if problem.status == 404:
-                if of_object and "bucket does not exist" not in said:
+                if of_object and "bucket does not exist" not in cause:
                     raise _NoSuchObject from None
                 raise no_such_bucket(f"gs://{self._name}") from None
-            if problem.status == 412 and "orgPolicy" not in said:  # a policy's refusal has the same status
+            if problem.status == 412 and "orgPolicy" not in cause:  # a policy's refusal has the same status
                 raise WrongVersion(key) from None
             if problem.status in (408, 409, 429) or problem.status >= 500:
-                raise Unanswered(url, said) from None
-            raise (denied(url, said) if problem.status == 403 else refused(url, said)) from None
+                raise Unanswered(url, cause) from None
+            raise refused(url, cause, problem.status) from None
+        except NoResponse as problem:
+            raise Unanswered(url, problem.diagnostics[0].detail) from None
         except NoAccess as problem:
-            if problem.diagnostics[0].summary.startswith("Cannot reach"):
-                raise Unanswered(url, problem.diagnostics[0].detail) from None
             raise MusterError(*problem.diagnostics) from None
         except (requests.JSONDecodeError, KeyError):
             raise not_the_service(url) from None

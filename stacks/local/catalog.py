@@ -1,4 +1,4 @@
-"""The local cloud's light half. It grants any request, and changes machines as a real cloud would."""
+"""The local cloud's catalog. It grants any request, and changes machines as a real cloud would."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ def open_catalog() -> Catalog:
 
 
 class LocalCatalog(Struct):
-    can_confine: bool | None = None  # None tries it, which takes a process, once a new cluster needs to know
+    can_confine: bool | None = None  # None until a new cluster needs to know, since finding out takes a process
     has_podman: bool = True
     name: str = "local"
     title: str = "Local"
@@ -65,7 +65,7 @@ class LocalCatalog(Struct):
         return {}
 
     def power_off_command(self, shape: Shape) -> str | None:
-        """The mark can be made only inside a node's own root, where -1 means the node's processes alone."""
+        """Kills a confined node. The marker can be written only in its own root, where -1 means only its processes."""
         return f": >{sandbox.HALTED} && kill -KILL -1" if is_confined(shape) else None
 
 

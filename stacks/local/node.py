@@ -6,7 +6,6 @@ import secrets
 import shutil
 import socket
 import subprocess
-import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from muster.schemas.diagnostics import failure
-from muster.stacks import toolchain
+from muster.stacks import retry, toolchain
 from muster.stacks.local import podman, sandbox, sshd
 from muster.stacks.machines import Endpoint
 from muster.stacks.processes import ProcessId, kill_marked, kill_trees
@@ -42,7 +41,7 @@ class LocalNode:
         return self.root / sandbox.HALTED.lstrip("/")
 
     def endpoint(self) -> Endpoint | None:
-        """None when the node is stopped, as it is after this machine has rebooted."""
+        """Returns None when the node is stopped, as it is after this machine has rebooted."""
         boot = self._last_boot()
         return boot.endpoint if boot and boot.process.find() else None
 
@@ -51,7 +50,7 @@ class LocalNode:
         boot_id = uuid.uuid4().hex
         endpoint = _free_endpoint(sandbox.USER if confined else getpass.getuser())
         command = self._prepare_boot(public_key, confined, endpoint, boot_id)
-        # sshd waits behind `read` until it is on record, so that no crash can leave an unknown node running.
+        # sshd waits behind `read` until its pid is recorded, so that no crash can leave an unknown node running.
         with (self.folder / "sshd.log").open("wb") as log:
             process = subprocess.Popen(
                 ["/bin/sh", "-c", 'read -r go && exec "$@" </dev/null', "sh", *command],
@@ -68,18 +67,18 @@ class LocalNode:
             draft.write_bytes(msgspec.json.encode(Boot(boot_id, ProcessId.of(process.pid), endpoint)))
             draft.replace(self.folder / "boot.json")
             gate.write(b"\n")
-        deadline = time.monotonic() + _START_TIMEOUT
-        while process.poll() is None and time.monotonic() < deadline:
+        for _ in retry.poll(0.01, _START_TIMEOUT):
+            if process.poll() is not None:
+                break
             with contextlib.suppress(OSError), socket.create_connection((endpoint.address, endpoint.port), timeout=1):
                 return
-            time.sleep(0.01)
         self.stop()
         raise failure("A local node did not start", (self.folder / "sshd.log").read_text(errors="replace").strip())
 
     def stop(self) -> None:
         if boot := self._last_boot():
             kill_trees(filter(None, [boot.process.find()]))
-            kill_marked(_MARK, boot.id)  # what has left the tree, where no pid namespace holds it
+            kill_marked(_MARK, boot.id)  # daemons of an unconfined node, which have left the tree
 
     def delete(self) -> None:
         self.stop()
@@ -112,7 +111,7 @@ class LocalNode:
 
 
 def _free_endpoint(user: str) -> Endpoint:
-    """Linux answers on all of 127/8, so each boot gets a new address, as on a real cloud."""
+    """Picks a free port. Linux answers on all of 127/8, so each boot also gets a new address, as on a real cloud."""
     octets = (1 + secrets.randbelow(254) for _ in range(3))
     address = "127.{}.{}.{}".format(*octets)
     with socket.create_server((address, 0)) as probe:

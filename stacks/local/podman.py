@@ -22,7 +22,7 @@ def find() -> Path | None:
 
 
 def install(podman: Path, root: Path) -> None:
-    """It answers to `docker` too, since this machine's Docker would bind this machine's folders and not the node's."""
+    """Installs podman on a node, also as `docker`: this machine's Docker would bind the wrong folders."""
     settings = root / sandbox.HOME.lstrip("/") / ".config/containers"
     settings.mkdir(parents=True, exist_ok=True)
     runtime = 'runtime = "runc"\n' if podman.with_name("runc").exists() else ""  # crun refuses hybrid cgroups

@@ -14,7 +14,7 @@ Properties = dict[str, PropertyValue]
 
 
 class LocalProvider(rpc.Provider):
-    """A node's id is its folder. It is never replaced in place: a replacement is another resource."""
+    """Manages nodes, whose ids are their folders. None is replaced in place: a replacement is another resource."""
 
     async def diff(self, request: rpc.DiffRequest) -> rpc.DiffResponse:
         changed = [name for name, value in request.new_inputs.items() if request.old_state.get(name) != value]

@@ -1,4 +1,4 @@
-"""Giving a node a root of its own with bubblewrap."""
+"""Gives a node its own root file system, with bubblewrap."""
 
 import shutil
 import subprocess
@@ -18,7 +18,7 @@ _NAMESPACES = ("--unshare-user", "--uid", "1000", "--gid", "1000", "--unshare-pi
 
 
 def works() -> bool:
-    """Whether this user may make the namespaces. Until bwrap has been fetched, unshare answers for it."""
+    """Whether this user may make the namespaces. Until bwrap has been fetched, unshare is tried instead."""
     if bwrap := toolchain.find("bwrap"):
         trial = [str(bwrap), *_NAMESPACES, "--ro-bind", "/", "/", "--proc", "/proc", "true"]
     elif unshare := shutil.which("unshare"):
@@ -29,7 +29,7 @@ def works() -> bool:
 
 
 def command(root: Path, hostname: str, programs: Iterable[Path]) -> list[str]:
-    """The start of a command line that runs inside `root`, where the programs' own folders are visible."""
+    """Returns the start of a command line that runs inside `root`, where the programs' own folders are visible."""
     config = root / CONFIG.lstrip("/")
     accounts = {
         "passwd": f"{USER}:x:1000:1000::{HOME}:{shutil.which('bash')}\n",

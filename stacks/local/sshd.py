@@ -1,4 +1,4 @@
-"""What a local node's sshd finds on its disk: keys, a home and its settings.
+"""Writes a local node's keys, home and sshd settings to its disk.
 
 `root` is the disk as this machine sees it, and `seen_root` as the node does.
 """
@@ -18,7 +18,7 @@ _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def lay_out(root: Path, seen_root: Path, public_key: str) -> None:
-    """The host key and the home's files are made at the first boot alone."""
+    """Creates the node's folders and keys. The host key and the home's files are made only at the first boot."""
     config, home = root / _CONFIG, root / _HOME
     for folder in (config / "bin", home, root / "tmp", root / "var/tmp"):
         folder.mkdir(parents=True, exist_ok=True)
@@ -35,10 +35,10 @@ def lay_out(root: Path, seen_root: Path, public_key: str) -> None:
     (config / "authorized_keys").write_text(public_key + "\n")
 
 
-def configure(root: Path, seen_root: Path, endpoint: Endpoint, marks: Mapping[str, str]) -> list[str]:
-    """Returns the command that runs the server. `marks` are further variables for its logins."""
+def configure(root: Path, seen_root: Path, endpoint: Endpoint, extra_env: Mapping[str, str]) -> list[str]:
+    """Returns the command that runs the server. `extra_env` is added to every login."""
     sshd, config, home = toolchain.require("sshd"), seen_root / _CONFIG, seen_root / _HOME
-    variables = {"HOME": home, "PATH": f"{config / 'bin'}:{_SYSTEM_PATH}", "LANG": "C.UTF-8", **marks}
+    variables = {"HOME": home, "PATH": f"{config / 'bin'}:{_SYSTEM_PATH}", "LANG": "C.UTF-8", **extra_env}
     settings = [
         f"ListenAddress {endpoint.address}:{endpoint.port}",
         f'HostKey "{config}/host_key"',

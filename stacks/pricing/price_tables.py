@@ -1,4 +1,4 @@
-"""Price tables: the small one that a cloud's folder carries, and the full one that replaces it."""
+"""Price tables: the small one bundled with each cloud, and the full one that `catalog update` stores."""
 
 import csv
 import io
@@ -13,20 +13,12 @@ from muster.schemas.spec import Value
 
 CREDIT = "the SkyPilot catalog (github.com/skypilot-org/skypilot-catalog)"
 PUBLIC_ADDRESS = "https://raw.githubusercontent.com/skypilot-org/skypilot-catalog/master/catalogs/v8/{cloud}/vms.csv"
-_PUBLIC_COLUMNS = (
-    "InstanceType",
-    "AcceleratorName",
-    "AcceleratorCount",
-    "vCPUs",
-    "MemoryGiB",
-    "Price",
-    "SpotPrice",
-    "Region",
-)
+_NUMBER_COLUMNS = ("AcceleratorCount", "vCPUs", "MemoryGiB", "Price", "SpotPrice")
+_PUBLIC_COLUMNS = ("InstanceType", "AcceleratorName", *_NUMBER_COLUMNS, "Region")
 
 
 class MachineType(Value, frozen=True):
-    """Prices are US dollars an hour, by region."""
+    """A machine type and its prices, in US dollars an hour, by region."""
 
     name: str
     accelerators: dict[str, float]
@@ -48,7 +40,7 @@ class PriceTable(Value, frozen=True):
 
 
 def load_price_table(cloud: str, bundled: Path) -> PriceTable:
-    path = _stored(cloud)
+    path = _stored_path(cloud)
     if not path.exists():
         return _read_bundled(bundled)
     try:
@@ -70,63 +62,62 @@ def fetch_price_table(source: str) -> PriceTable:
         raise MusterError(error("Cannot read the catalog", f"{problem}.", fix, file=source)) from None
 
 
-def store_price_table(cloud: str, catalog: PriceTable) -> None:
-    path = _stored(cloud)
+def store_price_table(cloud: str, prices: PriceTable) -> None:
+    path = _stored_path(cloud)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.with_suffix(".draft").write_bytes(msgspec.json.encode(catalog))
+    path.with_suffix(".draft").write_bytes(msgspec.json.encode(prices))
     path.with_suffix(".draft").replace(path)
 
 
-def _stored(cloud: str) -> Path:
+def _stored_path(cloud: str) -> Path:
     return platformdirs.user_data_path("muster") / "catalog" / f"{cloud}.json"
 
 
 def _read_bundled(path: Path) -> PriceTable:
-    catalog = PriceTable({}, is_full=False)
+    prices = PriceTable({}, is_full=False)
     for row in csv.DictReader(line for line in path.read_text().splitlines() if not line.startswith("#")):
-        name, accelerator, count, cpus, memory = (
-            row.pop(key) for key in ("type", "accelerator", "count", "cpus", "memory")
-        )
-        prices = {region: float(price) for region, price in row.items() if price}
-        _entry(catalog, name, accelerator, float(count), float(cpus), float(memory)).prices.update(prices)
-    return catalog
+        name, accelerator = row.pop("type"), row.pop("accelerator")
+        count, cpus, memory = (float(row.pop(key)) for key in ("count", "cpus", "memory"))
+        by_region = {region: float(price) for region, price in row.items() if price}
+        _entry(prices, name, accelerator, count, cpus, memory).prices.update(by_region)
+    return prices
 
 
-def _entry(catalog: PriceTable, name: str, accelerator: str, count: float, cpus: float, memory: float) -> MachineType:
-    """A row with no machine type prices an accelerator alone."""
-    table, key = (catalog.types, name) if name else (catalog.accelerators, f"{accelerator}:{count:g}")
+def _entry(prices: PriceTable, name: str, accelerator: str, count: float, cpus: float, memory: float) -> MachineType:
+    """Finds or adds a row's entry. A row with no machine type prices an accelerator alone."""
+    table, key = (prices.types, name) if name else (prices.accelerators, f"{accelerator}:{count:g}")
     return table.setdefault(key, MachineType(name, {accelerator: count} if accelerator else {}, cpus, memory, {}, {}))
 
 
 def _read_public(source: str, lines: Iterable[str]) -> PriceTable:
-    def mistake(line: int, detail: str) -> MusterError:
+    def invalid(line: int, detail: str) -> MusterError:
         found = error("Not a price catalog", detail, f"Use an unedited vms.csv from {CREDIT}.", file=source)
         return MusterError(msgspec.structs.replace(found, line=line))
 
     rows = csv.reader(lines)
     header = [name.strip() for name in next(rows, [])]
     if missing := [name for name in _PUBLIC_COLUMNS if name not in header]:
-        raise mistake(1, f"The first line must name the columns, with commas between. It lacks {', '.join(missing)}.")
+        raise invalid(1, f"The first line must name the columns, with commas between. It lacks {', '.join(missing)}.")
     columns = [header.index(name) for name in _PUBLIC_COLUMNS]
-    catalog = PriceTable({}, is_full=True)
+    prices = PriceTable({}, is_full=True)
     for row in rows:
         if not any(cell.strip() for cell in row):
             continue
         if len(row) != len(header):
-            raise mistake(rows.line_num, f"This line has {len(row)} cells, and the header has {len(header)}.")
+            raise invalid(rows.line_num, f"This line has {len(row)} cells, and the header has {len(header)}.")
         name, accelerator, *texts, region = (row[column].strip() for column in columns)
         try:
             count, cpus, memory, price, spot = (float(text or 0) for text in texts)
             if not all(0 <= number < 1e9 for number in (count, cpus, memory, price, spot)):
                 raise ValueError("A number is out of range")
         except ValueError as problem:
-            raise mistake(rows.line_num, f"{problem}.") from None
+            raise invalid(rows.line_num, f"{problem}.") from None
         if region and (cpus and memory if name else accelerator):
-            machine = _entry(catalog, name, accelerator, count, cpus, memory)
-            # A plan does not know its zone yet, so it shows the dearest.
-            for prices, amount in ((machine.prices, price), (machine.spot_prices, spot)):
+            machine = _entry(prices, name, accelerator, count, cpus, memory)
+            # A plan does not know its zone yet, so it shows the highest price.
+            for by_region, amount in ((machine.prices, price), (machine.spot_prices, spot)):
                 if amount:
-                    prices[region] = max(amount, prices.get(region, 0))
-    if not catalog.types:
-        raise mistake(1, "It lists no machine.")
-    return catalog
+                    by_region[region] = max(amount, by_region.get(region, 0))
+    if not prices.types:
+        raise invalid(1, "It lists no machine.")
+    return prices

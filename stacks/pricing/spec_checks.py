@@ -1,4 +1,4 @@
-"""What any cloud with a price catalog has to say about a spec."""
+"""The checks of a spec that all priced clouds share."""
 
 from collections.abc import Collection, Iterator
 
@@ -40,9 +40,11 @@ def on_network(spec: ClusterSpec, is_new: bool) -> Iterator[Diagnostic]:
     if is_new and network.project:
         yield note("Project", f"The cluster goes in {network.project}.", at=("network",))
     if is_new and network.zones:
-        yield note("One zone", f"All machines land together, in one of {listed(network.zones)}.", at=("network",))
+        yield note("One zone", f"All machines are placed together, in one of {listed(network.zones)}.", at=("network",))
     if is_new and not (network.ssh_from or network.security_groups or network.use_internal_ips):
-        yield note("SSH is open to every address", "It takes a key.", "To narrow it, set network.ssh_from.")
+        yield note(
+            "SSH is open to every address", "Logging in still needs a key.", "To narrow it, set network.ssh_from."
+        )
 
 
 def on_autostop(wanted: Resources, shape: Shape, *, can_power_off: bool, can_stop: bool) -> Iterator[Diagnostic]:
@@ -52,7 +54,7 @@ def on_autostop(wanted: Resources, shape: Shape, *, can_power_off: bool, can_sto
         yield error("Cannot autostop", detail, "Remove autostop, and stop or destroy it when done.", at=at)
     elif not can_stop and not wanted.autostop_down:
         detail = "This machine is deleted when it powers off, with its disk."
-        yield error("Cannot autostop", detail, "If that will do, write autostop: {down: true}.", at=at)
+        yield error("Cannot autostop", detail, "If that is acceptable, write autostop: {down: true}.", at=at)
     elif can_stop and wanted.autostop_down:
         detail = "These machines are only stopped, so their disks stay, and bill."
         yield warning("Key has no effect", detail, "To delete them, run `muster destroy`.", at=(*at, "down"))
@@ -68,12 +70,12 @@ def on_gpus(shape: Shape, *, lacks_driver: bool) -> Iterator[Diagnostic]:
         yield note("The image has no GPU driver", detail, fix, at=("resources",))
 
 
-def on_shape(shape: Shape, before: Shape | None, region: str, instead: Collection[str]) -> Iterator[Diagnostic]:
-    """`instead` are the types that may have been meant, if the catalog lacks this one."""
+def on_shape(shape: Shape, before: Shape | None, region: str, suggestions: Collection[str]) -> Iterator[Diagnostic]:
+    """Checks the price and the disk. `suggestions` are the types that may have been meant, if this one is unknown."""
     was_unknown = before and before.hourly_cost is None and before.instance_type == shape.instance_type
     if shape.hourly_cost is None and not (was_unknown or (before and before.fields == shape.fields)):
         detail = f"The catalog has no such price for {shape.instance_type} in {region}."
-        fix = f"{did_you_mean(shape.instance_type, instead)} Try `muster catalog update`.".lstrip()
+        fix = f"{did_you_mean(shape.instance_type, suggestions)} Try `muster catalog update`.".lstrip()
         yield warning("Cost unknown", detail, fix, at=("resources",))
     if before and before.attributes.get("disk_size", _LARGEST_DISK_GB) < shape.attributes.get("disk_size", 0):
         detail = "The volume grows now. Its file system grows at the next boot: `muster stop`, then `start`."

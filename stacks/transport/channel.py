@@ -16,12 +16,12 @@ _BROKEN = (OSError, EOFError, paramiko.SSHException)
 
 
 class ChannelSession:
-    def __init__(self, link: TimedSocket, channel: paramiko.Channel, command: str) -> None:
-        self._link, self._channel = link, channel
-        self._heard = time.monotonic()
-        self._news = threading.Event()
-        channel.in_buffer.set_event(self._news)
-        channel.in_stderr_buffer.set_event(self._news)
+    def __init__(self, socket: TimedSocket, channel: paramiko.Channel, command: str) -> None:
+        self._socket, self._channel = socket, channel
+        self._last_activity = time.monotonic()
+        self._has_output = threading.Event()
+        channel.in_buffer.set_event(self._has_output)
+        channel.in_stderr_buffer.set_event(self._has_output)
         channel.settimeout(POLL)
         self._attempt(channel.exec_command, command)
 
@@ -32,36 +32,36 @@ class ChannelSession:
     def exchange(
         self, chunks: Iterable[bytes], on_stdout: Sink, on_stderr: Sink, is_over: Callable[[], bool], *, last: bool
     ) -> None:
-        channel, self._heard = self._channel, time.monotonic()
+        channel, self._last_activity = self._channel, time.monotonic()
         for data in chunks:
             while data and not self.has_ended:
                 data = data[self._attempt(channel.send, data) or 0 :]
-                self._take(on_stdout, on_stderr)
+                self._read_output(on_stdout, on_stderr)
             if self.has_ended:
                 break
         if last:
             self._attempt(channel.shutdown_write)
         while not is_over():
-            self._news.clear()
+            self._has_output.clear()
             was_complete, was_closed = channel.eof_received, channel.closed
-            if self._take(on_stdout, on_stderr):
+            if self._read_output(on_stdout, on_stderr):
                 continue
             if was_complete:
                 return
-            if was_closed or (not self._news.wait(POLL) and self._is_silent()):
+            if was_closed or (not self._has_output.wait(POLL) and self._is_silent()):
                 raise dropped()
 
     def close(self) -> None:
-        with contextlib.suppress(*_BROKEN), self._link.waiting():
+        with contextlib.suppress(*_BROKEN), self._socket.waiting():
             self._channel.close()
 
     def _is_silent(self) -> bool:
-        return time.monotonic() - self._heard > self._link.limit and not self._channel.recv_stderr_ready()
+        return time.monotonic() - self._last_activity > self._socket.limit and not self._channel.recv_stderr_ready()
 
     def _attempt(self, action: Callable[..., T], *arguments: object) -> T | None:
-        """None if the action only timed out."""
+        """Calls `action`, and returns None if it only timed out. Raises if the connection has dropped."""
         try:
-            with self._link.waiting():
+            with self._socket.waiting():
                 result = action(*arguments)
         except TimeoutError:
             if self._is_silent():
@@ -72,17 +72,17 @@ class ChannelSession:
             if not self.has_ended or action in (self._channel.recv, self._channel.recv_stderr):
                 raise dropped() from None
             return None
-        self._heard = time.monotonic()
+        self._last_activity = time.monotonic()
         return result
 
-    def _take(self, on_stdout: Sink, on_stderr: Sink) -> bool:
-        """Passes on what has come so far, and says whether there was any."""
-        channel, has_taken = self._channel, False
+    def _read_output(self, on_stdout: Sink, on_stderr: Sink) -> bool:
+        """Passes on the output that has arrived, and returns whether there was any."""
+        channel, has_read = self._channel, False
         for buffer, receive, sink in (
             (channel.in_stderr_buffer, channel.recv_stderr, on_stderr),
             (channel.in_buffer, channel.recv, on_stdout),
         ):
             if (waiting := len(buffer)) and (chunk := self._attempt(receive, waiting)):
                 sink(chunk)
-                self._heard, has_taken = time.monotonic(), True
-        return has_taken
+                self._last_activity, has_read = time.monotonic(), True
+        return has_read

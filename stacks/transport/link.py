@@ -1,4 +1,4 @@
-"""What muster needs of an SSH client, be it Paramiko or the user's own OpenSSH."""
+"""The protocols that both SSH clients implement: Fabric, and the user's own OpenSSH."""
 
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -11,7 +11,7 @@ Sink = Callable[[bytes], object]
 
 
 class ConnectionFailed(Exception):
-    """`final` is set when trying again cannot help."""
+    """An SSH connection failed or dropped. `final` is set when a retry cannot help."""
 
     def __init__(self, summary: str, advice: str, *, final: bool = False) -> None:
         super().__init__(summary)
@@ -31,9 +31,9 @@ class Session(Protocol):
     def exchange(
         self, chunks: Iterable[bytes], on_stdout: Sink, on_stderr: Sink, is_over: Callable[[], bool], *, last: bool
     ) -> None:
-        """Keeps both outputs flowing while input is sent, so that neither side can block the other.
+        """Sends input while it reads both outputs, so that neither side can block the other.
 
-        `last` ends the input. Returns at the end of the output, or once `is_over`. Too long a silence is a drop.
+        `last` ends the input. Returns at the end of the output, or once `is_over`. Raises after too long a silence.
         """
 
     def close(self) -> None: ...

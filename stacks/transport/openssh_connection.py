@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from muster.schemas.diagnostics import MusterError
+from muster.stacks import retry
 from muster.stacks.machines import SshRoute
 from muster.stacks.transport import ssh_client, ssh_login
 from muster.stacks.transport.link import CHUNK, POLL, SILENCE_TIMEOUT, ConnectionFailed, Sink, dropped
 
-# The master and its proxies end together, when it does or when our pipe closes: so also when muster is killed.
-_TETHER = '{ "$@" </dev/null; kill 0; } & read -r line; kill 0'
+# Kills the master and its proxies when the master exits or our pipe closes, and so also when muster is killed.
+_WATCHDOG = '{ "$@" </dev/null; kill 0; } & read -r line; kill 0'
 _LOGIN_TIMEOUT = 30  # beyond the silence that any connection is allowed
-_LONGEST_FOLDER = 60  # a socket's path has about 100 bytes, of which ssh needs 17
+_MAX_FOLDER_LENGTH = 60  # a socket's path has about 100 bytes, of which ssh needs 17
 
 
 class OwnConnection:
@@ -25,9 +26,9 @@ class OwnConnection:
 
     def __init__(self, route: SshRoute, timeout: float, silence: int = SILENCE_TIMEOUT) -> None:
         self._silence = silence
-        is_deep = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER
-        self._scratch = tempfile.TemporaryDirectory(prefix="muster-", dir="/tmp" if is_deep else None)
-        self._socket = Path(self._scratch.name, "master")
+        is_too_long = len(os.fsencode(tempfile.gettempdir())) > _MAX_FOLDER_LENGTH
+        self._folder = tempfile.TemporaryDirectory(prefix="muster-", dir="/tmp" if is_too_long else None)
+        self._socket = Path(self._folder.name, "master")
         self._master: subprocess.Popen[bytes] | None = None
         try:
             self._login = ssh_login.Login(route, self._socket.parent, min(timeout, ssh_login.CONNECT_TIMEOUT))
@@ -40,21 +41,22 @@ class OwnConnection:
             raise
 
     def _open(self) -> None:
-        log, deadline = self._socket.with_name("log"), time.monotonic() + self._silence + _LOGIN_TIMEOUT
+        log = self._socket.with_name("log")
         with log.open("wb") as stderr:
             self._master = master = subprocess.Popen(
-                ["/bin/sh", "-c", _TETHER, "sh", *self._command("-M", "-N")],
+                ["/bin/sh", "-c", _WATCHDOG, "sh", *self._command("-M", "-N")],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=stderr,
                 env=ssh_client.environment(),
                 start_new_session=True,
             )
-        while not self._socket.exists():
-            if master.poll() is not None or time.monotonic() > deadline:
-                refusal = self._login.refusal(log.read_text(errors="replace") or "The login timed out.")
-                raise ConnectionFailed(refusal.summary, refusal.advice, final=refusal.final)
-            time.sleep(0.01)
+        for _ in retry.poll(0.01, self._silence + _LOGIN_TIMEOUT):
+            if self._socket.exists():
+                return
+            if master.poll() is not None:
+                break
+        raise self._login.refusal(log.read_text(errors="replace") or "The login timed out.")
 
     def _command(self, *options: str) -> list[str]:
         return self._login.command("-S", str(self._socket).replace("%", "%%"), *options)
@@ -64,10 +66,10 @@ class OwnConnection:
             assert master.stdin
             master.stdin.close()
             master.wait()
-        self._scratch.cleanup()
+        self._folder.cleanup()
 
     def start(self, command: str) -> "_Session":
-        # Without its master a session would connect by itself, which this proxy keeps it from.
+        # Without its master a session would connect by itself, which this proxy prevents.
         return _Session([*self._command("-o", "ProxyCommand=false"), command], self._silence)
 
 
@@ -83,7 +85,7 @@ class _Session:
     def exchange(
         self, chunks: Iterable[bytes], on_stdout: Sink, on_stderr: Sink, is_over: Callable[[], bool], *, last: bool
     ) -> None:
-        ssh, waiting, heard = self._ssh, selectors.PollSelector(), time.monotonic()
+        ssh, waiting, last_activity = self._ssh, selectors.PollSelector(), time.monotonic()
         assert ssh.stdin and ssh.stdout and ssh.stderr
         writes = _writes(ssh.stdin.fileno(), chunks)
         waiting.register(ssh.stdin, selectors.EVENT_WRITE)
@@ -92,7 +94,7 @@ class _Session:
         while any(key.data for key in waiting.get_map().values()):
             if is_over():
                 return
-            if not (ready := waiting.select(POLL)) and time.monotonic() - heard > self._silence:
+            if not (ready := waiting.select(POLL)) and time.monotonic() - last_activity > self._silence:
                 raise dropped()
             for key, _ in ready:
                 if key.data and (data := os.read(key.fd, CHUNK)):
@@ -101,7 +103,7 @@ class _Session:
                     waiting.unregister(key.fd)
                     if last and not key.data:
                         ssh.stdin.close()
-                heard = time.monotonic()
+                last_activity = time.monotonic()
         with contextlib.suppress(subprocess.TimeoutExpired):
             if ssh.wait(self._silence) != ssh_login.FAILED:
                 return
@@ -113,7 +115,7 @@ class _Session:
 
 
 def _writes(pipe: int, chunks: Iterable[bytes]) -> Iterator[int]:
-    """Each step writes what the pipe has room for."""
+    """Writes the chunks without blocking: each step writes what the pipe has room for."""
     os.set_blocking(pipe, False)
     with contextlib.suppress(BrokenPipeError):
         for data in chunks:

@@ -12,7 +12,7 @@ from muster.stacks.machines import Endpoint
 
 
 class Proxy:
-    """The command gets one end of a socket pair, which times out and closes as Paramiko's own wrapper does not."""
+    """Runs the command on one end of a socket pair, which times out and closes where Paramiko's wrapper does not."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         tokens = {"h": endpoint.address, "p": str(endpoint.port), "r": endpoint.user, "%": "%"}
@@ -25,7 +25,7 @@ class Proxy:
             )
 
     def close(self) -> str:
-        """Returns the end of the command's errors."""
+        """Kills the command, and returns the last lines of its stderr."""
         if self._stderr.closed:
             return ""
         self.socket.close()

@@ -1,6 +1,6 @@
-"""The user's own OpenSSH client, which alone knows all that ssh_config, known_hosts and an agent can hold.
+"""Resolves hosts with the user's own OpenSSH client, the only one that understands all of ssh_config.
 
-`ssh -G` resolves a host at each use. Its answer is written out as a configuration that stands by itself, so the same
+`ssh -G` resolves a host at each use. Its answer is written out as a self-contained configuration, so the same
 lines serve muster's connections, `muster ssh` and `muster ssh-config`.
 """
 
@@ -20,11 +20,11 @@ from muster.stacks.machines import SshRoute
 
 Settings = dict[str, list[str]]
 
-_MOST_JUMPS = 10
+_MAX_JUMPS = 10
 _ONE_PATH = ("identityfile", "certificatefile", "identityagent", "revokedhostkeys", "pkcs11provider")
 _PATH_LISTS = ("userknownhostsfile", "globalknownhostsfile")
-# What is already resolved, and what a person wants of a session but a program does not.
-_LEFT_OUT = re.compile(
+# Settings that are already resolved, or that suit only interactive sessions.
+_OMITTED = re.compile(
     r"host|canonical.*|control.*|(local|remote|dynamic)forward|(permitlocal|local|remote)command|requesttty"
     r"|sessiontype|stdinnull|forkafterauthentication|tunnel.*|loglevel|logverbose|proxyjump|tag"
 )
@@ -32,7 +32,7 @@ _HOP = re.compile(r"(?:ssh://)?(?:(?P<user>.*)@)?(?:\[(?P<bracketed>.*)\]|(?P<na
 
 
 def config_for(names: Sequence[str], route: SshRoute, config: Path) -> str:
-    """Blocks for the file `config`, in which the host answers to `names`."""
+    """Returns the Host blocks for the file `config`, in which the host is called `names`."""
     return blocks(names, hops_to(route), config)
 
 
@@ -43,7 +43,7 @@ def program(name: str = "ssh") -> Path:
 
 
 def run(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
-    """With no terminal, so that not even a ProxyCommand can prompt."""
+    """Runs a command with no terminal, so that not even a ProxyCommand can prompt."""
     return subprocess.run(
         command,
         stdin=subprocess.DEVNULL,
@@ -61,7 +61,7 @@ def environment() -> dict[str, str]:
 
 
 def folder() -> Path:
-    """OpenSSH goes by the account's home. In a container or a CI job $HOME may differ, and be where the keys are."""
+    """Returns the user's .ssh folder. OpenSSH uses the account's, but in a container or CI the keys may be in $HOME."""
     own = Path.home() / ".ssh"
     return own if own.is_dir() else _account_folder()
 
@@ -74,12 +74,12 @@ def _account_folder() -> Path:
 
 
 def hops_to(route: SshRoute) -> list[Settings]:
-    """The host, then its jump host, and so on towards this machine."""
+    """Returns the settings of the host, then of its jump host, and so on towards this machine."""
     hops = [_resolve(route.host, [f"ProxyCommand={route.proxy_command}"] if route.proxy_command else [])]
     while jumps := hops[-1].get("proxyjump"):
         earlier, _, last = jumps[0].rpartition(",")
-        if len(hops) > _MOST_JUMPS or not (hop := _HOP.fullmatch(last)):
-            detail = f"The jump hosts of {route.host.name} lead nowhere, or in a circle."
+        if len(hops) > _MAX_JUMPS or not (hop := _HOP.fullmatch(last)):
+            detail = f"The jump hosts of {route.host.name} are invalid, or form a loop."
             raise failure("Unusable SSH configuration", detail, f"Check ProxyJump in {folder()}/config.")
         host = SshHost(hop["bracketed"] or hop["name"], hop["user"], int(hop["port"]) if hop["port"] else None)
         hops.append(_resolve(host, [f"ProxyJump={earlier}"] if earlier else []))
@@ -95,12 +95,11 @@ def _resolve(host: SshHost, options: list[str]) -> Settings:
     mine, accounts = folder(), _account_folder()
     if mine != accounts:
         words += ["-F", str(mine / "config") if (mine / "config").exists() else os.devnull]
-    settings = _ask(*words, "--", host.name)
-    for key in settings.keys() & {*_PATH_LISTS}:
-        settings[key] = re.split(r" (?=[/~])", settings[key][0])
-    for key in settings.keys() & {*_ONE_PATH, *_PATH_LISTS} if mine != accounts else ():
+    settings = _read_settings(*words, "--", host.name)
+    if mine != accounts:
         in_home = re.compile(rf"^(~|%d|{re.escape(str(accounts.parent))}(?=/\.ssh/))/")
-        settings[key] = [in_home.sub(lambda _: f"{mine.parent}/", path) for path in settings[key]]
+        for key in settings.keys() & {*_ONE_PATH, *_PATH_LISTS}:
+            settings[key] = [in_home.sub(lambda _: f"{mine.parent}/", path) for path in settings[key]]
     # These two stand for the name that was typed, which the written configuration does not use.
     tokens = {"n": host.name, "k": settings.get("hostkeyalias", [host.name])[0], "%": "%%"}
     for key in settings.keys() & {"proxycommand", "knownhostscommand", *_ONE_PATH}:
@@ -110,34 +109,31 @@ def _resolve(host: SshHost, options: list[str]) -> Settings:
     return settings
 
 
-def _ask(*words: str) -> Settings:
+def _read_settings(*words: str) -> Settings:
     done = run([str(program()), "-G", *words])
     if done.returncode:
-        said = " ".join(done.stderr.split())[-600:]
-        raise failure("Unusable SSH configuration", f"ssh said: {said}", f"Mend {folder()}/config.")
+        stderr = " ".join(done.stderr.split())[-600:]
+        raise failure("Unusable SSH configuration", f"ssh said: {stderr}", f"Fix {folder()}/config.")
     settings: Settings = {}
     for line in done.stdout.splitlines():
         key, _, value = line.partition(" ")
-        settings.setdefault(key.lower(), []).append(value)
+        values = re.split(r" (?=[/~])", value) if key.lower() in _PATH_LISTS else [value]
+        settings.setdefault(key.lower(), []).extend(values)
     return settings
 
 
 @functools.cache
 def _defaults() -> Settings:
-    defaults = _ask("-F", os.devnull, "host")
-    lists = {key: re.split(r" (?=[/~])", defaults[key][0]) for key in _PATH_LISTS if key in defaults}
-    return defaults | lists | {"hostname": [], "user": [], "port": []}
+    return _read_settings("-F", os.devnull, "host") | {"hostname": [], "user": [], "port": []}
 
 
 def blocks(names: Sequence[str], hops: list[Settings], config: Path) -> str:
     text = ""
     for number, settings in enumerate(hops):
-        lines = [
-            line
-            for key, values in settings.items()
-            if values != _defaults().get(key) and not _LEFT_OUT.fullmatch(key)
-            for line in _lines(key, values)
-        ]
+        lines = []
+        for key, values in settings.items():
+            if values != _defaults().get(key) and not _OMITTED.fullmatch(key):
+                lines += _lines(key, values)
         if number + 1 < len(hops):  # ProxyJump itself passes the file's name on without quotes
             jump = [str(program()), "-F", str(config), "-o", "LogLevel=ERROR", f"{names[-1]}-jump{number + 1}"]
             lines.append(f"proxycommand {shlex.join(jump).replace('%', '%%')} -W '[%h]:%p'")

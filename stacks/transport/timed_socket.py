@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 
 class TimedSocket(socket.socket):
-    """Fails once a wait on it is overdue, which ends the transport and wakes all that wait.
+    """A socket that fails once a wait on it is overdue, which ends the transport and wakes every waiting thread.
 
     Paramiko sets no limit on a key exchange, on the answer to `exec_command` or on a write, but does call
     `recv` and `send` again ten times a second.
@@ -32,18 +32,18 @@ class TimedSocket(socket.socket):
         try:
             return super().recv(size, flags)
         except TimeoutError:
-            self._check()
+            self._check_deadlines()
             raise
 
     def send(self, data: bytes, flags: int = 0, /) -> int:  # type: ignore[override]
         try:
             return super().send(data, flags)
         except TimeoutError:
-            self._check()
+            self._check_deadlines()
             raise
 
-    def _check(self) -> None:
+    def _check_deadlines(self) -> None:
         now = time.monotonic()
         if self.timed_out or any(deadline < now for deadline in list(self._deadlines.values())):
             self.timed_out = True
-            raise OSError(errno.ECONNABORTED, "The node is silent")  # Paramiko would try again after a TimeoutError
+            raise OSError(errno.ECONNABORTED, "The node does not respond")  # Paramiko would retry a TimeoutError
