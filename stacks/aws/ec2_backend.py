@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from muster.schemas.diagnostics import Diagnostic, failure, note
+from muster.stacks import bucket_access
 from muster.stacks.aws import buckets, drift, errors, inventory, names, removal
 from muster.stacks.aws.preflight import Preflight
 from muster.stacks.aws.session import Session, translated
@@ -95,8 +96,8 @@ class AwsBackend:
             buckets.upload(session, files)
 
     def bucket_place(self, cluster: Identity, bucket: str) -> str:
-        region = cluster.site.pins.get(buckets.pin(bucket), buckets.ABSENT)
-        return cluster.site.region if region == buckets.ABSENT else region
+        region = cluster.site.pins.get(bucket_access.pin(bucket), bucket_access.ABSENT)
+        return cluster.site.region if region == bucket_access.ABSENT else region
 
     def diagnose(self, known: Sequence[Identity]) -> Iterator[Diagnostic]:
         session = Session(os.environ.get("AWS_REGION") or (known[0].site.region if known else "us-east-1"))

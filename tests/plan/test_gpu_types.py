@@ -69,7 +69,7 @@ def test_every_accelerated_type_that_ec2s_api_names_has_its_accelerators():
     names = botocore.session.get_session().get_service_model("ec2").shape_for("InstanceType").enum
     accelerated = {name for name in names if re.match(r"(c?g|gr|p|dl|inf|trn)[0-9]", name)}
     unknown = accelerated - {
-        name for name, kind in registry.open_catalog("aws").catalog.types.items() if kind.accelerators
+        name for name, kind in registry.open_catalog("aws").prices.types.items() if kind.accelerators
     }
     assert {name[:2] for name in unknown if not name.startswith("trn3")} <= {"p7"}  # whose sizes are not published
     assert all(planned(name).machines[0].shape.accelerators for name in unknown)

@@ -99,7 +99,7 @@ def test_a_new_catalog_never_makes_a_diff(cloud):
     keys = {"resources": {"accelerators": "A10G"}}
     state = state_after(keys, {}, cloud=cloud)
     cheaper = {"g9.large": MachineType("g9.large", {"A10G": 1}, 4, 16, {"us-east-1": 0.01})}
-    dearer = {"g5.xlarge": replace(cloud.catalog.types["g5.xlarge"], prices={"us-east-1": 9})}
+    dearer = {"g5.xlarge": replace(cloud.prices.types["g5.xlarge"], prices={"us-east-1": 9})}
     for types in (cheaper, cheaper | dearer):
         assert plan_for(keys, {}, state, AwsCatalog(PriceTable(types, is_full=True))).changes == ()
 

@@ -2,14 +2,14 @@
 
 import re
 import socket
+from dataclasses import replace
 
 import pytest
-import tenacity
 
 from muster.schemas.spec import Network
 from muster.stacks.errors import CloudError
 from muster.stacks.gcp import errors, firewall, hardware, inventory, names, removal
-from muster.stacks.gcp.session import Session
+from muster.stacks.gcp.session import Session, with_retries
 from muster.stacks.machines import Identity, Site
 from tests.support.gcp.emulator import PROJECT
 from tests.support.gcp.samples import VM
@@ -26,7 +26,7 @@ def cluster(name="train", **pins):
 def session(lab, gcp, monkeypatch):
     for name, value in lab.env.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(tenacity, "wait_random_exponential", lambda **_: tenacity.wait_none())
+    monkeypatch.setattr("muster.stacks.gcp.session.with_retries", replace(with_retries, backoff=lambda _: 0))
     return Session()
 
 
