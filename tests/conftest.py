@@ -1,3 +1,5 @@
+"""What every test starts from: no settings of the user's, seeded randomness, and the `lab` fixtures."""
+
 import contextlib
 import os
 import signal

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.faults import late_kill
 from tests.support.faults.cluster_lives import APPLY, DESTROY, STEPS, World
-from tests.support.faults.interrupter import INTERRUPTS, KILLS, attack
+from tests.support.faults.interrupter import INTERRUPTS, KILLS, interrupt
 from tests.support.faults.trial_size import sized
 from tests.support.lab import eventually, is_alive
 
@@ -18,21 +18,21 @@ pytestmark = pytest.mark.slow
 _FIRST_GUESS = {"local": 16, "aws": 24}
 
 
-def torment(world, cloud, blows, count, seed):
-    """Yields each attack that struck, before the recovery from it. Lives follow each other until there are enough."""
+def interrupt_lives(world, cloud, kinds, count, seed):
+    """Yields each interruption, before the recovery from it. Lives follow each other until there are enough."""
     chance, lab = random.Random(seed), world.lab
     spans = dict.fromkeys((step.name for step in STEPS), _FIRST_GUESS[cloud])
-    blow, struck = itertools.cycle(blows), collections.Counter()
+    next_kinds, struck = itertools.cycle(kinds), collections.Counter()
     while struck.total() < count:
         for step in STEPS:
             world.prepare(step)
             command, ends = step.command, step.command == DESTROY
-            # A recovery is attacked in its turn, some of the time.
+            # A recovery is interrupted in its turn, some of the time.
             while struck.total() < count:
                 moment, delay = chance.randint(1, spans[step.name]), chance.uniform(0, 0.03)
-                kind = next(blow)
+                kind = next(next_kinds)
                 print(f"{step.name}: {kind} at moment {moment} of {command[0]}")
-                outcome = attack(lab, command, world.activity, kind, moment, delay)
+                outcome = interrupt(lab, command, world.activity, kind, moment, delay)
                 if outcome.seconds_to_exit is None:
                     assert outcome.result.code == 0, outcome.result.all
                     if command == step.command:
@@ -75,8 +75,8 @@ def trials(*rows):
 )
 def test_after_a_kill_the_next_command_converges(lab, monkeypatch, cloud, store, count, seed):
     with contextlib.closing(World(lab, cloud, store, monkeypatch)) as world:
-        for blow, outcome in torment(world, cloud, KILLS, count, seed):
-            assert blow != "engine" or outcome.result.code == 0, outcome.result.all
+        for kind, outcome in interrupt_lives(world, cloud, KILLS, count, seed):
+            assert kind != "engine" or outcome.result.code == 0, outcome.result.all
 
 
 def test_nodes_outlive_the_pulumi_that_made_them(lab):
@@ -92,7 +92,7 @@ def test_nodes_outlive_the_pulumi_that_made_them(lab):
 def test_an_interrupt_frees_the_lock_and_says_how_to_go_on(lab, monkeypatch, cloud, store, count, seed):
     seconds = []
     with contextlib.closing(World(lab, cloud, store, monkeypatch)) as world:
-        for _, outcome in torment(world, cloud, INTERRUPTS, count, seed):
+        for _, outcome in interrupt_lives(world, cloud, INTERRUPTS, count, seed):
             assert not world.store.lock("train").holder()
             if outcome.result.code:  # or it had finished its work by then
                 assert (outcome.result.code, "Interrupted" in outcome.result.err) == (1, True), outcome.result.all

@@ -12,7 +12,6 @@ from muster.engine.files.archive import Archive
 from muster.engine.plan.origins import checkout_of
 from tests.support.trees import lay_out, tree
 
-pytestmark = pytest.mark.unit
 MARKER = "made-up-marker"
 IDENTITY = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "protocol.file.allow=always")
 
@@ -78,6 +77,7 @@ def test_git_arrives_with_no_credentials(here):
     assert MARKER in (here / "gone/main/.git/config").read_text()
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("url", [f"example.invalid/a/b.git?token={MARKER}", f"me:x/{MARKER}@example.invalid/a/b"])
 def test_the_projects_name_in_state_holds_no_credential(here, url):
     repository("p")
@@ -111,12 +111,14 @@ def test_git_works_on_a_node_wherever_its_folder_is_here(here, layout):
     assert MARKER not in git(node, "config", "--list")
 
 
+@pytest.mark.unit
 def test_a_worktree_inside_the_workdir_finds_its_folder(here):
     repository("p/main")
     git("p/main", "worktree", "add", "inner")
     assert git(delivered(here, "p/main") / "inner", "describe") == "v1\n"
 
 
+@pytest.mark.unit
 def test_a_packed_branch_gets_a_file_that_replaces_the_nodes_own(here):
     repository("p/main")
     git("p/main", "checkout", "-b", "fix/loss")

@@ -9,10 +9,10 @@ from tests.support.lab import eventually
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mishap", "said"), [("interrupt", "Job 1 goes on"), ("network", "SSH timed out")])
-def test_a_job_that_was_not_seen_to_start_is_resumed(lab, mishap, said):
+@pytest.mark.parametrize(("fault", "said"), [("interrupt", "Job 1 goes on"), ("network", "SSH timed out")])
+def test_a_job_that_was_not_seen_to_start_is_resumed(lab, fault, said):
     lab.spec(num_nodes=cut_launch.RANKS, detach=True, run="echo $SKYPILOT_INTERNAL_JOB_ID >> ~/starts; sleep 999")
-    cut_short = lab.apply(wrapper=(sys.executable, "-P", cut_launch.__file__, mishap), code=1)
+    cut_short = lab.apply(wrapper=(sys.executable, "-P", cut_launch.__file__, fault), code=1)
     jobs = lab.sleepers(cut_launch.RANKS)
     lab.apply()
     assert [(lab.home(rank) / "starts").read_text() for rank in range(cut_launch.RANKS)] == ["1\n"] * cut_launch.RANKS

@@ -1,3 +1,5 @@
+"""Lets a test call the agent with no node."""
+
 import subprocess
 
 import pytest

@@ -230,7 +230,7 @@ def test_one_dead_node_is_named_while_the_others_finish_their_setup(lab, own):
         assert failed.by_rank() == {rank: ["2"] for rank in range(len(names)) if rank != 1}
         assert (failed.err.count("cannot be reached"), "Rank 1 (h1" in failed.err) == (1, True)
         link.is_dead = False
-        assert lab.apply().by_rank() == {rank: ["2"] * (rank == 1) + ["ran"] for rank in range(len(names))}
+        assert lab.apply().by_rank() == {rank: ["2", "ran"] if rank == 1 else ["ran"] for rank in range(len(names))}
 
 
 @pytest.mark.slow

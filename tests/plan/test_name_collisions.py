@@ -49,7 +49,6 @@ def test_clusters_with_similar_names_share_nothing(names):
     assert all_differ(labels) and all_differ(on_gcp) and all(map(GCP_NAME.fullmatch, [*labels, *on_gcp]))
 
 
-@pytest.mark.unit
 @given(lookalikes())
 def test_node_types_with_similar_names_share_nothing(names):
     cluster = Identity("train", "0" * 16, Site("r"), Network(), {})
@@ -67,7 +66,6 @@ MOUNTS = {
 }
 
 
-@pytest.mark.unit
 @given(st.sampled_from(sorted(MOUNTS)), PATHS)
 def test_no_target_climbs_out(kind, path):
     try:
@@ -89,7 +87,6 @@ def test_a_mount_of_the_store_itself_is_refused(here, source):
     assert (tree.entries, [said.summary for said in tree.diagnostics]) == ({}, ["State is never synced"])
 
 
-@pytest.mark.unit
 def test_ssh_config_refuses_a_cluster_that_has_the_name_of_anothers_node(lab):
     store = Store(str(lab.project / ".muster"))
     for name in ("train", "train-1"):

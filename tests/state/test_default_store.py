@@ -187,7 +187,6 @@ def test_a_clean_does_not_hide_that_the_cluster_has_moved(project, here):
         plan_in(project, "train.yaml")
 
 
-@pytest.mark.unit
 def test_a_cleaned_store_is_read_from_its_copy_and_comes_back_at_the_next_write(project, monkeypatch):
     monkeypatch.setenv("MUSTER_PASSPHRASE", "made-up")
     Store(str(project / ".muster")).initialise()

@@ -42,7 +42,7 @@ class Faults:
 
 
 class FaultyFront(Faults):
-    """Stands before an emulator. A late request is one whose client gave up, and that lands after the next."""
+    """Stands before an emulator. A late request is one whose client gave up, and that arrives after the next."""
 
     KINDS = ("busy", "slow down", "conflict", "denied", "reset", "reply lost", "reply cut", "proxy's page", "late")
 

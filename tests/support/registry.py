@@ -69,7 +69,8 @@ class Registry:
 
     def publish(self, tag, has_bash=True, **config):
         """Returns the image's name. /version in it holds the tag."""
-        layers = [*[_base_layer()] * has_bash, _tar({"version": tag.encode()})]
+        layers = [_base_layer()] if has_bash else []
+        layers.append(_tar({"version": tag.encode()}))
         described = [self._add(layer, "application/vnd.oci.image.layer.v1.tar") for layer in layers]
         image = {
             "os": "linux",
@@ -96,7 +97,8 @@ class Registry:
         name = path.rpartition("/")[2]
         if name and name not in self._content:
             return 404, b'{"errors": [{"code": "MANIFEST_UNKNOWN", "message": "manifest unknown"}]}'
-        self.pulls += [name] * ("/manifests/" in path)
+        if "/manifests/" in path:
+            self.pulls.append(name)
         return 200, self._content.get(name, b"{}")
 
     def _add(self, content, kind):

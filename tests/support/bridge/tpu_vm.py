@@ -65,7 +65,11 @@ def _outputs(path: str, labels: Object | None) -> Object:
     live = node.get("labels", {})
     managed = {key: live[key] for key in labels or {} if key in live}
     endpoints = [
-        {"ipAddress": e["ipAddress"], "port": e["port"], "accessConfigs": [e["accessConfig"]] * bool(e["accessConfig"])}
+        {
+            "ipAddress": e["ipAddress"],
+            "port": e["port"],
+            "accessConfigs": [e["accessConfig"]] if e["accessConfig"] else [],
+        }
         for e in node.get("networkEndpoints", ())
     ]
     return {key: node[key] for key in (*_SENT, "state", "health", "apiVersion") if node.get(key)} | {

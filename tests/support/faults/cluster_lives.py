@@ -129,7 +129,7 @@ class World:
         return stored, self.cloud.activity()
 
     def prepare(self, step):
-        """Writes the spec for the step, and notes which scripts it owes."""
+        """Writes the spec for the step, and notes which scripts it must run."""
         self._keys = ({} if step.name == "create" else self._keys) | step.edit
         self._token += step.new_job
         keys = dict(self._keys)

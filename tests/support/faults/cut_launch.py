@@ -1,6 +1,6 @@
-"""`python mishaps.py MISHAP MUSTER ARGUMENT...` runs muster, with the mishap just as every rank has started its run.
+"""`python cut_launch.py FAULT MUSTER ARGUMENT...` runs muster, with the fault just as every rank has started its run.
 
-That moment is too short for a blow from outside to find it reliably.
+That moment is too short for a signal from outside to find it reliably.
 """
 
 import os

@@ -19,7 +19,8 @@ def _engines(lab):
     found = []
     for process in lab.client_processes():
         with contextlib.suppress(psutil.Error):
-            found += [process] * (process.name() == "pulumi")
+            if process.name() == "pulumi":
+                found.append(process)
     return found
 
 
@@ -41,7 +42,7 @@ def _signal(send, number):
 KILLS = {
     "muster": _signal(os.kill, signal.SIGKILL),
     "engine": lambda lab, command: _kill(_engines(lab)),
-    "runner": lambda lab, command: _kill(lab.client_processes()),  # all at once, the tether too
+    "runner": lambda lab, command: _kill(lab.client_processes()),  # all at once, the watchdog too
 }
 INTERRUPTS = {
     "SIGINT": _signal(os.kill, signal.SIGINT),
@@ -61,13 +62,13 @@ def files_under(*folders):
 
 
 @dataclass
-class Attack:
+class Interruption:
     result: Result
     moments: int
     seconds_to_exit: float | None  # None if the command ended before it could be struck
 
 
-def attack(lab, words, look, blow, moment, delay):
+def interrupt(lab, words, look, kind, moment, delay):
     """Runs the command, and strikes `delay` seconds after `look()` has changed for the `moment`th time."""
     with (lab.root / "out").open("w+") as out, (lab.root / "err").open("w+") as err:
         seen, moments, struck_at = look(), 0, None
@@ -78,14 +79,14 @@ def attack(lab, words, look, blow, moment, delay):
             moments += seen != before
             if moments >= moment:
                 time.sleep(delay)
-                if command.poll() is None and (KILLS | INTERRUPTS)[blow](lab, command):
+                if command.poll() is None and (KILLS | INTERRUPTS)[kind](lab, command):
                     struck_at = time.monotonic()
         try:
             command.wait(600)
         except subprocess.TimeoutExpired:
-            raise AssertionError(f"muster hangs after {blow}") from None
+            raise AssertionError(f"muster hangs after {kind}") from None
         seconds = struck_at and time.monotonic() - struck_at
     eventually(lambda: not lab.client_processes())
     result = Result(command.returncode, (lab.root / "out").read_text(), (lab.root / "err").read_text())
     assert "Traceback" not in result.err, result.err
-    return Attack(result, moments, seconds)
+    return Interruption(result, moments, seconds)

@@ -72,7 +72,7 @@ class GitHub:
 
     def merge(self, pr, squash=False):
         self._git("switch", "main")
-        self._git("merge", "--squash" if squash else "--no-commit", *["--no-ff"] * (not squash), f"pull-{pr}")
+        self._git("merge", *(["--squash"] if squash else ["--no-commit", "--no-ff"]), f"pull-{pr}")
         commit = self._commit("main", {})
         self.api.pulls[pr] |= {"state": "closed", "merged_at": "2026-01-01T00:00:00Z", "merge_commit_sha": commit}
         return commit
