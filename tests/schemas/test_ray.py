@@ -21,7 +21,6 @@ from muster.stacks import registry
 from muster.stacks.machines import Site
 from tests.support.mirror import CHECKOUT
 
-pytestmark = pytest.mark.unit
 AWS = yaml.safe_load("""
 cluster_name: mixed
 max_workers: 5
@@ -138,6 +137,7 @@ def counts(spec):
     return {group.name: group.count for group in spec.groups}
 
 
+@pytest.mark.unit
 def test_an_aws_file_is_translated_field_by_field():
     spec = valid(AWS)
     head, extra, gpu = spec.groups
@@ -173,6 +173,7 @@ def test_an_aws_file_is_translated_field_by_field():
     assert proposal.candidates[0].shapes[gpu.name].accelerators == {"A10G": 1}
 
 
+@pytest.mark.unit
 def test_commands_files_and_containers_follow_rays_rules():
     spec = valid(AWS)
     head, extra, gpu = spec.groups
@@ -198,6 +199,7 @@ def test_commands_files_and_containers_follow_rays_rules():
     assert (spec.envs, spec.secrets) == ({"RAY_AUTH_MODE": "disabled", "VERSION": "3.10"}, ("TOKEN",))
 
 
+@pytest.mark.unit
 def test_a_gcp_file_plans_three_kinds_of_machine_and_stays_in_its_project():
     spec, cloud = valid(GCP), registry.open_catalog("gcp")
     proposal = cloud.propose(spec, None, None)
@@ -215,12 +217,14 @@ def test_a_gcp_file_plans_three_kinds_of_machine_and_stays_in_its_project():
         cloud.propose(spec, elsewhere, spec)
 
 
+@pytest.mark.unit
 def test_a_cluster_goes_only_where_all_its_machines_are():
     keys = edited(edited(OLDER, "provider", {"type": "aws"}), "worker_nodes", {"InstanceType": "p4de.24xlarge"})
     candidates = registry.open_catalog("aws").propose(valid(keys), None, None).candidates
     assert [candidate.site.region for candidate in candidates[:2]] == ["us-east-1", "us-west-2"]
 
 
+@pytest.mark.unit
 def test_defaults_fill_only_the_top_level_and_a_lone_head_is_announced():
     spec, problems = read({"provider": {"type": "gcp", "region": "us-west1"}})
     assert (spec.name, counts(spec), spec.first_choice.instance_type) == ("default", {"head": 1}, "n1-standard-2")
@@ -231,6 +235,7 @@ def test_defaults_fill_only_the_top_level_and_a_lone_head_is_announced():
     assert (bare.groups[1].role.setup, bare.groups[1].choices[0].use_spot, bare.network.ssh_user) == (None, True, None)
 
 
+@pytest.mark.unit
 def test_the_older_form_is_two_types():
     spec, problems = read(OLDER)
     assert [choice.instance_type for choice in spec.choices] == ["m5.large", "c6i.large"]
@@ -241,6 +246,7 @@ def test_the_older_form_is_two_types():
     assert {p.field for p in problems if p.severity == "warning"} == {("worker_nodes",), ("initial_workers",)}
 
 
+@pytest.mark.unit
 def test_own_hosts_are_a_group_each_so_that_one_can_leave_alone():
     spec = valid(OWN)
     assert spec.first_choice == Resources("ssh", host=SshHost("gate", "me", None, "10.0.0.1", "~/.ssh/lab"))
@@ -251,6 +257,7 @@ def test_own_hosts_are_a_group_each_so_that_one_can_leave_alone():
     assert valid(OWN | {"max_workers": 1}).groups == valid(OWN, workers={"worker": 1}).groups == spec.groups[:2]
 
 
+@pytest.mark.unit
 def test_flags_beat_the_file_and_any_file_can_be_rehearsed():
     assert counts(valid(GCP, workers={"gpu": 7, "pod": 0})) == {"head": 1, "gpu": 7}
     spec = valid(OLDER, num_nodes=5, name="other", envs={"A": "1"})
@@ -296,12 +303,14 @@ MISTAKES = [
 ]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(("keys", "flags", "said"), MISTAKES, ids=[said for *_, said in MISTAKES])
 def test_a_mistake_is_one_error_with_its_fix(keys, flags, said):
     (found,) = (problem for problem in read(keys, **flags)[1] if problem.severity == "error")
     assert said in f"{found.detail} {found.fix}" and found.fix
 
 
+@pytest.mark.unit
 def test_a_type_with_no_nodes_may_be_wrong_until_it_gets_one():
     keys = edited(GCP, "available_node_types|spare", {"node_config": {"machineType": "e2-micro", "hostname": "a"}})
     for flags, severity in (({}, "warning"), ({"workers": {"spare": 1}}, "error")):
@@ -327,6 +336,7 @@ def test_no_value_anywhere_gives_a_traceback(keys):
                 registry.open_catalog(spec.first_choice.cloud).propose(spec, None, None)
 
 
+@pytest.mark.unit
 def test_a_file_is_recognised_and_the_planners_errors_point_into_it(here):
     path = here / "any.yaml"
     path.write_text("cluster_name: mine\nsecrets: {TOKEN: written}\nprovider:\n  type: aws\n  region: us-esat-1\n")
@@ -336,6 +346,7 @@ def test_a_file_is_recognised_and_the_planners_errors_point_into_it(here):
     assert [(d.summary, d.line) for d in refusal.value.diagnostics if d.severity == "error"] == [("Unknown region", 5)]
 
 
+@pytest.mark.unit
 def test_the_published_schema_is_sound_and_the_example_keeps_to_it():
     jsonschema.Draft202012Validator.check_schema(json.loads((CHECKOUT / "schemas/ray.schema.json").read_text()))
     assert muster.load(CHECKOUT / "examples/ray/ray.yaml")[0].spec.num_nodes == 3
