@@ -21,32 +21,32 @@ _LOGIN_VARIABLES = (
     "GOOGLE_APPLICATION_CREDENTIALS",
     "KUBECONFIG",
 )
-_LIBRARY_FOLDERS = {"site-packages", "node_modules"}  # whose sample keys are nobody's
+_LIBRARY_FOLDERS = {"site-packages", "node_modules"}  # their keys are only samples
 
 
 class CredentialFiles:
-    """For one of a spec's `mounts`."""
+    """Finds the credential files of one of a spec's `mounts`."""
 
     def __init__(self, mount: Mount, mounts: Collection[Mount]) -> None:
         self._source = _resolved(mount.source)
         # A file that the spec sends to the nodes is not thereby meant for a bucket.
-        self._alike = [other for other in mounts if in_bucket(other.target) == in_bucket(mount.target)]
+        self._similar_mounts = [other for other in mounts if in_bucket(other.target) == in_bucket(mount.target)]
         paths = (os.environ.get(name) for name in _LOGIN_VARIABLES) if in_ci() else ()
-        self._runners_logins = {_resolved(path) for path in paths if path}
+        self._ci_logins = {_resolved(path) for path in paths if path}
 
     @cached_property
     def _git(self) -> GitIgnores:
         return GitIgnores(self._source)
 
     def withheld(self, prefix: str, names: Collection[str]) -> list[str]:
-        """Of the files in one folder. `prefix` is that folder's path from the source."""
+        """Returns which of one folder's files to withhold. `prefix` is that folder's path from the source."""
         folders = prefix.split("/")
         # To mount ~/.aws or ./secrets is to ask for what is in it.
         if credential_names.is_credential_folder(self._source.name) or not _LIBRARY_FOLDERS.isdisjoint(folders):
             return []
         in_credential_folder = any(map(credential_names.is_credential_folder, folders))
-        suspects = set(names) if in_credential_folder else credential_names.with_a_clue(names)
-        logins = [file for file in self._runners_logins if file.name in names]
+        suspects = set(names) if in_credential_folder else credential_names.suspect_names(names)
+        logins = [file for file in self._ci_logins if file.name in names]
         if not (suspects or logins):
             return []
         folder = self._source / prefix
@@ -58,8 +58,8 @@ class CredentialFiles:
         return sorted(name for name in found if not self._is_named(folder / name))
 
     def _is_named(self, file: Path) -> bool:
-        """A `.skyignore` names a file with a line such as `!.env` or `!*.pem`, but not with `!*` or `!src/`."""
-        if any(file == _resolved(mount.source) for mount in self._alike):
+        """Whether a mount or a `.skyignore` asks for the file. `!.env` and `!*.pem` do, and `!*` and `!src/` do not."""
+        if any(file == _resolved(mount.source) for mount in self._similar_mounts):
             return True
         for folder in file.parents[: len(file.relative_to(self._source).parts)]:
             if (skyignore := folder / ".skyignore").is_file():
@@ -79,5 +79,5 @@ def _names(pattern: str, path: str) -> bool:
     if credential_names.is_credential_folder(last):
         return patterns.cover(path)
     plain = re.sub(r"[*?]", "", last)
-    is_specific = plain == pattern.rpartition("/")[2] or bool(credential_names.with_a_clue([plain]))
+    is_specific = plain == pattern.rpartition("/")[2] or bool(credential_names.suspect_names([plain]))
     return is_specific and bool(patterns.verdict(path, False))

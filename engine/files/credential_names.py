@@ -1,4 +1,4 @@
-"""Tells a credential file by its name, and by its content where the name leaves doubt."""
+"""Recognises a credential file by its name, or by its content where the name leaves doubt."""
 
 import contextlib
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from muster.schemas.credentials import credential_spans
 
 # Every name that the patterns below match holds one of these, in lower case. Looking for them is much faster.
-_CLUES = (
+_FRAGMENTS = (
     *("env", "cred", "secret", "token", "key", "auth", "pass", "account", "kube", "id_", "gitconfig", "jwt", "kaggle"),
     *("netrc", "pypirc", "npmrc", "yarnrc", "condarc", "rclone", "boto", "s3cfg", "dockercfg", "sa.json", "gcp.json"),
     *(".pem", ".p12", ".pfx", ".ppk", ".jks", "local", "vars"),
@@ -39,8 +39,8 @@ _CONTENT = (
     r"|(?i:authorization:|_auth(token)?=|(passw(or)?d|secret|(api|access|private)[_-]?key|(access|refresh|auth|hf|api)"
     r"[_-]?token)[\"']?[ \t]*[:=][ \t]*([\"'][^\s\"']{6,}[\"']|[\w/+=-]{16,}\s))"
 )
-_MOST_BYTES = 64 << 10  # more is such as a model's vocabulary, or slides
-_MOST_DOUBTFUL = 100  # in one folder; more such names are a data set, which is not read
+_MAX_BYTES = 64 << 10  # a larger file is something else, such as a model's vocabulary
+_MAX_DOUBTFUL = 100  # in one folder; more such names are a data set, which is not read
 
 
 def is_written_by_ci(name: str) -> bool:
@@ -55,10 +55,10 @@ def is_credential_folder(name: str) -> bool:
     return name.lower() in _FOLDERS
 
 
-def with_a_clue(names: Collection[str]) -> set[str]:
+def suspect_names(names: Collection[str]) -> set[str]:
     """Returns the names that a credential file might have. One look at all of them rules most folders out."""
     joined = "/".join(names).lower()
-    found = {name for clue in _CLUES if clue in joined for name in names if clue in name.lower()}
+    found = {name for fragment in _FRAGMENTS if fragment in joined for name in names if fragment in name.lower()}
     if _GOOGLE_KEY.search(joined):
         found.update(filter(_GOOGLE_KEY.search, names))
     return found
@@ -72,14 +72,14 @@ def credentials_among(folder: Path, names: Collection[str], *, in_credential_fol
         certain = set(filter(is_credential_name, names))
     doubtful = [name for name in names if name not in certain and re.fullmatch(_DOUBTFUL, name.lower())]
     found = {name for name in certain if _is_small(folder / name)}
-    if len(doubtful) <= _MOST_DOUBTFUL:
+    if len(doubtful) <= _MAX_DOUBTFUL:
         found.update(name for name in doubtful if _holds_a_credential(folder / name))
     return found
 
 
 def _is_small(file: Path) -> bool:
     with contextlib.suppress(OSError):
-        return file.stat().st_size <= _MOST_BYTES
+        return file.stat().st_size <= _MAX_BYTES
     return False
 
 

@@ -1,4 +1,4 @@
-"""The local files that a spec syncs, and their signatures."""
+"""The local files that a spec syncs, and their hashes."""
 
 import hashlib
 import json
@@ -15,23 +15,24 @@ from muster.engine.state.model import Manifest
 from muster.schemas.diagnostics import Diagnostic
 
 FOLDER = "folder"
+DIGEST_LENGTH = 32
 _SAVED_PLAN_START = re.compile(r'\W*\{\s*"kind"\s*:\s*"muster-plan"', re.ASCII)
 _BRACE = ord("{")
 _CHUNK = 1 << 18
 
 Stamp = tuple[int, ...]
 stamp_of: Callable[[os.stat_result], Stamp] = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns", "st_dev")
-INODE, CTIME, DEVICE = 0, 3, 4  # their places in a stamp
+INODE, CTIME, DEVICE = 0, 3, 4  # their positions in a stamp
 
 
 class Entry(Struct, frozen=True, gc=False):
-    """`counts` is false for what goes along with a sync but is in no fingerprint.
+    """One file, link or folder to sync. `counts` is false for what is sent but is in no fingerprint.
 
     That is `.git` and folders, which differ from clone to clone, and the spec, whose parts count by themselves.
     """
 
     source: str
-    signature: str
+    signature: str  # such as "file:DIGEST", "program:DIGEST", "link:DIGEST" or FOLDER
     counts: bool
     stamp: Stamp
     content: bytes | None = None  # what is sent, if that is not to be read from the source
@@ -50,7 +51,7 @@ class FileTree(Struct, dict=True):
     roots: list[str] = []  # the folders that must exist first
     diagnostics: list[Diagnostic] = []
     withheld: Manifest = {}  # the credential files that would otherwise have been sent
-    leftovers: Manifest = {}  # those that an earlier apply did count, and that still count: see leftovers.py
+    leftovers: Manifest = {}  # withheld files that an earlier apply counted, and that still count
 
     @cached_property
     def for_nodes(self) -> dict[str, Entry]:
@@ -77,25 +78,29 @@ def starts_a_saved_plan(content: bytes) -> bool:
     return _BRACE in start and bool(_SAVED_PLAN_START.match(start.decode(json.detect_encoding(start), "ignore")))
 
 
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:DIGEST_LENGTH]
+
+
 def signature_of(source: str, status: os.stat_result) -> str | None:
-    """None for a saved plan."""
+    """Returns the hash of a file, link or folder, or None for a saved plan."""
     if stat.S_ISDIR(status.st_mode):
         return FOLDER
     if stat.S_ISLNK(status.st_mode):
-        return "link:" + hashlib.sha256(os.readlink(os.fsencode(source))).hexdigest()[:32]  # noqa: PTH115
+        return "link:" + digest_of(os.readlink(os.fsencode(source)))  # noqa: PTH115
     return read_file(source)[1]
 
 
 def entry_holding(content: bytes, source: str, status: os.stat_result) -> Entry:
     """Makes an entry that is sent with this content in place of its source's, and counts in no fingerprint."""
     kind = "program:" if stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IXUSR else "file:"
-    return Entry(source, kind + hashlib.sha256(content).hexdigest()[:32], False, stamp_of(status), content)
+    return Entry(source, kind + digest_of(content), False, stamp_of(status), content)
 
 
 def read_file(source: str, folder: int | None = None) -> tuple[Stamp, str | None]:
-    """The stamp of the very file that is read, from before the reading, and its signature.
+    """Returns the file's stamp, taken just before it is read, and its hash.
 
-    A saved plan has none: writing one into the workdir must not make it stale.
+    A saved plan has no hash: writing one into the workdir must not make it stale.
     """
     descriptor = os.open(source, os.O_RDONLY, dir_fd=folder)
     try:
@@ -114,4 +119,4 @@ def read_file(source: str, folder: int | None = None) -> tuple[Stamp, str | None
     finally:
         os.close(descriptor)
     kind = "program:" if status.st_mode & stat.S_IXUSR else "file:"
-    return stamp_of(status), kind + digest.hexdigest()[:32]
+    return stamp_of(status), kind + digest.hexdigest()[:DIGEST_LENGTH]

@@ -1,7 +1,7 @@
 """Reads git's config files, and takes the credentials out of those and of git's other text files."""
 
-import codecs
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ _LOGIN_VALUE = (
     rb"(?i)authorization:|bearer |sshpass|(token|secret|password|api[_-]?key)\w*[=:]|--(password|token) | -u \S+:"
     rb"|^[^\s/:@]+:[^\s/@]+@"
 )
-_NAMES_OF_REFS = (b"merge", b"fetch", b"push")  # in which any word may stand
+_NAMES_OF_REFS = (b"merge", b"fetch", b"push")  # their values may hold any word
 
 
 class Line(NamedTuple):
@@ -34,7 +34,7 @@ class Line(NamedTuple):
 def config_lines(content: bytes) -> Iterator[Line]:
     """Yields the headers and settings of a config file, without its comments."""
     section = b""
-    joined = re.sub(rb"(\\\\)|\\\r?\n", rb"\1", content.removeprefix(codecs.BOM_UTF8))
+    joined = re.sub(rb"(\\\\)|\\\r?\n", rb"\1", content.removeprefix(BOM_UTF8))
     for text in joined.splitlines():
         start = 0
         if header := _SECTION.match(text):
@@ -70,8 +70,8 @@ def without_local_paths(content: bytes, *, is_moved: bool) -> bytes:
 
 
 def _is_config_with_a_login(content: bytes) -> bool:
-    """A file that the config includes, or a backup of it, may have any name."""
-    first = re.search(rb"^[ \t]*[^\s#;].*", content.removeprefix(codecs.BOM_UTF8), re.MULTILINE)
+    """Whether this is a config with a credential. It goes by content: an included file may have any name."""
+    first = re.search(rb"^[ \t]*[^\s#;].*", content.removeprefix(BOM_UTF8), re.MULTILINE)
     if not (first and _SECTION.match(first[0])):
         return False
     uncommented = re.sub(rb"[#;]+", b"\n", content)  # an old token is often only commented out
@@ -92,5 +92,5 @@ def _with_plain_urls(text: bytes) -> bytes:
 
 
 def _without_password(url: re.Match[bytes]) -> bytes:
-    """Over SSH the user's name is needed. Anywhere else it may itself be the token."""
+    """Drops a URL's password. Except over SSH the user name goes too, since it may itself be the token."""
     return url[1] + b"://" + url[2].partition(b":")[0] + b"@" if url[1] else b"://"

@@ -21,7 +21,7 @@ _OF_ONE_WORKTREE = ("logs/HEAD", "info/sparse-checkout", "refs/bisect", "refs/wo
 _LINKS_TO_OTHERS = {"commondir", "gitdir", "locked", "worktrees", "modules"}
 # Git LFS names its objects as git does.
 _OBJECT = re.compile(r"(^|/)objects/(pack/\w+-[0-9a-f]{40,}\.\w+|(\w\w/)+[0-9a-f]{38,})$")
-_MOST_BYTES_HELD = 16 << 20
+_MAX_BYTES_HELD = 16 << 20
 
 
 def git_folder_of(work_tree: Path) -> Path | None:
@@ -62,14 +62,14 @@ class _Reader:
         self._is_moved = False
 
     def add(self, path: str, source: str) -> None:
-        with contextlib.suppress(FileNotFoundError):  # git may be tidying up while we look
+        with contextlib.suppress(FileNotFoundError):  # git may be removing files meanwhile
             status = os.lstat(source)
             if stat.S_ISDIR(status.st_mode):
                 self._add_folder(path, source)
             elif stat.S_ISREG(status.st_mode):
                 self._add_file(path, source, status)
-            elif stat.S_ISLNK(status.st_mode) and (signature := signature_of(source, status)):
-                self.entries[path] = Entry(source, signature, False, stamp_of(status))
+            elif stat.S_ISLNK(status.st_mode) and (file_hash := signature_of(source, status)):
+                self.entries[path] = Entry(source, file_hash, False, stamp_of(status))
 
     def add_from_elsewhere(self, own: Path) -> None:
         """Makes an ordinary `.git` of a submodule's folder, or of a worktree's and the one that it shares."""
@@ -99,22 +99,22 @@ class _Reader:
                 self.add(f"{path}/{name}", items[name].path)
 
     def _add_objects(self, path: str, own: Path) -> None:
-        """Adds the objects that are borrowed through alternates as if they were the repository's own."""
-        lenders = _lenders(own)
-        for lender in lenders:
-            self._add_folder(path, str(lender), re.compile("pack|[0-9a-f]{2}").fullmatch)
+        """Adds a folder of objects, with those of its alternates as if they were the repository's own."""
+        alternates = _alternates(own)
+        for alternate in alternates:
+            self._add_folder(path, str(alternate), re.compile("pack|[0-9a-f]{2}").fullmatch)
         # What `info` says, and an index of several packs, hold only for the folders as they were.
-        self._add_folder(path, str(own), lambda name: not (lenders and name == "info"))
-        if lenders:
+        self._add_folder(path, str(own), lambda name: not (alternates and name == "info"))
+        if alternates:
             self.entries.pop(f"{path}/pack/multi-pack-index", None)
 
     def _add_file(self, path: str, source: str, status: os.stat_result) -> None:
-        """All but objects and large files are held in memory, so that what was checked is what is sent."""
-        if _OBJECT.search(path):  # which is named by its content, and so is not read
+        """Adds a file. All but objects and large files are held in memory, so that what was checked is sent."""
+        if _OBJECT.search(path):  # named by its content, so it need not be read
             self.entries[path] = Entry(source, f"file:{status.st_size}", False, stamp_of(status))
-        elif status.st_size > _MOST_BYTES_HELD and not _may_hold_urls(path):
-            if signature := signature_of(source, status):
-                self.entries[path] = Entry(source, signature, False, stamp_of(status))
+        elif status.st_size > _MAX_BYTES_HELD and not _may_hold_urls(path):
+            if file_hash := signature_of(source, status):
+                self.entries[path] = Entry(source, file_hash, False, stamp_of(status))
         elif not starts_a_saved_plan(content := Path(source).read_bytes()):
             content = git_config.without_credentials(content)
             if path.endswith(("/config", "/config.worktree")) and not re.search("/(refs|hooks)/", path):
@@ -142,15 +142,15 @@ def _is_login(name: str) -> bool:
     return is_credential_name(name) or "cookie" in name.lower() or name == "git-crypt"
 
 
-def _lenders(objects: Path) -> list[Path]:
-    """Returns the folders of objects that this one borrows from, directly or not."""
+def _alternates(objects: Path) -> list[Path]:
+    """Returns the folders of objects that this one uses through git's alternates, directly or not."""
     found = [objects]
-    for borrower in found:
-        if (alternates := borrower / "info/alternates").is_file():
-            for line in os.fsdecode(alternates.read_bytes()).splitlines():
-                lender = (borrower / line.strip('"')).resolve()
-                if not line.startswith("#") and lender.is_dir() and lender not in found:
-                    found.append(lender)
+    for folder in found:
+        if (listing := folder / "info/alternates").is_file():
+            for line in os.fsdecode(listing.read_bytes()).splitlines():
+                alternate = (folder / line.strip('"')).resolve()
+                if not line.startswith("#") and alternate.is_dir() and alternate not in found:
+                    found.append(alternate)
     return found[1:]
 
 

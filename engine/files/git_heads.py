@@ -1,14 +1,11 @@
 """The files in `.git` that say which commit is checked out."""
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
-from msgspec.structs import replace
-
-from muster.engine.files.file_tree import Entry, FileTree
+from muster.engine.files.file_tree import Entry, FileTree, digest_of
 
 
 def head_paths(tree: FileTree) -> list[str]:
@@ -33,7 +30,7 @@ def unpacked_branch(entries: Mapping[str, Entry]) -> dict[str, Entry]:
     if not line:
         return {}
     content = line[1] + b"\n"
-    file = replace(packed, signature="file:" + hashlib.sha256(content).hexdigest()[:32], content=content)
+    file = Entry(packed.source, "file:" + digest_of(content), packed.counts, packed.stamp, content)
     folders = (str(folder) for folder in PurePosixPath(".git", branch).parents[:-1])
     return {folder: entries.get(folder, entries[".git"]) for folder in folders} | {f".git/{branch}": file}
 

@@ -1,4 +1,4 @@
-"""Whether git would ignore a file, by all of git's lists. It is asked of few files, and needs no git."""
+"""Tells whether git would ignore a file, by all of git's lists. It is asked of few files, and needs no git."""
 
 import contextlib
 import functools
@@ -11,11 +11,11 @@ from muster.engine.files.git_folders import common_folder_of, git_folder_of
 from muster.schemas.patterns import Patterns
 
 _Layers = tuple[tuple[Path, Patterns], ...]  # each list with the folder that it starts from; a later one wins
-_MOST_INCLUDE_DEPTH = 10
+_MAX_INCLUDE_DEPTH = 10
 
 
 class GitIgnores:
-    """For the files below one source folder, which need not be in a repository."""
+    """The ignore lists for the files below one source folder, which need not be in a repository."""
 
     def __init__(self, source: Path) -> None:
         self._top = next((folder for folder in (source, *source.parents) if git_folder_of(folder)), source)
@@ -77,7 +77,7 @@ def _lists_named_in(config: Path, depth: int) -> Iterator[Path]:
     for line in config_lines(_read(config)):
         if (line.section, line.key) == (b"core", b"excludesfile"):
             yield _expanded(os.fsdecode(line.value))
-        elif line.section in (b"include", b"includeif") and line.key == b"path" and depth < _MOST_INCLUDE_DEPTH:
+        elif line.section in (b"include", b"includeif") and line.key == b"path" and depth < _MAX_INCLUDE_DEPTH:
             yield from _lists_named_in(config.parent / _expanded(os.fsdecode(line.value)), depth + 1)
 
 

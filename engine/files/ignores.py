@@ -15,7 +15,7 @@ class IgnoreRules(Struct, frozen=True):
     file_names: tuple[str, ...]
     excluded: Patterns
     layers: tuple[tuple[str, Patterns], ...] = ()  # outermost first, each with its folder's prefix
-    misread: list[Path] = []  # shared with the rules that are derived from these
+    not_utf8: list[Path] = []  # shared with the rules that are derived from these
 
     @classmethod
     def for_source(cls, source: Path, mount: Mount) -> "IgnoreRules":
@@ -41,11 +41,11 @@ class IgnoreRules(Struct, frozen=True):
             return self
         text = Path(path).read_text("utf-8-sig", errors="surrogateescape")
         if "\0" in text:
-            self.misread.append(Path(path))
+            self.not_utf8.append(Path(path))
         return replace(self, layers=(*self.layers, (prefix, Patterns([text]))))
 
     def left_out(self, prefix: str, names: Collection[str], folders: Collection[str]) -> set[str]:
-        """Of the names in one folder, some of which are folders'. `prefix` is that folder's path from the source."""
+        """Returns which of one folder's names are ignored. `prefix` is that folder's path from the source."""
         verdicts: dict[str, bool] = {}
         for start, patterns in self.layers:
             verdicts |= patterns.verdicts(prefix[len(start) :], names, folders)

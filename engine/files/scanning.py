@@ -37,10 +37,10 @@ def scan(spec: ClusterSpec, spec_path: Path | None, among_specs: bool = False) -
         try:
             _Scanner(tree, mount, set(map(str, specs)), spec.mounts).run()
         except UnicodeEncodeError:
-            detail, fix = f"This locale cannot spell {mount.source}.", "Set LANG=C.UTF-8."
+            detail, fix = f"This locale cannot encode {mount.source}.", "Set LANG=C.UTF-8."
             tree.diagnostics.append(error("Cannot read a file to sync", detail, fix, at=mount.field))
         except OSError as problem:
-            fix = "Relative paths start at the current folder, which -C sets. Mend the path, or ignore the file."
+            fix = "Relative paths start at the current folder, which -C sets. Fix the path, or ignore the file."
             detail = f"{problem.filename}: {problem.strerror}."
             tree.diagnostics.append(error("Cannot read a file to sync", detail, fix, at=mount.field))
     for path in [path for path in tree.withheld if path in tree.entries and tree.entries[path].counts]:
@@ -50,7 +50,7 @@ def scan(spec: ClusterSpec, spec_path: Path | None, among_specs: bool = False) -
 
 class _Scanner:
     def __init__(self, tree: FileTree, mount: Mount, spec_files: set[str], mounts: Collection[Mount]) -> None:
-        self._tree, self._mount = tree, mount
+        self._tree, self._mount, self._report = tree, mount, tree.diagnostics.append
         self._source = Path(os.path.expanduser(mount.source))  # noqa: PTH111 (Path's raises for an unknown user)
         self._credentials = CredentialFiles(mount, mounts)
         self._spec_files = spec_files
@@ -59,7 +59,6 @@ class _Scanner:
             with contextlib.suppress(OSError):
                 status = os.fstat(descriptor)
                 self._own_output[status.st_ino] = status.st_dev
-        self._follows_a_mount = bool(tree.entries)
         self._escaping: list[str] = []
         self._special: list[str] = []
         self._withheld: list[str] = []
@@ -69,7 +68,7 @@ class _Scanner:
         self._source = self._source.resolve()
         if any((folder / STORE_MARKER).is_file() for folder in (self._source, *self._source.parents)):
             detail = f"{self._mount.source} is part of a state store, which holds keys and never goes to a node."
-            self._tree.diagnostics.append(error("State is never synced", detail, "Name another path.", at=at))
+            self._report(error("State is never synced", detail, "Name another path.", at=at))
             return
         is_folder = stat.S_ISDIR(status.st_mode)
         if self._mount.takes_name and not is_folder:
@@ -77,7 +76,7 @@ class _Scanner:
         root = target if is_folder else posixpath.dirname(target)
         if not is_folder and (at == ("workdir",) or not root or (in_bucket(root) and root.endswith(":"))):
             detail = f"{self._mount.source} is a file."
-            self._tree.diagnostics.append(error("Not a folder", detail, "Name a folder instead.", at=at))
+            self._report(error("Not a folder", detail, "Name a folder instead.", at=at))
             return
         if not in_bucket(target):
             self._tree.roots.append(root)
@@ -90,27 +89,25 @@ class _Scanner:
             rules, cache = IgnoreRules.for_source(self._source, self._mount), StatCache(self._source, self._mount)
             self._walk(str(self._source), "", rules, cache, in_bare=False)
             cache.save()
-            if rules.misread:
-                detail = f"{listed(map(os.path.relpath, rules.misread))}: what it lists may be sent all the same."
-                self._tree.diagnostics.append(
-                    warning("An ignore file is not UTF-8", detail, "Save it as UTF-8.", at=at)
-                )
+            if rules.not_utf8:
+                detail = f"{listed(map(os.path.relpath, rules.not_utf8))}: what it lists may be sent all the same."
+                self._report(warning("An ignore file is not UTF-8", detail, "Save it as UTF-8.", at=at))
         else:
             self._add(target, str(self._source), status, counts=True)
         if self._withheld:
             detail = f"{listed(self._withheld, most=20)}: ignored by git or written by CI, and so not sent."
             fix = "To send one, give it its own entry in file_mounts, or a line such as `!.env` in .skyignore."
-            self._tree.diagnostics.append(note("Credential files withheld", detail, fix, at=at))
+            self._report(note("Credential files withheld", detail, fix, at=at))
         if self._escaping:
             detail = f"{listed(self._escaping)}: sent as a link, which may lead nowhere on a node."
             fix = "To send what it points to, add that to file_mounts."
-            self._tree.diagnostics.append(warning("A link leaves the synced tree", detail, fix, at=at))
+            self._report(warning("A link leaves the synced tree", detail, fix, at=at))
         if self._special:
             detail = f"{listed(self._special)}: neither a file, a folder nor a link."
-            self._tree.diagnostics.append(warning("Not synced", detail, at=at))
+            self._report(warning("Not synced", detail, at=at))
 
     def _walk(self, folder: str, prefix: str, rules: IgnoreRules, cache: StatCache, in_bare: bool) -> None:
-        """`in_bare` is whether this is within a repository's own folder that is not called `.git`."""
+        """Adds a folder's content. `in_bare` is whether it lies in a git folder that is not called `.git`."""
         rules, base = rules.inside(folder, prefix), f"{self._mount.target}/{prefix}"
         with _listing(folder) as listing:
             items = listing.items
@@ -145,17 +142,17 @@ class _Scanner:
 
     def _left_out(self, rules: IgnoreRules, prefix: str, names: Collection[str], folders: Collection[str]) -> set[str]:
         unwanted = rules.left_out(prefix, names, folders)
-        unwanted.update(self._misspelt(prefix, set(names) - unwanted if unwanted else names))
+        unwanted.update(self._reject_non_utf8(prefix, set(names) - unwanted if unwanted else names))
         return unwanted
 
     def _withhold(self, base: str, prefix: str, name: str) -> None:
         self._withheld.append(prefix + name)
         with contextlib.suppress(OSError):  # it is not sent, so it need not be readable
-            if signature := read_file(str(self._source / prefix / name))[1]:
-                self._tree.withheld[base + name] = signature
+            if file_hash := read_file(str(self._source / prefix / name))[1]:
+                self._tree.withheld[base + name] = file_hash
 
     def _add_git(self, base: str, prefix: str, rules: IgnoreRules) -> None:
-        if in_bucket(base):  # which gets only what counts
+        if in_bucket(base):  # a bucket gets only what counts
             return
         found = git_entries(
             self._source / prefix, self._source, lambda inner, *names: self._left_out(rules, prefix + inner, *names)
@@ -168,26 +165,28 @@ class _Scanner:
                 self._tree.entries[path], self._tree.withheld[path] = cleaned, entry.signature
 
     def _add_files(self, base: str, files: Listing, cache: StatCache) -> bool:
-        """What `_add` would do for each, in a fraction of the time. False if they must go one by one after all."""
+        """Adds a folder's files much faster than `_add` would. Returns False if they must be added one by one."""
         start, own_output = files.path.rstrip("/") + "/", self._own_output
         try:
-            signed = cache.signed(files)
+            hashed = cache.hash_files(files)
         except FileNotFoundError:
             return False
         uncounted = {path.removeprefix(start) for path in self._spec_files}
         found = {
-            base + name: Entry(start + name, signature, name not in uncounted, stamp)
-            for name, stamp, signature in signed
-            if signature and own_output.get(stamp[INODE]) != stamp[DEVICE]
+            base + name: Entry(start + name, file_hash, name not in uncounted, stamp)
+            for name, stamp, file_hash in hashed
+            if file_hash and own_output.get(stamp[INODE]) != stamp[DEVICE]
         }
         self._put(found)
         return True
 
-    def _misspelt(self, prefix: str, names: Collection[str]) -> Iterator[str]:
-        for name in () if "".join(names).isascii() else sorted(names):
+    def _reject_non_utf8(self, prefix: str, names: Collection[str]) -> Iterator[str]:
+        if "".join(names).isascii():
+            return
+        for name in sorted(names):
             if (printable := os.fsencode(name).decode(errors="replace")) != name:
                 detail, fix = f"{prefix}{printable} has a name that is not UTF-8.", "Rename it, or ignore it."
-                self._tree.diagnostics.append(error("Cannot sync a file", detail, fix, at=self._mount.field))
+                self._report(error("Cannot sync a file", detail, fix, at=self._mount.field))
                 yield name
 
     def _add(self, path: str, source: str, status: os.stat_result, counts: bool) -> None:
@@ -196,13 +195,13 @@ class _Scanner:
         if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             self._special.append(os.path.relpath(source))
             return
-        if signature := signature_of(source, status):
-            self._put({path: Entry(source, signature, counts, stamp_of(status))})
+        if file_hash := signature_of(source, status):
+            self._put({path: Entry(source, file_hash, counts, stamp_of(status))})
 
     def _put(self, found: dict[str, Entry]) -> None:
         entries = self._tree.entries
-        for path in found.keys() & entries.keys() if self._follows_a_mount else ():
-            if entries[path].signature == FOLDER != found[path].signature:
+        for path in found.keys() & entries.keys():  # an earlier mount's folder may become a file
+            if entries[path].signature == FOLDER and found[path].signature != FOLDER:
                 for inner in [inner for inner in entries if inner.startswith(path + "/")]:
                     del entries[inner]
         entries.update(found)

@@ -1,39 +1,30 @@
 """Stores a stream of any length as sealed parts of bounded size, and reads it back."""
 
-import hashlib
 import hmac
 import io
-import os
 from collections.abc import Iterable, Iterator
-
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from muster.engine.state.keys import ClusterKeys
 
 PART_BYTES = 32 << 20
-_NONCE_BYTES = 12
 
 
 class Seal:
-    """Synced files may hold secrets, so they are sealed exactly when the keys are."""
+    """Encrypts a snapshot's parts with the cluster's key, since synced files may hold secrets."""
 
     def __init__(self, keys: ClusterKeys) -> None:
-        private = keys.client.key.private_bytes_raw()
-        self._cipher = AESGCM(hashlib.sha256(b"files" + private).digest())
-        self._naming_key = hashlib.sha256(b"names" + private).digest()
+        self._key = keys.client
 
     def close(self, name: str, content: bytes) -> bytes:
-        nonce = os.urandom(_NONCE_BYTES)
-        return nonce + self._cipher.encrypt(nonce, content, name.encode())
+        return self._key.encrypt("files", content, name)
 
     def open(self, name: str, sealed: bytes | None) -> bytes:
-        """Raises InvalidTag if it is missing, damaged or was sealed under another name."""
-        sealed = (sealed or b"").ljust(_NONCE_BYTES)
-        return self._cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], name.encode())
+        """Decrypts a part. Raises InvalidTag if it is missing, damaged or was encrypted under another name."""
+        return self._key.decrypt("files", sealed or b"", name)
 
     def name_for(self, description: bytes) -> str:
         """Returns a name that is the same for the same description, and tells nothing of it."""
-        return hmac.new(self._naming_key, description, "sha256").hexdigest()[:32]
+        return hmac.new(self._key.derived("names"), description, "sha256").hexdigest()[:32]
 
 
 def in_parts(chunks: Iterable[bytes]) -> Iterator[bytes]:

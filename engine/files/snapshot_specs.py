@@ -8,7 +8,7 @@ from muster.schemas.loader import credentials_in, secrets_in
 
 
 def without_secret_specs(entries: dict[str, Entry]) -> dict[str, Entry]:
-    """A spec counts in no fingerprint, so a node that is rebuilt without it owes nothing."""
+    """Drops the specs that hold secrets. A spec is in no fingerprint, so a node rebuilt without it is complete."""
     return {path: entry for path, entry in entries.items() if not (_is_spec(path, entry) and _holds_a_secret(entry))}
 
 
@@ -19,5 +19,5 @@ def _is_spec(path: str, entry: Entry) -> bool:
 def _holds_a_secret(entry: Entry) -> bool:
     try:
         return bool(credentials_in(Path(entry.source)) or secrets_in(Path(entry.source)))
-    except MusterError:  # so nobody can tell
+    except MusterError:  # it cannot be read, so it may
         return True

@@ -32,13 +32,13 @@ def set_buckets(
             overwrites.move_aside(node, set(changed) - {node.facts.absolute(path) for path in files})
             copies.append(shlex.join(["copy_bucket", *where]))
         else:
-            options = [*_OPTIONS[bucket.mode], *["--read-only"] * bucket.read_only]
+            options = _OPTIONS[bucket.mode] + (["--read-only"] if bucket.read_only else [])
             mounts.append(shlex.join(["mount_bucket", *where, fingerprint(where[1:]), *options]))
     node.call("set_buckets", "\n".join(mounts), "\n".join(copies))
 
 
 def await_uploads(node: Node) -> None:
-    """Raises, naming the files, if some are still waiting at the deadline."""
+    """Waits for a cached mount's uploads. Raises, naming the files, if some are still pending at the timeout."""
     if pending := node.call("unfinished_uploads", str(node.upload_timeout)).decode(errors="replace").splitlines():
         detail = f"Rank {node.rank} has not uploaded {listed(pending, most=20)}, so its machine is kept."
         raise failure("Uploads are pending", detail, "Try again later, or give them up with --abandon-uploads.")

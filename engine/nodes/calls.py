@@ -28,7 +28,7 @@ _UNCOUNTABLE = re.compile(rb"[\x00\x01\x7f-\xff]+")
 
 @functools.cache
 def agent_text() -> bytes:
-    """Each function's body stays text until it is called. Parsed, they would slow each start and fork of bash."""
+    """Returns the agent's source. Each body stays a string until it is called: parsed, they would slow every fork."""
 
     def deferred(function: re.Match[str]) -> str:
         return f"{function['head']} {{ eval {shlex.quote(function['body'])}; }}"
@@ -55,7 +55,7 @@ def _in_chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
 
 
 class Caller:
-    """Calls from several threads each get a shell of their own."""
+    """Calls the agent's functions over one link. Calls from several threads each get a shell of their own."""
 
     def __init__(self, link: Link, folder: str) -> None:
         self.link, self._folder = link, folder

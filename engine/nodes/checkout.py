@@ -24,7 +24,7 @@ def fetch(node: Node, spec: ClusterSpec, commit: str | None) -> str:
 
 
 def changed_files(node: Node, spec: ClusterSpec, commit: str, mounts: Iterable[str]) -> tuple[set[str], set[str]]:
-    """The files changed on the node that checking out the commit would replace, and those that it would remove."""
+    """Returns the files changed on the node that checking out the commit would replace, and those it would remove."""
     old, changed = _compare(node, spec, "HEAD")
     new, differing = _compare(node, spec, commit)
     folder = node.facts.absolute(spec.script_folder)
@@ -34,7 +34,7 @@ def changed_files(node: Node, spec: ClusterSpec, commit: str, mounts: Iterable[s
 
 
 def unchanged_files(node: Node, spec: ClusterSpec) -> set[str]:
-    """The files that are as the last checkout left them."""
+    """Returns the files that are as the last checkout left them."""
     tracked, changed = _compare(node, spec, "HEAD")
     return tracked - changed
 
@@ -44,7 +44,7 @@ def check_out(node: Node, spec: ClusterSpec, commit: str, spared: Iterable[str])
 
 
 def _compare(node: Node, spec: ClusterSpec, commit: str) -> tuple[set[str], set[str]]:
-    """The commit's files, and the node's files that differ from them or are in their way, by absolute path."""
+    """Returns, by absolute path, the commit's files, and the node's that differ from them or are in their way."""
     folder = node.facts.absolute(spec.script_folder)
     names = iter(os.fsdecode(node.call("compare_with_commit", folder, commit)).split("\0"))
     tracked, differing = ({f"{folder}/{name}" for name in itertools.takewhile(bool, names)} for _ in range(2))

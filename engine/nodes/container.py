@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from muster.engine.events import Report
+from muster.engine.nodes.inspection import shell_arrays
 from muster.engine.nodes.node import Node
 from muster.schemas.diagnostics import warning
 from muster.schemas.placeholders import with_values
@@ -42,18 +43,17 @@ def set_container(node: Node, spec: ClusterSpec, targets: Sequence[str], secrets
     # Neither the home nor the root can be bound: that would hide the image's own.
     wanted = {*_named_targets(spec, targets), spec.script_folder} - {"~", "/"}
     optional = set(_top_of_home(spec))
-    outermost = {target for target in wanted | optional if not _is_in_another(target, wanted | optional)}
+    inside = tuple(f"{target}/" for target in wanted | optional)
+    outermost = {target for target in wanted | optional if not target.startswith(inside)}
     mounted = [bucket.target for bucket in spec.buckets if bucket.mode != "COPY"]
-    lists = {
-        "engines": [container.engine] if container.engine else ["docker", "podman"],
-        "targets": sorted(outermost & wanted),
-        "if_present": sorted(outermost - wanted),
-        "remounted": sorted(t for t in outermost if any(f"{bucket}/".startswith(f"{t}/") for bucket in mounted)),
-    }
-    settings = [f"{name}={shlex.quote(word)}" for name, word in words.items()]
-    settings += [f"{name}={'1' * flag}" for name, flag in flags.items()]
-    settings += [f"{name}=({shlex.join(items)})" for name, items in lists.items()]
-    node.call("set_container", "\n".join(settings), server.partition("/")[0] or _DOCKER_HUB[0], username, password)
+    words |= {name: "1" if flag else "" for name, flag in flags.items()}
+    settings = "".join(f"{name}={shlex.quote(word)}\n" for name, word in words.items()) + shell_arrays(
+        engines=[container.engine] if container.engine else ["docker", "podman"],
+        targets=sorted(outermost & wanted),
+        if_present=sorted(outermost - wanted),
+        remounted=sorted(t for t in outermost if any(f"{bucket}/".startswith(f"{t}/") for bucket in mounted)),
+    )
+    node.call("set_container", settings, server.partition("/")[0] or _DOCKER_HUB[0], username, password)
 
 
 def report_kept_edits(node: Node, report: Report) -> None:
@@ -67,20 +67,20 @@ def report_kept_edits(node: Node, report: Report) -> None:
 
 
 def peer_key_options(node: Node, spec: ClusterSpec) -> str:
-    """What goes before the peers' key in authorized_keys, so that ssh between containers ends in a container."""
+    """Returns the options for the peers' key in authorized_keys, so that ssh between containers ends in one."""
     if not spec.group(node.member.machine.group).container:
         return ""
     return f"""command="bash -c 'node=~/{node.folder}; . ~/{node.folder}/agent.sh; serve_peer'" """
 
 
 def _on_server(image: str, server: str) -> str:
-    """SkyPilot's files may leave the registry out of an image's name."""
+    """Adds the registry to an image's name, which SkyPilot's files may leave out."""
     names_its_registry = re.match(r"([^/]*[.:][^/]*|localhost)/", image)
     return image if names_its_registry or not server or server in _DOCKER_HUB else f"{server}/{image}"
 
 
 def _named_targets(spec: ClusterSpec, targets: Sequence[str]) -> set[str]:
-    """A file that goes inside its target must not hide the rest of that folder."""
+    """Returns the targets to bind. A file that goes into a folder is named itself, so as not to hide the rest."""
     files = [mount for mount in spec.mounts if mount.takes_name and Path(mount.source).expanduser().is_file()]
     only_hold_files = {mount.target for mount in files} - {mount.target for mount in spec.mounts if mount not in files}
     return set(targets) - only_hold_files | {f"{mount.target.rstrip('/')}/{Path(mount.source).name}" for mount in files}
@@ -90,7 +90,3 @@ def _top_of_home(spec: ClusterSpec) -> Iterator[str]:
     for mount in spec.mounts:
         if mount.target == "~" and (source := Path(mount.source).expanduser()).is_dir():
             yield from (f"~/{path.name}" for path in source.iterdir() if path.name != ".muster")
-
-
-def _is_in_another(target: str, targets: set[str]) -> bool:
-    return any(target.startswith(f"{other}/") for other in targets)

@@ -20,7 +20,7 @@ def exports(variables: Mapping[str, str]) -> str:
 
 
 def without_secrets(envs: Mapping[str, str], secrets: Collection[str]) -> dict[str, str]:
-    """An env that holds a credential is a secret, and has only a placeholder among the envs."""
+    """Drops the envs that hold a credential. Those are secrets, and have only a placeholder among the envs."""
     return {name: value for name, value in envs.items() if name not in secrets}
 
 
@@ -32,10 +32,11 @@ class Environment:
         node.call_in_turn(self.calls_for(node))
 
     def calls_for(self, node: Node) -> list[Call]:
-        """What the node has been given since its boot is not sent again, but for muster's lines in the user's files."""
+        """Returns the calls that configure a node. One that is up to date gets only muster's lines in ~/.ssh again."""
         keys, spec, facts = self._fleet.keys, self._state.spec, node.facts
         # A container has a home of its own, so the shell fills it in.
-        folder = '"$HOME"' * spec.script_folder.startswith("~") + shlex.quote(spec.script_folder.removeprefix("~"))
+        home = '"$HOME"' if spec.script_folder.startswith("~") else ""
+        folder = home + shlex.quote(spec.script_folder.removeprefix("~"))
         # The folder comes first, since the spec's envs may replace PATH.
         shell = f"cd {folder} 2>/dev/null || {{ mkdir -p {folder} && cd {folder}; }} || exit 1\n"
         shell += exports(self._variables(node) | without_secrets(spec.envs, spec.secrets))
@@ -51,13 +52,11 @@ class Environment:
         return [["configure", wanted, shell, keys.peer.private(), peers, timer], admitting]
 
     def for_step(self, step: str, secrets: Mapping[str, str]) -> str:
-        """What setup or run gets beyond a login."""
+        """Returns the exports that setup or run gets beyond a login's."""
         secrets = {name: value for name, value in secrets.items() if name in self._state.spec.secrets}
         if self._state.spec.is_service:  # as under Ray's own launcher
             usual = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
-            return exports(
-                {name: value for name, value in usual.items() if name not in self._state.spec.envs} | {**secrets}
-            )
+            return self._defaults(usual) + exports(secrets)
         if step == "setup":
             names = ("NODE_RANK", "NODE_IPS", "NUM_GPUS_PER_NODE")
             return "".join(f'export SKYPILOT_SETUP_{name}="$SKYPILOT_{name}"\n' for name in names) + exports(secrets)
@@ -65,22 +64,20 @@ class Environment:
 
     def for_job(self, number: int, task_id: str) -> str:
         variables = {"MUSTER_JOB_ID": task_id, "SKYPILOT_TASK_ID": task_id, "SKYPILOT_INTERNAL_JOB_ID": str(number)}
+        return self._defaults(variables)
+
+    def _defaults(self, variables: Mapping[str, str]) -> str:
         return exports({name: value for name, value in variables.items() if name not in self._state.spec.envs})
 
     def _variables(self, node: Node) -> dict[str, str]:
-        state, addresses = self._state, self._addresses
+        state, site, addresses = self._state, self._state.site, self._addresses
         shared = {
             "NODE_RANK": str(node.rank),
             "NODE_IPS": "\n".join(addresses),
             "NUM_NODES": str(len(self._fleet.nodes)),
             "NUM_GPUS_PER_NODE": str(sum(node.member.machine.shape.accelerators.values())),
         }
-        info = {
-            "cluster_name": state.name,
-            "cloud": self._cloud.title,
-            "region": state.site.region,
-            "zone": state.site.zone,
-        }
+        info = {"cluster_name": state.name, "cloud": self._cloud.title, "region": site.region, "zone": site.zone}
         return {
             **{f"{prefix}_{name}": value for prefix in ("MUSTER", "SKYPILOT", "SKY") for name, value in shared.items()},
             "MUSTER_CLUSTER": state.name,
@@ -113,10 +110,8 @@ class Environment:
                 )
                 names, address = f"Host {member.id} {self._state.name}-{member.rank}", endpoint.private_address
                 if self._cloud.capabilities(member.machine.shape).is_shared:  # its owner may dial that address too
-                    only_for_scripts = (
-                        f'Match originalhost {address} exec "test x$MUSTER_CLUSTER = x{self._state.name}"'
-                    )
-                    blocks += (f"{names}\n{options}", f"{only_for_scripts}\n{options}")
+                    in_scripts = f'Match originalhost {address} exec "test x$MUSTER_CLUSTER = x{self._state.name}"'
+                    blocks += (f"{names}\n{options}", f"{in_scripts}\n{options}")
                 else:
                     blocks.append(f"{names} {address}\n{options}")
         return "".join(blocks)

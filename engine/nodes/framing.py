@@ -1,4 +1,4 @@
-"""Telling a call's own output from a login shell's, and all of it from a part.
+"""Separates a call's output from a login shell's, and detects output that was cut short.
 
 SSH can deliver an exit status before the last of the output, so only a mark on each stream proves that it is whole.
 """
@@ -15,7 +15,7 @@ _DAEMON_TIMEOUT = 5
 
 
 class Frame:
-    """`serve` prints the mark first, and last with the exit status. `trailing` keeps what comes even later."""
+    """One call's output. `serve` prints the mark first, and last with the status. `trailing` keeps what follows."""
 
     def __init__(self, on_stdout: Sink, on_stderr: Sink, *, trailing: bool) -> None:
         self.mark = f"\x1emuster-{secrets.token_hex(8)}"
@@ -25,7 +25,7 @@ class Frame:
 
     @property
     def status(self) -> int | None:
-        """None until both streams are whole."""
+        """The exit status, or None until both streams are whole."""
         return None if self.stderr.status is None else self.stdout.status
 
     def is_over(self) -> bool:
@@ -58,7 +58,7 @@ class _Stream:
         before, mark, after = data.partition(self._mark)
         if len(after) >= _STATUS_DIGITS:
             self.status = int(after[:_STATUS_DIGITS])
-            return before + after[_STATUS_DIGITS:] * self._trailing
+            return before + after[_STATUS_DIGITS:] if self._trailing else before
         cut = len(before) if mark else data.rfind(self._mark[:1], -len(self._mark))
         if not mark and (cut < 0 or not self._mark.startswith(data[cut:])):
             cut = len(data)

@@ -9,16 +9,16 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
+from muster.engine.files.file_tree import DIGEST_LENGTH, digest_of
 from muster.engine.nodes.node import Node
 from muster.schemas.diagnostics import failure
 
 Writer = Literal["run", "setup", "image", "other"]
 Period = tuple[float, float]
 
-DIGEST_LENGTH = 32
 _LARGEST_ARGUMENT = 1 << 16
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"\\": b"\\"}
 
@@ -38,14 +38,14 @@ class NodeFile:
 class Inspection:
     files: dict[str, NodeFile]
     adopted: frozenset[str]
-    claimed: dict[str, set[str]]  # on a borrowed host, the digests that any cluster has sent to a path
+    claimed: dict[str, set[str]]  # on a static host, the digests that any cluster has sent to a path
     first_login: float
-    last_unpacked: float = 0.0  # when an unfinished sync last wrote; infinite if it was not seen to stop
-    runs: list[Period] = field(default_factory=list)
-    setups: list[Period] = field(default_factory=list)
+    last_unpacked: float  # when an unfinished sync last wrote; infinite if it was not seen to stop
+    runs: list[Period]
+    setups: list[Period]
 
     def writer_of(self, file: NodeFile) -> Writer:
-        """Tells by the file's times. Whatever changed while a job ran is taken for the job's."""
+        """Returns who last wrote the file, by its times. Whatever changed while a job ran is taken for the job's."""
         if file.changed <= self.first_login:
             return "image"
         # Unpacking or downloading a file may give it a time from before the machine.
@@ -57,7 +57,7 @@ class Inspection:
         return "other"
 
     def stamps_of(self, paths: Iterable[str]) -> str:
-        """The digest that the node computes for these paths, as long as none of them changes."""
+        """Returns the digest that the node computes for these paths, as long as none of them changes."""
         return hashlib.sha256(b"".join(self.files[path].stamp for path in paths if path in self.files)).hexdigest()
 
 
@@ -66,7 +66,7 @@ def shell_arrays(**arrays: Iterable[str]) -> str:
 
 
 def inspect(node: Node, request: str) -> Inspection:
-    """Asks in one call. The request is `shell_arrays` of the `paths` to hash, and optionally `folders` and `roots`."""
+    """Inspects files in one call. The request is `shell_arrays` of `paths` to hash, `folders` and `roots`."""
     if len(request) <= _LARGEST_ARGUMENT:
         answer = node.call("sync_inspect", request)
     else:
@@ -79,28 +79,27 @@ def inspect(node: Node, request: str) -> Inspection:
             files[path].digest = digest
     claimed: dict[str, set[str]] = defaultdict(set)
     for claim in claims:
-        signature, _, path = os.fsdecode(claim).partition(" ")
-        claimed[path].add(digest_in(signature))
+        file_hash, _, path = os.fsdecode(claim).partition(" ")
+        claimed[path].add(digest_in(file_hash))
     own_folder = f"{node.facts.home}/{node.folder}"
     if not (lineage_folder := files.get(posixpath.dirname(own_folder))):
         detail = f"Rank {node.rank} gave no answer about its files, so none is replaced."
         raise failure("Cannot inspect a node's files", detail, "Install GNU findutils there.")
     # That folder is made at the first login, and a cloud's machine never has a second node to put in it.
     first_login = -math.inf if node.capabilities.is_shared else lineage_folder.modified
-    seen = Inspection(files, frozenset(map(os.fsdecode, adopted)), claimed, first_login)
-    seen.last_unpacked = _last_unpacked(files, own_folder)
-    _add_periods(seen, own_folder)
-    return seen
+    last_unpacked = _last_unpacked(files, own_folder)
+    runs, setups = _periods(files, own_folder)
+    return Inspection(files, frozenset(map(os.fsdecode, adopted)), claimed, first_login, last_unpacked, runs, setups)
 
 
-def digest_in(signature: str) -> str:
-    return signature.partition(":")[2]
+def digest_in(file_hash: str) -> str:
+    return file_hash.partition(":")[2]
 
 
 def _files(stamps: list[bytes]) -> Iterator[tuple[str, NodeFile]]:
     for line, target in zip(stamps[::2], stamps[1::2], strict=True):
         kind, mode, size, modified, changed, path = os.fsdecode(line).split(" ", 5)
-        digest = hashlib.sha256(target[1:]).hexdigest()[:DIGEST_LENGTH] if kind == "l" else None
+        digest = digest_of(target[1:]) if kind == "l" else None
         is_program, stamp = kind == "f" and bool(int(mode, 8) & 0o100), b"%s\0%s\0" % (line, target)
         yield path, NodeFile(kind, is_program, int(size), float(modified), float(changed), stamp, digest)
 
@@ -122,16 +121,17 @@ def _last_unpacked(files: dict[str, NodeFile], own_folder: str) -> float:
     return max((marker.modified for marker in (pending, began, failed) if marker), default=0.0)
 
 
-def _add_periods(seen: Inspection, own_folder: str) -> None:
-    """A step lasts from its launch to its exit. One with no exit is running, or was cut off before the next began."""
+def _periods(files: dict[str, NodeFile], own_folder: str) -> tuple[list[Period], list[Period]]:
+    """Returns when runs ran, and when other steps did. A step with no exit lasts until the next one's launch."""
     launches = sorted(
         (file.modified, posixpath.dirname(path))
-        for path, file in seen.files.items()
+        for path, file in files.items()
         if path.startswith(f"{own_folder}/steps/") and path.endswith("/agent.sh")
     )
+    runs: list[Period] = []
+    setups: list[Period] = []
     for (start, step), (next_start, _) in itertools.pairwise([*launches, (math.inf, "")]):
-        ending = seen.files.get(f"{step}/exit")
-        if posixpath.basename(step).startswith("run-"):
-            seen.runs.append((start, ending.modified if ending else next_start))
-        else:
-            seen.setups.append((start, ending.modified if ending else next_start))
+        ending = files.get(f"{step}/exit")
+        periods = runs if posixpath.basename(step).startswith("run-") else setups
+        periods.append((start, ending.modified if ending else next_start))
+    return runs, setups

@@ -65,7 +65,7 @@ class Masker:
 
 
 class LineSplitter:
-    """Calls `on_line(text, transient)`. Text that a carriage return overwrites is transient."""
+    """Masks a stream and calls `on_line(text, transient)`. Text that a carriage return overwrites is transient."""
 
     def __init__(self, masker: Masker, on_line: Callable[[str, bool], None]) -> None:
         self._masker, self._on_line = masker, on_line

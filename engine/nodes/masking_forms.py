@@ -63,7 +63,7 @@ def _in_urls(secret: bytes) -> Iterator[bytes]:
 
 
 def _in_base64(secret: bytes) -> Iterator[bytes]:
-    """Also inside a longer text, such as `user:password`, which shifts it by up to two bytes."""
+    """Yields the encodings, also from inside a longer text such as `user:password`, which shifts them."""
     for encode in (base64.b64encode, base64.urlsafe_b64encode):
         alone = [encode(secret), encode(secret + b"\n")]
         shifted = []

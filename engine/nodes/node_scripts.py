@@ -19,7 +19,7 @@ OnLine = Callable[[str, bool], None]
 
 @dataclass(frozen=True)
 class StepStatus:
-    """`kind` is absent, running, exited, lost, cancelled (by muster) or stopped (by the gang)."""
+    """A step's status. `kind` is absent, running, exited, lost, cancelled (by muster) or stopped (by the gang)."""
 
     kind: str
     code: int | None = None
@@ -29,8 +29,8 @@ class StepStatus:
     @classmethod
     def parse(cls, text: bytes) -> "StepStatus":
         match text.decode(errors="replace").split():
-            case ["exited", code, time, *diagnostics]:
-                return cls("exited", int(code), float(time), "full" in diagnostics)
+            case ["exited", code, time, *flags]:
+                return cls("exited", int(code), float(time), "full" in flags)
             case ["cancelled" | "stopped" as kind, time]:
                 return cls(kind, None, float(time))
             case ["absent" | "running" as kind]:
@@ -56,17 +56,18 @@ class Tail:
             self._lines.append(text[-_TAIL_BYTES:])
 
     def text(self, status: StepStatus) -> str:
-        diagnostic = ["muster: the node's disk was full, so this log may be cut short."] * status.disk_was_full
-        return "\n".join([*self._lines, *diagnostic][-TAIL_LINES:])[-_TAIL_BYTES:]
+        notes = ["muster: the node's disk was full, so this log may be cut short."] if status.disk_was_full else []
+        return "\n".join([*self._lines, *notes][-TAIL_LINES:])[-_TAIL_BYTES:]
 
 
 def item_script(items: Iterable[tuple[str, bool]]) -> str:
-    """For commands that each get a login of their own. The flag keeps one outside the node's container."""
-    return "#muster-items\n" + " &&\n".join(shlex.join(["run_item", "1" * outside, item]) for item, outside in items)
+    """Returns a script that gives each command a login of its own. The flag runs one outside the container."""
+    calls = (shlex.join(["run_item", "1" if outside else "", item]) for item, outside in items)
+    return "#muster-items\n" + " &&\n".join(calls)
 
 
 def launch(node: Node, step: str, script: str, environment: str, secrets: Iterable[str], gang: str = "") -> None:
-    """Does nothing if the step was ever launched or stopped here."""
+    """Starts a step, unless it was ever launched or stopped on this node."""
     values = list(secrets)
     unknown = [value for value in values if value and value.encode(errors="surrogateescape") not in node.facts.secrets]
     node.hide(values)
@@ -82,6 +83,7 @@ def follow(node: Node, step: str, on_line: OnLine, *, wait: bool = True, recent_
     """Passes on the log, with no byte lost or doubled by a dropped connection."""
     offset = max(0, int(node.call("log_size", step)) - _TAIL_BYTES) if recent_only else 0
     mid_line, heartbeats = offset > 0, 0
+    mode = "wait" if wait else ""
     lines = LineSplitter(node.masker(), on_line)
 
     def on_bytes(chunk: bytes) -> None:
@@ -92,24 +94,26 @@ def follow(node: Node, step: str, on_line: OnLine, *, wait: bool = True, recent_
             chunk, mid_line = chunk[cut + 1 :], cut == len(chunk)
         lines.feed(chunk)
 
-    def read_on() -> StepStatus:
-        said = io.BytesIO()
+    def read_more() -> StepStatus:
+        stderr = io.BytesIO()
 
         def on_stderr(data: bytes) -> None:
             nonlocal heartbeats
-            heartbeats += not said.write(data)
+            stderr.write(data)
+            if not data:  # all that is left of a heartbeat's NUL
+                heartbeats += 1
 
-        if node.stream("follow", step, str(offset), "wait" * wait, on_stdout=on_bytes, on_stderr=on_stderr):
-            raise ConnectionFailed("Cannot read the log", said.getvalue().decode(errors="replace"))
-        return StepStatus.parse(said.getvalue().strip().rpartition(b"\n")[2])
+        if node.stream("follow", step, str(offset), mode, on_stdout=on_bytes, on_stderr=on_stderr):
+            raise ConnectionFailed("Cannot read the log", stderr.getvalue().decode(errors="replace"))
+        return StepStatus.parse(stderr.getvalue().strip().rpartition(b"\n")[2])
 
-    status = node.persist(read_on, progress=lambda: offset + heartbeats)
+    status = node.persist(read_more, progress=lambda: offset + heartbeats)
     lines.finish()
     return status
 
 
 def inspect(node: Node, step: str) -> tuple[StepStatus, str]:
-    """The step's status, and the last lines of its log."""
+    """Returns the step's status, and the last lines of its log."""
     tail = Tail()
     status = follow(node, step, tail.add, wait=False, recent_only=True)
     return status, tail.text(status)

@@ -13,11 +13,12 @@ import platformdirs
 from muster.engine.state.keys import ClusterKeys
 from muster.engine.state.machine_settings import edit_endpoint
 from muster.engine.state.model import ClusterState
+from muster.engine.state.private_files import write_private
 from muster.stacks.transport import ssh_client
 
 
 def write_config(state: ClusterState, keys: ClusterKeys, folder: Path | None = None) -> Path:
-    """Hosts are called NAME-RANK, and the head also NAME. The key lies unsealed beside the file."""
+    """Writes an ssh_config with the key unsealed beside it. Hosts are called NAME-RANK, and the head also NAME."""
     folder = folder or _folder(state.lineage)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     escaped = str(folder).replace("%", "%%")
@@ -26,7 +27,8 @@ def write_config(state: ClusterState, keys: ClusterKeys, folder: Path | None = N
         if not (member.running and (endpoint := member.host.endpoint)):
             continue
         endpoint = edit_endpoint(endpoint, keys.reveal)
-        names = [state.name] * (member.rank == 0) + [f"{state.name}-{member.rank}"]
+        name = f"{state.name}-{member.rank}"
+        names = [state.name, name] if member.rank == 0 else [name]
         if endpoint.route:
             blocks.append(ssh_client.config_for(names, endpoint.route, folder / "config"))
             continue
@@ -42,23 +44,17 @@ def write_config(state: ClusterState, keys: ClusterKeys, folder: Path | None = N
             "UserKnownHostsFile": f'"{escaped}/known_hosts"',
             "StrictHostKeyChecking": "yes" if member.host.host_key else "accept-new",
         }
-        lines = "".join(f"  {name} {value}\n" for name, value in options.items() if value)
+        lines = "".join(f"  {option} {value}\n" for option, value in options.items() if value)
         blocks.append(f"Host {' '.join(names)}\n{lines}")
-    for name, text in (
-        ("key", keys.client.private()),
-        ("known_hosts", "".join(known_hosts)),
-        ("config", "".join(blocks)),
-    ):
-        draft = folder / f"{name}.{os.getpid()}"
-        draft.touch(mode=0o600)
-        draft.write_text(text)
-        draft.replace(folder / name)
+    write_private(folder / "key", keys.client.private().encode())
+    write_private(folder / "known_hosts", "".join(known_hosts).encode())
+    write_private(folder / "config", os.fsencode("".join(blocks)))
     return folder / "config"
 
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """A private folder for one command's key. A shell removes it once its input closes, even if muster is killed."""
+    """Yields a private folder for one command's key. A shell removes it afterwards, even if muster is killed."""
     folder = tempfile.mkdtemp(prefix="muster-ssh-")
     command = ["/bin/sh", "-c", 'read -r line; command -p rm -rf -- "$0"', folder]
     quiet = subprocess.DEVNULL

@@ -7,22 +7,12 @@ from collections.abc import Collection, Iterator
 from muster.engine.files.file_tree import is_in_git
 from muster.engine.nodes.inspection import inspect, shell_arrays
 from muster.engine.nodes.node import Node
-from muster.schemas.diagnostics import Diagnostic, MusterError, error, listed, note
+from muster.schemas.diagnostics import Diagnostic, MusterError, failure, listed, note
 
 CONFLICT = "This would overwrite files that changed on a node"
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 
 RanksByPaths = dict[tuple[str, ...], list[int]]
-
-
-class Conflict(MusterError):
-    def __init__(self, node: Node, paths: Collection[str]) -> None:
-        detail = f"Rank {node.rank} has its own version of {listed(_shown(node, paths), _MOST_NAMED)}."
-        fix = (
-            "To keep the node's, delete or ignore the local file, or fetch the node's with `muster cp`. "
-            "To replace it and keep a copy, pass --allow-overwrite."
-        )
-        super().__init__(error(CONFLICT, detail, fix))
 
 
 def is_conflict(problem: MusterError) -> bool:
@@ -41,16 +31,20 @@ class Overwrites:
 
     def require_consent(self, node: Node, paths: Collection[str]) -> None:
         if paths and not self._is_allowed:
-            raise Conflict(node, paths)
+            detail = f"Rank {node.rank} has its own version of {listed(_shown(node, paths), _MAX_NAMED)}."
+            fix = (
+                "To keep the node's, delete or ignore the local file, or fetch the node's with `muster cp`. "
+                "To replace it and keep a copy, pass --allow-overwrite."
+            )
+            raise failure(CONFLICT, detail, fix)
 
     def check(self, node: Node, changed: Collection[str]) -> None:
         """Raises unless these files, which differ from what muster put there, may be replaced."""
         if changed and not self._is_allowed:
             seen = inspect(node, shell_arrays(folders=changed))
             found = {path: seen.files[path] for path in changed if path in seen.files}
-            self.require_consent(
-                node, [path for path, file in found.items() if seen.writer_of(file) in ("run", "other")]
-            )
+            conflicts = [path for path, file in found.items() if seen.writer_of(file) in ("run", "other")]
+            self.require_consent(node, conflicts)
 
     def move_aside(self, node: Node, changed: Collection[str]) -> None:
         """Checks the files, and moves them among the node's copies."""
@@ -66,12 +60,11 @@ class Overwrites:
 
     def notes(self, lineage: str) -> Iterator[Diagnostic]:
         for paths, ranks in self._replaced.items():
-            detail = f"{self._where(ranks)} had changed {listed(paths, _MOST_NAMED)}."
-            yield note(
-                "Changed files replaced", f"{detail} Copies are in ~/.muster/{lineage}/*/overwritten/{self.folder}."
-            )
+            detail = f"{self._where(ranks)} had changed {listed(paths, _MAX_NAMED)}."
+            copies = f"~/.muster/{lineage}/*/overwritten/{self.folder}"
+            yield note("Changed files replaced", f"{detail} Copies are in {copies}.")
         for paths, ranks in self._kept.items():
-            detail = f"{self._where(ranks)} keeps its own {listed(paths, _MOST_NAMED)}, which muster no longer sends."
+            detail = f"{self._where(ranks)} keeps its own {listed(paths, _MAX_NAMED)}, which muster no longer sends."
             yield note("Changed files kept", detail)
 
     def _where(self, ranks: list[int]) -> str:

@@ -3,7 +3,6 @@
 import io
 import math
 import shlex
-import time
 from collections.abc import Callable, Mapping
 from urllib.parse import urlsplit
 
@@ -14,43 +13,39 @@ from muster.schemas.diagnostics import failure
 from muster.schemas.placeholders import with_values
 from muster.schemas.shared_keys import check_endpoint
 from muster.schemas.spec import ReadyCheck
+from muster.stacks import retry
 from muster.stacks.transport.link import ConnectionFailed
 
 
 def wait_until_ready(node: Node, check: ReadyCheck, pause: Callable[[float], None]) -> None:
-    """A dropped connection is a failed try, and a reboot starts `stable_for` again."""
-    deadline = time.monotonic() + check.timeout
+    """Repeats a check until it passes. A dropped connection is a failed try, and a reboot restarts `stable_for`."""
     passing_since: tuple[str, float] | None = None
-    said = ""
-    while True:
-        passed, output = try_once(node, check, deadline - time.monotonic())
-        now = time.monotonic()
+    passed, last_output = False, ""
+    for elapsed in retry.poll(check.interval, check.timeout, pause):
+        passed, output = try_once(node, check, check.timeout - elapsed)
+        now = retry.clock.now()
         if not passed:
-            passing_since, said = None, output or said
+            passing_since, last_output = None, output or last_output
         elif not passing_since or passing_since[0] != node.facts.boot:
             passing_since = (node.facts.boot, now)
         if passing_since and now - passing_since[1] >= check.stable_for:
             return
-        if now >= deadline:
-            outcome = f"did not stay up for {check.stable_for:g} s" if passed else "did not pass"
-            detail = f"Rank {node.rank}: {check.kind} `{check.target}` {outcome} within {check.timeout:g} s."
-            raise failure(
-                "Node is not ready", detail + f"\n{said}" * bool(said), "Mend it, or raise the check's timeout."
-            )
-        pause(min(check.interval, deadline - now))
+    outcome = f"did not stay up for {check.stable_for:g} s" if passed else "did not pass"
+    detail = f"Rank {node.rank}: {check.kind} `{check.target}` {outcome} within {check.timeout:g} s.\n{last_output}"
+    raise failure("Node is not ready", detail.rstrip(), "Fix it, or raise the check's timeout.")
 
 
 def why_failing(node: Node, check: ReadyCheck) -> str | None:
-    """What a check says if it fails three times on end. Raises if it is the node that does not answer."""
-    said = ""
+    """Returns a check's output if it fails three times in a row. Raises if it is the node that does not answer."""
+    output = ""
     for pause in (0, min(check.interval, 5), min(check.interval, 5)):
-        time.sleep(pause)
+        retry.sleep(pause)
         node.connect()
-        passed, said = try_once(node, check, min(check.timeout, 60))
+        passed, output = try_once(node, check, min(check.timeout, 60))
         if passed:
             return None
     node.connect()
-    return said
+    return output
 
 
 def try_once(node: Node, check: ReadyCheck, seconds: float) -> tuple[bool, str]:
@@ -77,7 +72,8 @@ def _script(check: ReadyCheck) -> str:
     if check.kind == "tcp":
         return _connecting(host, port)
     url = urlsplit(check.target)
-    return http_script(host, port, (url.path or "/") + f"?{url.query}" * bool(url.query), {"Host": url.netloc}, None)
+    query = f"?{url.query}" if url.query else ""
+    return http_script(host, port, (url.path or "/") + query, {"Host": url.netloc}, None)
 
 
 def _connecting(host: str, port: int) -> str:
@@ -86,7 +82,7 @@ def _connecting(host: str, port: int) -> str:
 
 
 def http_script(host: str, port: int, path: str, headers: Mapping[str, str], body: str | None) -> str:
-    """Passes on a 2xx or 3xx answer. With a body, it is a POST of JSON."""
+    """Returns a script that succeeds on a 2xx or 3xx answer. With a body, it sends a POST of JSON."""
     sent = {"Host": f"{host}:{port}", "Connection": "close"}
     sent |= {"Content-Type": "application/json", "Content-Length": str(len(body.encode()))} if body else {}
     lines = [f"{'POST' if body else 'GET'} {path} HTTP/1.1", *(f"{k}: {v}" for k, v in (sent | dict(headers)).items())]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from muster.engine.files.archive import Archive
-from muster.engine.files.file_tree import FOLDER, FileTree
+from muster.engine.files.file_tree import FOLDER, FileTree, digest_of
 from muster.engine.nodes import sync_records
 from muster.engine.nodes.fleet import PARALLEL
 from muster.engine.nodes.inspection import shell_arrays
@@ -26,13 +26,13 @@ from muster.engine.state.fingerprints import fingerprint
 from muster.schemas.diagnostics import MusterError, failure, listed
 
 _ERASED_BY_A_BOOT = ("/tmp/", "/dev/shm/", "/run/", "/var/run/")
-_TURN_TIMEOUT = 10
+_LOCK_TIMEOUT = 10
 _SMALL = 1 << 20  # bytes, up to which a sync is one call
 
 
 class _SyncId(NamedTuple):
     digest: str  # of the record, with its paths as the spec has them
-    changes: str  # how many the node has noted since it last got a whole record
+    changes: str  # how many the node has appended since it last got a whole record
     token: str
 
     @classmethod
@@ -41,7 +41,7 @@ class _SyncId(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Delivery:
+class _Upload:
     id: str
     instructions: str
     archive: Archive
@@ -50,21 +50,21 @@ class _Delivery:
 
 
 class Sync:
-    """Nodes that hold the same record share one difference, and one archive unless their reviews differ."""
+    """One apply's sync. Nodes with the same record share a difference, and an archive unless their reviews differ."""
 
     def __init__(self, tree: FileTree, lineage: str, resent: Collection[str]) -> None:
         self._tree, self._lineage, self._resent = tree, lineage, resent
         self._token = os.urandom(8).hex()
         self._scratch = tempfile.TemporaryDirectory(prefix="muster-", ignore_cleanup_errors=True)
         self._differences: dict[object, Difference] = {}
-        self._deliveries: dict[object, _Delivery] = {}
-        self._turns: dict[object, threading.Lock] = {}
+        self._uploads: dict[object, _Upload] = {}
+        self._record_locks: dict[object, threading.Lock] = {}
         self._building = threading.Lock()
         self._sending = threading.Semaphore(PARALLEL)
 
     def close(self) -> None:
-        if self._deliveries:
-            sync_records.remember(self._lineage, self._encoded)
+        if self._uploads:
+            sync_records.write_cached(self._lineage, self._encoded)
         self._scratch.cleanup()
 
     def difference_for(self, node: Node) -> Difference:
@@ -74,62 +74,55 @@ class Sync:
         record = sync_records.read_from(node) if facts.half_synced or not last.digest else None
         holds = (last.digest, last.changes) if record is None else fingerprint(record)
         key = (holds, facts.home, facts.uid, facts.gid, node.member.host.edited)
-        turn = self._turns.setdefault(key, threading.Lock())
-        has_turn = turn.acquire(timeout=_TURN_TIMEOUT)  # one node's record serves for all, unless that node has died
+        lock = self._record_locks.setdefault(key, threading.Lock())
+        has_lock = lock.acquire(timeout=_LOCK_TIMEOUT)  # one node's record serves all, unless that node has died
         try:
             if key not in self._differences:
                 old = self._record_of(node, last) if record is None else record
-                noted = int(last.changes) if record is None and old else None
-                self._differences.setdefault(key, Difference(self._tree, node, old, noted, self._resent))
+                appended = int(last.changes) if record is None and old else None
+                self._differences.setdefault(key, Difference(self._tree, node, old, appended, self._resent))
             return self._differences[key]
         finally:
-            if has_turn:
-                turn.release()
+            if has_lock:
+                lock.release()
 
     def send(self, node: Node, review: Review, last_id: str, copies: str) -> int | None:
         """Returns how many of the files that count were sent, or None if the node's have changed since the review."""
-        delivery, roots = self._delivery_for(node, review), review.difference.roots
+        upload, roots = self._upload_for(node, review), review.difference.roots
         own = {"copied": review.copied, "moved": review.moved, "adopted": review.adopted}
-        stamps = review.seen.stamps_of(delivery.guarded) if delivery.guarded else ""
-        instructions = f"stamps={stamps} copies={copies}\n{shell_arrays(**own)}{delivery.instructions}"
+        stamps = review.seen.stamps_of(upload.guarded) if upload.guarded else ""
+        instructions = f"stamps={stamps} copies={copies}\n{shell_arrays(**own)}{upload.instructions}"
         with self._sending:
-            if len(instructions) + delivery.archive.size <= _SMALL:
-                packed = base64.b64encode(b"".join(delivery.archive)).decode()
-                objection = node.call("sync_at_once", delivery.id, last_id, instructions, packed, *roots)
-            elif not (objection := node.call("sync_prepare", delivery.id, last_id, stdin=[os.fsencode(instructions)])):
-                node.call("sync_extract", delivery.id, *roots, stdin=delivery.archive)
-                node.call("sync_commit", delivery.id)
-        if objection == b"changed\0":
+            if len(instructions) + upload.archive.size <= _SMALL:
+                packed = base64.b64encode(b"".join(upload.archive)).decode()
+                refusal = node.call("sync_at_once", upload.id, last_id, instructions, packed, *roots)
+            elif not (refusal := node.call("sync_prepare", upload.id, last_id, stdin=[os.fsencode(instructions)])):
+                node.call("sync_extract", upload.id, *roots, stdin=upload.archive)
+                node.call("sync_commit", upload.id)
+        if refusal == b"changed\0":
             return None
-        if objection:
-            raise in_the_way(node, [os.fsdecode(path) for path in objection.split(b"\0")[:-1]])
-        return delivery.sent
+        if refusal:
+            raise in_the_way(node, [os.fsdecode(path) for path in refusal.split(b"\0")[:-1]])
+        return upload.sent
 
     @cached_property
     def _encoded(self) -> bytes:
         return msgspec.json.encode({path: entry.signature for path, entry in self._tree.for_nodes.items()})
 
-    @cached_property
-    def _digest(self) -> str:
-        return sync_records.digest_of(self._encoded)
-
     def _record_of(self, node: Node, last: _SyncId) -> Record:
-        if (recalled := sync_records.recall(self._lineage, last.digest)) is None:
+        if (cached := sync_records.read_cached(self._lineage, last.digest)) is None:
             return sync_records.read_from(node)
-        absolute = node.facts.absolute
-        return {absolute(path): signature for path, signature in recalled.items()}
+        return {node.facts.absolute(path): file_hash for path, file_hash in cached.items()}
 
-    def _delivery_for(self, node: Node, review: Review) -> _Delivery:
+    def _upload_for(self, node: Node, review: Review) -> _Upload:
         key = (review.difference, frozenset(review.matching | review.kept), review.unguarded)
         with self._building:
-            if key not in self._deliveries:
-                self._deliveries[key] = self._build(node, *key)
-            return self._deliveries[key]
+            if key not in self._uploads:
+                self._uploads[key] = self._build(node, *key)
+            return self._uploads[key]
 
-    def _build(
-        self, node: Node, difference: Difference, spared: frozenset[str], unguarded: frozenset[str]
-    ) -> _Delivery:
-        old, new, noted = difference.old, difference.new, difference.noted
+    def _build(self, node: Node, difference: Difference, spared: frozenset[str], unguarded: frozenset[str]) -> _Upload:
+        old, new, appended = difference.old, difference.new, difference.appended
         sent = {path: entry for path, entry in difference.sent.items() if path not in spared}
         obsolete = [path for path in difference.obsolete if path not in spared]
         guarded = [path for path in difference.at_risk if path not in unguarded]
@@ -144,18 +137,17 @@ class Sync:
             files=[path for path in sent if kind_of(new[path]) == "file"],
             links=[path for path in sent if kind_of(new[path]) == "link"],
             volatile=[p[1:] for p in (*self._tree.roots, *self._tree.entries) if p.startswith(_ERASED_BY_A_BOOT)],
-            record=["\n" + _json(difference.changes) if noted else _json(new)],
+            record=["\n" + _json(difference.changes) if appended else _json(new)],
         )
-        packed = Path(self._scratch.name, f"{len(self._deliveries)}.tar")
+        packed = Path(self._scratch.name, f"{len(self._uploads)}.tar")
         try:
             archive = Archive(packed, sent, (node.facts.uid, node.facts.gid))
         except OSError as problem:
             detail = f"{problem.filename or packed}: {problem.strerror or problem}."
-            raise failure(
-                "Cannot pack the files", detail, "If the disk is full, point TMPDIR at a larger one."
-            ) from None
-        own_id = "-".join(_SyncId(self._digest, str(noted), self._token))
-        return _Delivery(own_id, instructions, archive, guarded, sum(entry.counts for entry in sent.values()))
+            fix = "If the disk is full, point TMPDIR at a larger one."
+            raise failure("Cannot pack the files", detail, fix) from None
+        own_id = "-".join(_SyncId(digest_of(self._encoded), str(appended), self._token))
+        return _Upload(own_id, instructions, archive, guarded, sum(entry.counts for entry in sent.values()))
 
 
 def in_the_way(node: Node, paths: list[str]) -> MusterError:

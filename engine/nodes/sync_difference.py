@@ -4,20 +4,20 @@ import posixpath
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from muster.engine.files.file_tree import FOLDER, FileTree
+from muster.engine.files.file_tree import DIGEST_LENGTH, FOLDER, FileTree
 from muster.engine.nodes import sync_records
-from muster.engine.nodes.inspection import DIGEST_LENGTH, digest_in, shell_arrays
+from muster.engine.nodes.inspection import digest_in, shell_arrays
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.sync_records import HALF_SENT, Record
 
 
 class Difference:
-    """Paths are absolute. `noted` counts the changes in the node's record, and is None if that is written anew.
+    """What to send to a node and remove from it, by absolute path. Paths in `resent` go whatever its record says.
 
-    The tree's paths that are in `resent` go whatever the record says.
+    `appended` counts the changes that were appended to the node's record, and is None if that is written anew.
     """
 
-    def __init__(self, tree: FileTree, node: Node, old: Record, noted: int | None, resent: Collection[str]) -> None:
+    def __init__(self, tree: FileTree, node: Node, old: Record, appended: int | None, resent: Collection[str]) -> None:
         absolute = node.facts.absolute
         entries = {absolute(path): entry for path, entry in tree.for_nodes.items()}
         new = {path: entry.signature for path, entry in entries.items()}
@@ -28,8 +28,8 @@ class Difference:
         self.sent = {path: entry for path, entry in entries.items() if path in forced or path in self.changes}
         self.obsolete = sorted(p for p in self.changes if p in old and kind_of(old[p]) != kind_of(new.get(p)))
         self.folders = [path for path in with_parents(self.sent) if new.get(path) == FOLDER]
-        fits = noted is not None and noted + len(self.changes) < len(new)
-        self.noted = (noted or 0) + len(self.changes) + 1 if fits else 0
+        fits = appended is not None and appended + len(self.changes) < len(new)
+        self.appended = (appended or 0) + len(self.changes) + 1 if fits else 0
 
     @cached_property
     def at_risk(self) -> list[str]:
@@ -48,13 +48,13 @@ class Difference:
         return shell_arrays(roots=self.roots, paths=self.at_risk, folders=self.folders, emptied=self.emptied)
 
 
-def is_hashed(signature: str) -> bool:
-    """Folders are not, and neither are git's objects, whose names stand for their content."""
-    return len(digest_in(signature)) == DIGEST_LENGTH
+def is_hashed(file_hash: str) -> bool:
+    """Whether it holds a digest. A folder's does not, nor does that of a git object, which is named by its content."""
+    return len(digest_in(file_hash)) == DIGEST_LENGTH
 
 
-def kind_of(signature: str | None) -> str | None:
-    return signature and signature.partition(":")[0].replace("program", "file")
+def kind_of(file_hash: str | None) -> str | None:
+    return file_hash and file_hash.partition(":")[0].replace("program", "file")
 
 
 def with_parents(paths: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The programs that scripts take for granted."""
+"""Installs conda, uv, pip and python for scripts that assume them."""
 
 import re
 from collections.abc import Callable
@@ -31,14 +31,14 @@ def named_tools(scripts: str) -> list[str]:
 
 
 def _address(channel: str) -> str:
-    """A channel may be given by its name alone."""
+    """Returns a channel's URL. It may be given by its name alone."""
     import rattler
 
     return channel if "://" in channel else rattler.Channel(channel).base_url.rstrip("/")
 
 
 def provide(node: Node, scripts: str, say: Callable[[str], None], environment: str = "") -> None:
-    """Installs, once, those that the scripts name and the node lacks. A failure is only a warning.
+    """Installs, once, the tools that the scripts name and the node lacks. A failure is only a warning.
 
     `environment` exports the secrets, since a proxy or a channel with a password is one.
     """

@@ -13,7 +13,7 @@ from muster.schemas.diagnostics import MusterError, failure, listed
 
 
 def default_address(paths: Sequence[Path]) -> str | None:
-    """The default store of the project that holds these specs or folders. None if it is the current folder's too."""
+    """Returns the default store of these specs' project, or None if it is the current folder's too."""
     here = Path.cwd()
     folders = {path.resolve() if path.is_dir() else path.resolve().parent for path in paths}
     if folders <= {here}:
@@ -28,7 +28,7 @@ def default_address(paths: Sequence[Path]) -> str | None:
 
 
 def _store_for(folder: Path, own: Path) -> Path:
-    """A project with no clusters of its own keeps using the current folder's store, if its specs were applied there."""
+    """Returns the project's store, or the current folder's if the project's clusters were all applied there."""
     store = projects.default_store(folder)
     if store == own or projects.has_clusters(store):
         return store
@@ -37,7 +37,7 @@ def _store_for(folder: Path, own: Path) -> Path:
 
 
 def source_of(state: ClusterState, store: Path, folder: Path) -> Path:
-    """The file that a cluster came from: one beside its store, or else one in the project of `folder`."""
+    """Returns the file that a cluster came from: one beside its store, or else one in the project of `folder`."""
     beside = (projects.marked_root(store.parent) or store.parent) / state.origin.file
     return (beside if beside.exists() else project_root(folder / "spec") / state.origin.file).resolve()
 

@@ -18,7 +18,7 @@ from muster.schemas.loader import SpecFile
 
 
 class Namesakes:
-    """For clusters that the store does not have. Who names a store may mean a second one, and is only warned."""
+    """Looks in other stores for a cluster that this one lacks. With a store that was named, that is only a warning."""
 
     def __init__(self, store: Store, *, is_named: bool) -> None:
         self._store, self._is_named = store, is_named
@@ -31,10 +31,10 @@ class Namesakes:
             yield self._refusal(name, os.path.relpath(other))
         for known in self._known():
             if known.name == name and Path(known.store) not in nearby:
-                yield from self._of_known(known, file)
+                yield from self._problems_with_known(known, file)
 
     def _nearby(self, file: SpecFile) -> list[Path]:
-        """The other default stores that have this project's cluster of that name."""
+        """Returns the other default stores that have this project's cluster of that name."""
         folder = file.path.resolve().parent
         root = projects.root_of(folder)
         above = (each / projects.STORE_NAME for each in (*folder.parents, Path.cwd()))
@@ -46,13 +46,13 @@ class Namesakes:
                 found.append(other)
         return found
 
-    def _of_known(self, known: KnownCluster, file: SpecFile) -> Iterator[Diagnostic]:
+    def _problems_with_known(self, known: KnownCluster, file: SpecFile) -> Iterator[Diagnostic]:
         here, root = self._store.real_location, origins.project_root(file.path)
+        copy = _read(known.safe_copy, known.name)
         if known.store == here:
-            if not known.purged and _read(known.safe_copy, known.name) and not tracking.ended_in(self._store, known):
+            if copy and not known.purged and not tracking.was_destroyed_in(self._store, known):
                 yield self._refusal(known.name, str(known.safe_copy))
             return
-        copy = _read(known.safe_copy, known.name)
         if copy and not known.purged and _is_default_store_of(known, copy, file):
             yield self._refusal(known.name, known.store)
             return
@@ -62,11 +62,11 @@ class Namesakes:
         elif here in known.earlier_stores and not os.path.exists(here):  # noqa: PTH110
             yield self._refusal(known.name, known.store)
         elif is_own:
-            yield _second(known.name, "that was purged" if known.purged else f"in {known.store}")
+            yield _duplicate_warning(known.name, "that was purged" if known.purged else f"in {known.store}")
 
     def _refusal(self, name: str, other: str) -> Diagnostic:
         if self._is_named:
-            return _second(name, f"in {other}")
+            return _duplicate_warning(name, f"in {other}")
         there, here = shlex.quote(other), shlex.quote(self._store.address)
         detail = f"This project already has a {name}, in {there}, and would pay for a second."
         fix = f"Pass --state {there}, or move it: muster state push {name} --state {there} --to {here}"
@@ -81,7 +81,7 @@ def _is_default_store_of(known: KnownCluster, state: ClusterState, file: SpecFil
 
 
 def refuse_repeated_destroy(store: Store, state: ClusterState) -> None:
-    """A default store that a destroy has emptied gives way to another, where the name is another cluster's."""
+    """Raises if a nearer default store's cluster of this name was just destroyed: this one is another cluster."""
     if not (root := projects.shared_root(Path.cwd())):
         return
     for folder in projects.stores_above(Path.cwd(), root):
@@ -91,14 +91,11 @@ def refuse_repeated_destroy(store: Store, state: ClusterState) -> None:
         applied_at = state.applied.at if state.applied else ""
         if last and last.lineage != state.lineage and applied_at <= last.updated_at:
             detail = f"The {state.name} of {os.path.relpath(folder)} is already destroyed. {store.address} has another."
-            raise failure(
-                "Another cluster of this name",
-                detail,
-                f"If you mean that one, pass --state {shlex.quote(store.address)}.",
-            )
+            fix = f"If you mean that one, pass --state {shlex.quote(store.address)}."
+            raise failure("Another cluster of this name", detail, fix)
 
 
-def _second(name: str, where: str) -> Diagnostic:
+def _duplicate_warning(name: str, where: str) -> Diagnostic:
     detail = f"This project has a {name} {where}, and this would be a second."
     return warning("A cluster of this name exists", detail, "See `muster status --all`.")
 

@@ -37,26 +37,20 @@ def spec_problems(spec: ClusterSpec, path: Path, cloud: Catalog, store: Store, i
 
 
 def with_cap(plan: Plan, cap: float | None) -> Plan:
-    """Returns the plan with the cost cap that its apply must keep to. Raises if it is over that already."""
+    """Returns the plan with the store's cost cap. Raises if the plan is over it, unless it adds no cost."""
     plan = replace(plan, clusters=tuple(replace(cluster, max_hourly_cost=cap) for cluster in plan.clusters))
-    raise_errors(cost_problems(plan, cap))
+    if cap is not None and may_add_cost(plan.clusters):
+        states = {state.name: state for state in Store(plan.state).states()}
+        planned = {cluster.name: costs.dearest(cluster, states.get(cluster.name)) for cluster in plan.clusters}
+        if growing(plan.clusters, planned, states):  # else a store that is over its cap could never come back under
+            raise_errors(total_problems({name: _stored_cost(state) for name, state in states.items()} | planned, cap))
     return plan
 
 
 def cap_of(clusters: Iterable[ClusterPlan], *others: float | None) -> float | None:
-    """The lowest of their caps and the others."""
+    """Returns the lowest of the clusters' caps and the others."""
     caps = (*(cluster.max_hourly_cost for cluster in clusters), *others)
     return min((cap for cap in caps if cap is not None), default=None)
-
-
-def cost_problems(plan: Plan, cap: float | None) -> Iterator[Diagnostic]:
-    """The cap is on the whole store. A plan that adds nothing passes, so that one can always come back under it."""
-    if cap is None or not may_add_cost(plan.clusters):
-        return
-    states = {state.name: state for state in Store(plan.state).states()}
-    planned = {cluster.name: costs.dearest(cluster, states.get(cluster.name)) for cluster in plan.clusters}
-    if growing(plan.clusters, planned, states):
-        yield from total_problems({name: _stored_cost(state) for name, state in states.items()} | planned, cap)
 
 
 def may_add_cost(clusters: Iterable[ClusterPlan]) -> bool:
@@ -67,7 +61,7 @@ def may_add_cost(clusters: Iterable[ClusterPlan]) -> bool:
 def growing(
     clusters: Iterable[ClusterPlan], planned: Mapping[str, float | None], states: Mapping[str, ClusterState]
 ) -> list[str]:
-    """The names of the clusters that will cost more than they do, or may."""
+    """Returns the names of the clusters that will cost more than they do, or may."""
     names = []
     for cluster in clusters:
         before, after = cluster.cost_before, planned[cluster.name]

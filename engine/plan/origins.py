@@ -1,5 +1,6 @@
 """Which file a cluster came from, and which clusters a file or a folder stands for."""
 
+import contextlib
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -13,29 +14,26 @@ from muster.schemas.loader import SpecFile, claimed_name, spec_files
 
 
 def project_root(spec_path: Path) -> Path:
-    """Paths in state start here, so that they hold in every clone."""
+    """Returns the folder at which paths in state start, so that they hold in every clone."""
     folder = spec_path.resolve().parent
     return projects.marked_root(folder) or projects.unmarked_root(folder)
 
 
 def checkout_of(root: Path) -> tuple[str, str | None]:
-    """The project's name and commit. The name is the path of the remote `origin`, the same in every clone."""
+    """Returns the project's name and commit. The name is the path of the remote `origin`, the same in every clone."""
     if not (root / ".git").exists():
         return "", None
     from dulwich.errors import NotGitRepository
     from dulwich.repo import Repo
 
     project, commit = "", None
-    try:
-        with Repo(root) as repository:
-            with_remote = repository.get_config()
-            if with_remote.has_section((b"remote", b"origin")):
-                url = with_remote.get((b"remote", b"origin"), b"url").decode(errors="replace")
-                path = re.sub(r"^[\w+]+://([^/:]*:[^@]*@)?[^/]*|^[^/]*:|\?.*", "", url)  # a token may be in either end
-                project = path.strip("/").removesuffix(".git").lower()
-            commit = repository.head().decode()
-    except (KeyError, ValueError, NotGitRepository):  # such as one with no commit yet
-        pass
+    with contextlib.suppress(KeyError, ValueError, NotGitRepository), Repo(root) as repository:
+        config = repository.get_config()
+        if config.has_section((b"remote", b"origin")):
+            url = config.get((b"remote", b"origin"), b"url").decode(errors="replace")
+            path = re.sub(r"^[\w+]+://([^/:]*:[^@]*@)?[^/]*|^[^/]*:|\?.*", "", url)  # a token may be in either end
+            project = path.strip("/").removesuffix(".git").lower()
+        commit = repository.head().decode()  # a KeyError before the first commit
     return project, commit
 
 
@@ -46,7 +44,7 @@ def origin_of(spec_path: Path, claimed: str, among_specs: bool = False) -> Origi
 
 
 def stored_names(path: Path, store: Store) -> list[str]:
-    """The clusters that came from a spec or a folder of specs, under whatever name they were applied."""
+    """Returns the clusters that came from a spec or a folder of specs, under whatever name they were applied."""
     states = store.states()
     names = [name for file in spec_files(path) for name in names_from(file, states) or _if_destroyed(file, store)]
     root = project_root(path / "spec" if path.is_dir() else path)
@@ -55,10 +53,8 @@ def stored_names(path: Path, store: Store) -> list[str]:
             fix = f"If you mean that cluster, give its name: {state.name}."
             raise failure("Name taken", _applied_elsewhere(state), fix)
     if not names:
-        others = (
-            f"Give a name: {listed(s.name for s in states)}." if states else "Check --state and the current folder."
-        )
-        raise failure("No such cluster", f"{store.address} has no cluster from {path}.", others)
+        fix = f"Give a name: {listed(s.name for s in states)}." if states else "Check --state and the current folder."
+        raise failure("No such cluster", f"{store.address} has no cluster from {path}.", fix)
     return names
 
 
@@ -67,21 +63,21 @@ def _if_destroyed(file: Path, store: Store) -> list[str]:
 
 
 def names_from(file: Path, states: Sequence[ClusterState]) -> list[str]:
-    """Two projects that share a store may have a file of the same path, so the name in the file must agree too."""
+    """Returns the cluster that came from a file. Its `name` must agree too, since projects may share a store."""
     origin = origin_of(file, claimed_name(file))
     own = [s.name for s in states if (s.origin.file, s.origin.claimed) == (origin.file, origin.claimed)]
-    if not own and (namesake := next((s for s in states if s.name == origin.claimed), None)):
-        if _still_claims(project_root(file) / namesake.origin.file, file):
-            detail = f'"{namesake.name}" was applied from {namesake.origin.file}, not from {file}.'
-            raise failure("Name taken", detail, f"If you mean that cluster, give its name: {namesake.name}.")
-        own = [namesake.name]
+    if not own and (same_name := next((s for s in states if s.name == origin.claimed), None)):
+        if _still_claims(project_root(file) / same_name.origin.file, file):
+            detail = f'"{same_name.name}" was applied from {same_name.origin.file}, not from {file}.'
+            raise failure("Name taken", detail, f"If you mean that cluster, give its name: {same_name.name}.")
+        own = [same_name.name]
     if len(own) > 1:
         raise failure("Several clusters", f"{file} was applied as {listed(own)}.", "Name the ones that you mean.")
     return own
 
 
 def from_folder(folder: Path, states: Sequence[ClusterState]) -> list[ClusterState]:
-    """The clusters that came from there, unless from a project that is known to be another."""
+    """Returns the clusters that came from a folder, but for those that are known to be another project's."""
     root = project_root(folder / "spec")
     found = [state for state in states if (root / state.origin.file).parent == folder.resolve()]
     project = checkout_of(root)[0] if found else ""
@@ -91,36 +87,33 @@ def from_folder(folder: Path, states: Sequence[ClusterState]) -> list[ClusterSta
 def orphans(
     store: Store, folders: Sequence[Path], claimed: Collection[str]
 ) -> tuple[list[ClusterState], list[Diagnostic]]:
-    """The clusters of this project whose file has gone from one of the folders. A doubt is a warning."""
-    gone, doubts = [], []
+    """Returns this project's clusters whose file has gone from one of the folders, and warnings for unsure cases."""
+    gone, warnings = [], []
     states = [state for state in store.states() if state.name not in claimed] if folders else []
     for folder in folders:
         root = project_root(folder / "spec")
         for state in from_folder(folder, states):
-            # With no remote to go by, only a store inside the project is surely its own.
-            project = checkout_of(root)[0]
-            is_private = _is_inside(store, root)
             fix = f"If it is no longer wanted, run `muster destroy {state.name}`."
             if os.path.lexists(root / state.origin.file):
                 if state.name == state.origin.claimed:
                     detail = f"{state.origin.file} now has another name, and {state.name} still exists."
-                    doubts.append(warning("A cluster is left behind", detail, fix))
-            elif is_private or (project and project == state.project):
+                    warnings.append(warning("A cluster is left behind", detail, fix))
+            # With no remote to go by, only a store inside the project is surely its own.
+            elif _is_inside(store, root) or (state.project and state.project == checkout_of(root)[0]):
                 gone.append(state)
             else:
                 detail = f"{state.origin.file} is gone, but muster cannot tell that {state.name} is this project's."
-                doubts.append(warning("A cluster is left behind", detail, fix))
-    return gone, doubts
+                warnings.append(warning("A cluster is left behind", detail, fix))
+    return gone, warnings
 
 
 def origin_problems(file: SpecFile, origin: Origin, state: ClusterState, store: Store) -> Iterator[Diagnostic]:
+    fix = f"Give this file another `name`, or pass -c {state.name} to take the cluster over."
     if not file.name_was_given and is_another_projects(state, project_root(file.path), store):
-        fix = f"Give this file another `name`, or pass -c {state.name} to take the cluster over."
         yield error("Name taken", _applied_elsewhere(state), fix, at=("name",))
     elif origin.file != state.origin.file:
         if not file.name_was_given and _still_claims(project_root(file.path) / state.origin.file, file.path):
             detail = f'"{state.name}" was applied from {state.origin.file}, which still describes it.'
-            fix = f"Give this file another `name`, or pass -c {state.name} to take the cluster over."
             yield error("Name taken", detail, fix, at=("name",))
     elif origin.base != state.origin.base and any(not m.source.startswith(("/", "~")) for m in file.spec.mounts):
         earlier = os.path.relpath(file.path.resolve().parent / state.origin.base)
@@ -149,11 +142,9 @@ def _has_commit(root: Path, commit: str) -> bool:
     from dulwich.objects import ObjectID
     from dulwich.repo import Repo
 
-    try:
-        with Repo(root) as repository:
-            return ObjectID(commit.encode()) in repository.object_store
-    except (ValueError, NotGitRepository):
-        return False
+    with contextlib.suppress(ValueError, NotGitRepository), Repo(root) as repository:
+        return ObjectID(commit.encode()) in repository.object_store
+    return False
 
 
 def _applied_elsewhere(state: ClusterState) -> str:

@@ -1,4 +1,4 @@
-"""Blobs in a bucket: comparing and swapping, made of conditional writes."""
+"""Blobs in a bucket, with compare-and-swap built on conditional writes."""
 
 import contextlib
 import functools
@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-import tenacity
-
 from muster.engine.state.blobs import STORE_MARKER, Conflict
 from muster.schemas.diagnostics import failure
 from muster.stacks import registry
+from muster.stacks.retry import Retry, exponential
 from muster.stacks.state_bucket import ABSENT, StateBucket, Unanswered, WrongVersion
 
 T = TypeVar("T")
@@ -22,7 +21,7 @@ R = TypeVar("R")
 TRIES = 7
 FIRST_PAUSE = 0.1
 LOCK_TIMEOUT = 60
-"""Seconds after which no new try starts, since one that stalls takes long."""
+"""Seconds after which no new try starts, since a stalled one is slow to fail."""
 _ADDRESS = re.compile(r"(\w+)://([a-z0-9][a-z0-9._-]+[a-z0-9])((?:/(?!\.\.?(?:/|$))[\w.=@+-]+)*)/?", re.ASCII)
 
 
@@ -35,7 +34,7 @@ _NOTHING = _Seen(None, ABSENT)
 
 
 class BucketBlobs:
-    """Until the store's marker has been seen, nothing else is read or written."""
+    """A store in S3 or Cloud Storage. Nothing is read or written until the store's marker has been found."""
 
     def __init__(self, address: str) -> None:
         if not (parts := _ADDRESS.fullmatch(address)):
@@ -55,7 +54,7 @@ class BucketBlobs:
     def marker(self) -> bytes:
         self._marker = self._marker or self._get(STORE_MARKER)
         if not self._marker:
-            self._keys("", deep=False)  # which tells a missing bucket from a missing object
+            self._keys("", deep=False)  # raises if it is the bucket that is missing
             root = self.describe("").rstrip("/")
             fix = f"Check the address. For a new store, run `muster state init --state {root}`."
             raise failure("Not a state store", f"{root} has not been made a store.", fix)
@@ -112,10 +111,10 @@ class BucketBlobs:
         return _retrying()(self._service.pulumi_url, self._prefix + prefix)
 
     def _swap(self, key: str, expected: bytes | None, new: bytes | None) -> None:
-        """One request, if this process was the last to see the key."""
+        """Compares and swaps. That takes one request if this process was the last to see the key."""
         wanted, may_have_written = _digest(expected), False
 
-        def is_written(seen: _Seen) -> bool:
+        def try_write(seen: _Seen) -> bool:
             nonlocal may_have_written
             if seen.digest != wanted:
                 return False
@@ -129,20 +128,20 @@ class BucketBlobs:
             return True
 
         def attempt() -> None:
-            if (expected, new) != (None, None) and is_written(self._seen.get(key, _NOTHING)):
+            if (expected, new) != (None, None) and try_write(self._seen.get(key, _NOTHING)):
                 return
-            seen = self._look(key)[1]
+            seen = self._fetch(key)[1]
             if seen.digest == _digest(new) and (may_have_written or expected == new):
-                return  # what refused this try was an earlier one, whose reply was lost
-            if not is_written(seen):
+                return  # an earlier try succeeded, and only its reply was lost
+            if not try_write(seen):
                 raise Conflict(key)
 
         _retrying()(attempt)
 
     def _get(self, key: str) -> bytes | None:
-        return _retrying()(self._look, key)[0]
+        return _retrying()(self._fetch, key)[0]
 
-    def _look(self, key: str) -> tuple[bytes | None, _Seen]:
+    def _fetch(self, key: str) -> tuple[bytes | None, _Seen]:
         found = self._service.get(self._prefix + key)
         seen = self._seen[key] = _Seen(_digest(found.content), found.version)
         return found.content, seen
@@ -159,7 +158,7 @@ class BucketBlobs:
         return [key.removeprefix(start) for key in _retrying()(self._service.keys, start, deep=deep)]
 
     def _check_conditions(self) -> None:
-        """Some services that speak S3 ignore conditions, and there every process would get the lock."""
+        """Raises if the service ignores conditional writes, as some that speak S3 do: all would get the lock."""
         key = f"{self._prefix}{STORE_MARKER}.{uuid.uuid4().hex}"
         old = _retrying()(self._service.put, key, b"old", None)
         try:
@@ -177,11 +176,6 @@ def _digest(content: bytes | None) -> bytes | None:
     return None if content is None else hashlib.sha256(content).digest()
 
 
-def _retrying() -> tenacity.Retrying:
-    """The pauses outgrow the second that Cloud Storage wants between two writes of one object."""
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(Unanswered),
-        stop=tenacity.stop_after_attempt(TRIES) | tenacity.stop_after_delay(LOCK_TIMEOUT),
-        wait=tenacity.wait_exponential(multiplier=FIRST_PAUSE, max=4) + tenacity.wait_random(0, 3 * FIRST_PAUSE),
-        reraise=True,
-    )
+def _retrying() -> Retry[Unanswered]:
+    """Returns the retry policy. Its waits outgrow the second that Cloud Storage wants between writes of an object."""
+    return Retry(Unanswered, exponential(FIRST_PAUSE, 4, jitter=3 * FIRST_PAUSE), tries=TRIES, timeout=LOCK_TIMEOUT)

@@ -8,10 +8,12 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import TypeVar
 
 from muster.engine.state.blobs import STORE_MARKER, Conflict
+from muster.engine.state.private_files import write_private
 from muster.schemas.diagnostics import failure
+from muster.stacks.retry import Retry, full_jitter
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,7 +23,7 @@ LOCK_TIMEOUT = 60.0
 
 
 class FolderBlobs:
-    """Reading creates nothing, so a plan works on a read-only folder."""
+    """A store in a folder. Reading creates nothing, so a plan works on a read-only one."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -92,15 +94,7 @@ class FolderBlobs:
             path.unlink(missing_ok=True)
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._root / ".draft"
-        try:
-            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
-                stream.write(content)
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)  # on a full disk it holds the last free blocks
+        write_private(path, content, draft=self._root / ".draft", fsync=True)
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -108,12 +102,12 @@ class FolderBlobs:
             os.close(folder)
 
     def _clock(self) -> float:
-        """On a network file system, the server's."""
+        """Returns the file system's time, which on a network file system is the server's."""
         marker = self._root / STORE_MARKER
         try:
             os.utime(marker)
             return marker.stat().st_mtime
-        except OSError:  # one who may not write here cannot take a lock either
+        except OSError:  # a user who may not write here cannot take a lock either
             return time.time()
 
     @contextlib.contextmanager
@@ -126,22 +120,14 @@ class FolderBlobs:
                 raise failure("Not a state folder", detail, "Give --state a new or empty folder.")
             (self._root / ".gitignore").write_text("*\n")
         with marker.open("a") as guard:
-            self._wait_for_turn(guard)
+            retrying = Retry(BlockingIOError, full_jitter(0.01, 0.01), timeout=LOCK_TIMEOUT)
+            try:
+                retrying(fcntl.flock, guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                detail = f"Another muster has been writing to {self._root} for {LOCK_TIMEOUT:g} s. It may be suspended."
+                fix = f"Resume it or end it. On its machine, `fuser {shlex.quote(guard.name)}` gives its pid."
+                raise failure("The state folder is busy", detail, fix) from None
             yield
-
-    def _wait_for_turn(self, guard: TextIO) -> None:
-        import tenacity
-
-        try:
-            tenacity.Retrying(
-                retry=tenacity.retry_if_exception_type(BlockingIOError),
-                stop=tenacity.stop_after_delay(LOCK_TIMEOUT),
-                wait=tenacity.wait_random(0, 0.01),
-            )(fcntl.flock, guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except tenacity.RetryError:
-            detail = f"Another muster has been writing to {self._root} for {LOCK_TIMEOUT:g} s. It may be suspended."
-            fix = f"Resume it or end it. On its machine, `fuser {shlex.quote(guard.name)}` gives its pid."
-            raise failure("The state folder is busy", detail, fix) from None
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Keeps a lease alive, and says so while there is still time to stop if that fails."""
+"""Renews a lease, and reports its loss while there is still time to stop."""
 
 import contextlib
 import threading
@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterator
 
 from muster.schemas.diagnostics import MusterError
 
-_BEATS_A_LEASE = 6
+_BEATS_PER_LEASE = 6
 _BEATS_BEFORE_GIVING_UP = 4  # which leaves a third of the lease for the holder to stop in
 TAKEN = "was taken away"
 
 
 def _clock() -> float:
-    """Never set, and it runs on while a laptop sleeps."""
+    """Returns a time that cannot be set, and that runs on while a laptop sleeps."""
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class Heartbeat:
-    """`renew` returns False if the lease now belongs to another."""
+    """Calls `renew` at intervals. That returns False if another process now holds the lease."""
 
     def __init__(self, lease: float, renew: Callable[[], bool]) -> None:
-        self.lease, self._interval, self._renew = lease, lease / _BEATS_A_LEASE, renew
+        self.lease, self._interval, self._renew = lease, lease / _BEATS_PER_LEASE, renew
         self.loss = TAKEN
         self._renewed_at = 0.0
         self._is_started = self._is_lost = False
@@ -31,7 +31,7 @@ class Heartbeat:
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
-        """Around the write that takes the lease, which is counted from before it was asked for."""
+        """Wraps the write that takes the lease, and starts renewing. The lease counts from before that write."""
         self._renewed_at = _clock()
         yield
         self._is_started = True
@@ -66,14 +66,14 @@ class Heartbeat:
                 self._ended.set()
 
     def stop(self) -> bool:
-        """True for the first caller after the start."""
+        """Stops renewing. Returns True to the first caller after the start."""
         with self._guard:
             was_started, self._is_started = self._is_started, False
             self._ended.set()
         return was_started
 
     def _watch(self) -> None:
-        """Each renewal has a thread of its own, so that a request which hangs delays neither the next nor the alarm."""
+        """Starts the renewals, each in its own thread so that a hung request delays nothing, and reports a loss."""
         first_try = last_try = self._renewed_at
         while not self._ended.wait(self._interval / 10):
             moment, renewed_at = _clock(), self._renewed_at

@@ -22,7 +22,6 @@ from muster.schemas.machine_settings import revealing
 
 if TYPE_CHECKING:  # an apply with nothing to do opens no key, and need not wait for this library
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
     from muster.engine.state.transaction import Transaction
 
@@ -52,6 +51,23 @@ class KeyPair(msgspec.Struct, frozen=True):
         sealing = serialization.BestAvailableEncryption(passphrase) if passphrase else serialization.NoEncryption()
         return self.key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, sealing).decode()
 
+    def derived(self, purpose: str) -> bytes:
+        """Returns a key for one purpose, which is exactly as well protected as this one."""
+        return hashlib.sha256(purpose.encode() + self.key.private_bytes_raw()).digest()
+
+    def encrypt(self, purpose: str, content: bytes, name: str = "") -> bytes:
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        nonce = os.urandom(_NONCE_BYTES)
+        return nonce + AESGCM(self.derived(purpose)).encrypt(nonce, content, name.encode())
+
+    def decrypt(self, purpose: str, content: bytes, name: str = "") -> bytes:
+        """Raises InvalidTag if the content is empty, damaged, or was encrypted under another name."""
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        nonce = content[:_NONCE_BYTES].ljust(_NONCE_BYTES)
+        return AESGCM(self.derived(purpose)).decrypt(nonce, content[_NONCE_BYTES:], name.encode())
+
 
 class ClusterKeys(msgspec.Struct, frozen=True):
     client: KeyPair  # muster's own; it never goes to a node
@@ -60,8 +76,7 @@ class ClusterKeys(msgspec.Struct, frozen=True):
 
     @property
     def pulumi_passphrase(self) -> str:
-        """Derived, so that Pulumi's secrets are sealed exactly when the keys are."""
-        return hashlib.sha256(b"pulumi" + self.client.key.private_bytes_raw()).hexdigest()
+        return self.client.derived("pulumi").hex()
 
     def reveal(self, key: str, text: str) -> str:
         """Returns a setting as it was typed."""
@@ -95,9 +110,8 @@ def read_keys(store: Store, cluster: str) -> ClusterKeys:
             serialization.load_ssh_private_key(text.encode(), secret) for text in (stored.client, stored.peer)
         )
     except (ValueError, TypeError):
-        detail = (
-            f"The keys of {cluster} are sealed, and {store.passphrase.variable} is {'wrong' if secret else 'not set'}."
-        )
+        cause = "wrong" if secret else "not set"
+        detail = f"The keys of {cluster} are sealed, and {store.passphrase.variable} is {cause}."
         raise failure("Cannot open the keys", detail, "Set it as it was at the cluster's first apply.") from None
     assert isinstance(client, Ed25519PrivateKey) and isinstance(peer, Ed25519PrivateKey)
     setting_values = functools.cache(functools.partial(_setting_values, store, cluster, KeyPair(client)))
@@ -107,7 +121,7 @@ def read_keys(store: Store, cluster: str) -> ClusterKeys:
 def add_setting_values(
     store: Store, cluster: str, values: Mapping[str, str], put: Callable[[str, bytes], None]
 ) -> None:
-    """Earlier values stay: a machine that is still to be replaced, or a document in history, may need them."""
+    """Stores more values. Earlier ones stay: a machine not yet replaced, or the history, may need them."""
     client, stored = read_keys(store, cluster).client, _read_stored(store, cluster)
     known = _decrypted(client, stored.settings)
     if (merged := {**known, **values}) != known:
@@ -121,28 +135,19 @@ def _read_stored(store: Store, cluster: str) -> _StoredKeys:
 
 
 def _setting_values(store: Store, cluster: str, client: KeyPair) -> dict[str, str]:
-    """An older release's document holds them itself. It is read first, since a writer seals them before it writes."""
+    """Returns the values, with those that an older document holds. It is read first, as writers change it last."""
     in_document = setting_values_held_by(store.blobs.read(key_of(cluster, "state.json")))
     return in_document | _decrypted(client, _read_stored(store, cluster).settings)
 
 
 def _encrypted(client: KeyPair, values: Mapping[str, str]) -> bytes:
-    if not values:
-        return b""
-    nonce = os.urandom(_NONCE_BYTES)
-    return nonce + _cipher(client).encrypt(nonce, json.dumps(dict(values)).encode(), None)
+    return client.encrypt("settings", json.dumps(dict(values)).encode()) if values else b""
 
 
 def _decrypted(client: KeyPair, content: bytes) -> dict[str, str]:
-    """Damaged values count as missing, so that the next apply stores them again."""
+    """Decrypts the settings. Damaged ones count as missing, so that the next apply stores them again."""
     from cryptography.exceptions import InvalidTag
 
     with contextlib.suppress(InvalidTag, ValueError):
-        return dict(json.loads(_cipher(client).decrypt(content[:_NONCE_BYTES], content[_NONCE_BYTES:], None)))
+        return dict(json.loads(client.decrypt("settings", content)))
     return {}
-
-
-def _cipher(client: KeyPair) -> "AESGCM":
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-    return AESGCM(hashlib.sha256(b"settings" + client.key.private_bytes_raw()).digest())

@@ -4,11 +4,12 @@ import contextlib
 import os
 import re
 import shutil
-import tempfile
 from pathlib import Path
 
 import msgspec
 import platformdirs
+
+from muster.engine.state.private_files import write_private
 
 _RECORD = "record.json"
 
@@ -37,10 +38,9 @@ def home() -> Path:
 
 
 def everything() -> list[KnownCluster]:
-    found = []
     with contextlib.suppress(OSError):
-        found = [known for folder in sorted(home().iterdir()) if (known := _read(folder))]
-    return found
+        return [known for folder in sorted(home().iterdir()) if (known := _read(folder))]
+    return []
 
 
 def find(prefix: str, lineage: str) -> KnownCluster | None:
@@ -50,7 +50,7 @@ def find(prefix: str, lineage: str) -> KnownCluster | None:
 def add(known: KnownCluster) -> None:
     if _read(known.folder) != known:
         make_folder(known)
-        write_privately(known.folder / _RECORD, msgspec.json.encode(known))
+        write_private(known.folder / _RECORD, msgspec.json.encode(known))
 
 
 def make_folder(known: KnownCluster) -> None:
@@ -59,21 +59,10 @@ def make_folder(known: KnownCluster) -> None:
 
 
 def remove(known: KnownCluster) -> None:
-    """The record goes first, so that half a copy is never taken for a cluster."""
+    """Deletes the cluster's folder. The record goes first, so that half a copy is never taken for a cluster."""
     with contextlib.suppress(OSError):
         (known.folder / _RECORD).unlink(missing_ok=True)
         shutil.rmtree(known.folder)
-
-
-def write_privately(path: Path, content: bytes) -> None:
-    """Replaces the file atomically."""
-    descriptor, draft = tempfile.mkstemp(prefix=".draft", dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as stream:
-            stream.write(content)
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
 
 
 def _folder(prefix: str, lineage: str) -> Path:

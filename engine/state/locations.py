@@ -1,4 +1,4 @@
-"""Where each cluster that this machine knows of is now."""
+"""Finds the store that now holds each cluster that this machine knows of."""
 
 import contextlib
 from dataclasses import dataclass
@@ -17,32 +17,32 @@ from muster.schemas.diagnostics import MusterError
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class Location:
     store: Store  # the one to act through
     state: ClusterState
     standing: Literal["stored", "store_gone", "purged"]
 
 
 def notice(store: Store, state: ClusterState) -> None:
-    """Takes note of a cluster that an earlier release applied, another home has changed, or whose project has moved."""
+    """Tracks a cluster that is not on record here, that another home has changed, or whose project has moved."""
     if store.bucket:
         return
     known = tracking.record_of(state)
     if known and store.real_location in (known.store, str(known.safe_copy)):
-        if tracking.is_ahead(state, known):
+        if state.serial > tracking.copied_serial(known):
             tracking.track(store, state)
         return
     if known and ("://" in known.store or Path(known.store, STORE_MARKER).exists()):
         return
-    if known and tracking.is_behind(state, known):
+    if known and state.serial < tracking.copied_serial(known):
         with contextlib.suppress(MusterError):
-            Transaction(store, state.name, RECORDING).close()  # which catches up
+            Transaction(store, state.name, RECORDING).close()  # opening one catches up with the safe copy
     else:
         tracking.track(store, state)
 
 
-def locate(known: KnownCluster) -> Whereabouts | None:
-    """None, and it leaves the list, if it was destroyed from another machine. Raises if its store cannot be read."""
+def locate(known: KnownCluster) -> Location | None:
+    """Finds a cluster, or untracks one that was destroyed from elsewhere. Raises if its store cannot be read."""
     store = Store(known.store)
     if not safe_copies.copies_of_lost(Path(known.store)):
         try:
@@ -52,12 +52,12 @@ def locate(known: KnownCluster) -> Whereabouts | None:
             if (state := store.read(known.name)) and state.lineage == known.lineage:
                 tracking.track(store, state)
         if state and state.lineage == known.lineage:
-            return Whereabouts(store, state, "purged" if known.purged else "stored")
-        if tracking.ended_in(store, known):
+            return Location(store, state, "purged" if known.purged else "stored")
+        if tracking.was_destroyed_in(store, known):
             known_clusters.remove(known)
             return None
     copy = Store(str(known.safe_copy))
     if state := copy.read(known.name):
-        return Whereabouts(copy, state, "store_gone")
+        return Location(copy, state, "store_gone")
     known_clusters.remove(known)
     return None

@@ -119,7 +119,7 @@ class Lock:
         if heartbeat.is_beating:
             if heartbeat.is_overdue:
                 heartbeat.beat()
-            elif not self._if_held_by(self._id):
+            elif not (holder := self._decode(self._blobs.read(self._key))) or holder.id != self._id:
                 heartbeat.lose()
         if not heartbeat.is_beating:
             detail = f"The lock on {self._cluster} {heartbeat.loss}, so this process stopped before its next write."
@@ -134,24 +134,18 @@ class Lock:
                     self.force(self._id)
 
     def force(self, lock_id: str) -> bool:
-        while held := self._if_held_by(lock_id):
-            with contextlib.suppress(Conflict):  # a renewal came in between
-                self._blobs.swap(self._key, held[0], None)
-                return True
-        return False
+        """Deletes the lock, if it has this id. Returns whether it did."""
+        return self._rewrite(lock_id, lambda _: None)
 
     def _renew(self) -> bool:
-        while held := self._if_held_by(self._id):
-            stored, holder = held
-            with contextlib.suppress(Conflict):  # an earlier renewal arrived late
-                self._blobs.swap(self._key, stored, documents.encode(replace(holder, renewals=holder.renewals + 1)))
+        return self._rewrite(self._id, lambda holder: documents.encode(replace(holder, renewals=holder.renewals + 1)))
+
+    def _rewrite(self, lock_id: str, new_content: Callable[[Holder], bytes | None]) -> bool:
+        while (holder := self._decode(stored := self._blobs.read(self._key))) and holder.id == lock_id:
+            with contextlib.suppress(Conflict):  # a renewal came in between
+                self._blobs.swap(self._key, stored, new_content(holder))
                 return True
         return False
-
-    def _if_held_by(self, lock_id: str) -> tuple[bytes, Holder] | None:
-        stored = self._blobs.read(self._key)
-        holder = self._decode(stored)
-        return (stored, holder) if stored and holder and holder.id == lock_id else None
 
     def _with_expiry(self, stored: bytes | None) -> Holder | None:
         """Decodes the holder, and judges its lease by the store's clock, so that no two clocks are compared."""

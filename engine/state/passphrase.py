@@ -1,4 +1,4 @@
-"""A store's passphrase, and the verifier in its marker by which a wrong one is known."""
+"""A store's passphrase, and the verifier in the store's marker that detects a wrong one."""
 
 import functools
 import hmac
@@ -29,9 +29,7 @@ class Passphrase(msgspec.Struct, frozen=True):
     def new_marker(self, blobs: Blobs) -> bytes:
         if not self.value:
             if blobs.bucket:
-                detail = (
-                    f"A bucket holds the clusters' SSH keys, so they must be sealed, and {self.variable} is not set."
-                )
+                detail = f"The clusters' SSH keys must be sealed in a bucket, and {self.variable} is not set."
                 fix = "Set it to a long random value, such as `openssl rand -base64 32` prints, and keep that safe."
                 raise failure("Passphrase needed", detail, fix)
             return documents.encode(_Marker(1))
@@ -39,7 +37,7 @@ class Passphrase(msgspec.Struct, frozen=True):
         return documents.encode(_Marker(1, salt, _stretched(self.value, salt)))
 
     def check(self, blobs: Blobs) -> None:
-        """A folder that was not given a passphrase by `state init` takes any."""
+        """Raises if the passphrase is missing or wrong. A folder that `state init` gave none accepts any."""
         file, fix = blobs.describe(STORE_MARKER), "Copy it from a backup, or from a new store with the same passphrase."
         stored = blobs.marker() or documents.encode(_Marker(1))
         marker = documents.decode(stored, _Marker, newest=1, file=file, what="store's marker", fix=fix)
@@ -52,7 +50,7 @@ class Passphrase(msgspec.Struct, frozen=True):
 
 @functools.lru_cache(maxsize=4)
 def _stretched(passphrase: bytes, salt: bytes) -> bytes:
-    """Slow, because whoever may plan can read the verifier and make guesses against it."""
+    """Hashes the passphrase slowly, because whoever may plan can read the verifier and try guesses on it."""
     from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
     return Scrypt(salt, length=32, n=2**16, r=8, p=1).derive(passphrase)

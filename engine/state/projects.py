@@ -19,13 +19,13 @@ _ENTRIES_IN_ALL = 20_000
 
 
 def marked_root(folder: Path) -> Path | None:
-    """The git root, or else the folder of muster.toml."""
+    """Returns the git root, or else the folder of muster.toml."""
     above = (folder, *folder.parents)
     return next((each for marker in (".git", FILE_NAME) for each in above if _exists(each / marker)), None)
 
 
 def unmarked_root(folder: Path) -> Path:
-    """The nearest folder with a store, from this one and then from the current one. Else, the outer of the two."""
+    """Returns the nearest folder with a store, above this one or the current one, or else the outer of the two."""
     here = Path.cwd()
     apart = [each for each in (folder, *folder.parents) if not here.is_relative_to(each)]
     for each in (*apart, here, *here.parents):
@@ -36,7 +36,7 @@ def unmarked_root(folder: Path) -> Path:
 
 
 def shared_root(folder: Path) -> Path | None:
-    """The root that a project's submodules and other worktrees share. A home is no project, even if it is in git."""
+    """Returns the root that a project's submodules and worktrees share. A home is no project, even one in git."""
     root = marked_root(folder)
     if root is None or root == Path(os.path.realpath(os.path.expanduser("~"))):  # noqa: PTH111
         return None
@@ -55,32 +55,30 @@ def root_of(folder: Path) -> Path:
 
 
 def default_store(folder: Path) -> Path:
-    """The store at the root, unless the project's clusters are in one that was made in a subfolder."""
+    """Returns the store at the root, unless the project's clusters are in one that was made in a subfolder."""
     root = shared_root(folder)
     if root is None:
         return unmarked_root(folder) / STORE_NAME
     if found := next(filter(has_clusters, stores_above(folder, root)), None):
         return found
     others = {store for each in {root, _top(folder, root)} for store in stores_below(each) if has_clusters(store)}
-    if len(others) == 1:
-        return others.pop()
-    return root / STORE_NAME
+    return others.pop() if len(others) == 1 else root / STORE_NAME
 
 
 def stores_above(folder: Path, root: Path) -> list[Path]:
-    """The project's stores on the way up from the current folder, and then from this one. Nearest first."""
+    """Returns the project's stores above the current folder, and then those above this one, nearest first."""
     here, top = Path.cwd(), _top(folder, root)
     above = [each for each in (here, *here.parents, folder, *folder.parents) if each.is_relative_to(top)]
     return [store for each in (*above, root) if is_store(store := each / STORE_NAME)]
 
 
 def _top(folder: Path, root: Path) -> Path:
-    """A worktree may lie outside the root."""
+    """Returns the top of the folder's checkout. A worktree may lie outside the root."""
     return root if folder.is_relative_to(root) else marked_root(folder) or root
 
 
 def stores_below(root: Path) -> list[Path]:
-    """Those that exist, or have safe copies. Repositories inside this one are other projects."""
+    """Returns the stores that exist or have safe copies. Repositories inside this one are other projects."""
     found = {folder / STORE_NAME for folder in _folders(root) if _exists(folder / STORE_NAME / STORE_MARKER)}
     for known in known_clusters.everything():
         store = Path(known.store)
@@ -90,7 +88,7 @@ def stores_below(root: Path) -> list[Path]:
 
 
 def is_store(folder: Path) -> bool:
-    """A node keeps its own files in ~/.muster, and has no marker there."""
+    """Whether the folder is a store, or was one. A node's own ~/.muster has no marker, and is none."""
     return _exists(folder / STORE_MARKER) or bool(copies_of_lost(folder))
 
 
@@ -101,7 +99,7 @@ def has_clusters(store: Path) -> bool:
 
 
 def _folders(root: Path) -> Iterator[Path]:
-    """Nearest first."""
+    """Yields the project's folders, nearest first."""
     waiting, seen = deque([root]), 0
     while waiting and seen < _ENTRIES_IN_ALL:
         folder = waiting.popleft()

@@ -3,8 +3,6 @@
 import contextlib
 import fcntl
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,13 +10,14 @@ from muster.engine.state import known_clusters
 from muster.engine.state.blobs import BELONGINGS, STORE_MARKER
 from muster.engine.state.folder_blobs import FolderBlobs
 from muster.engine.state.known_clusters import KnownCluster
+from muster.engine.state.private_files import write_private
 
 _PULUMI_RECORDS = ("pulumi/.pulumi/locks/", "pulumi/.pulumi/history/", "pulumi/.pulumi/backups/")
 
 
 def is_needed(item: str) -> bool:
-    """Whether a cluster's next command may need this item of its belongings."""
-    if item.startswith("unreached/"):  # a mark that outlived its original would pass a machine in use off as empty
+    """Whether a cluster's next command may need this item of its folder."""
+    if item.startswith("unreached/"):  # a stale copy of this mark would make a machine in use look empty
         return False
     return not (item.startswith(_PULUMI_RECORDS) or item.endswith((".attrs", ".tmp")))
 
@@ -27,25 +26,27 @@ def update(known: KnownCluster, store: Path) -> None:
     known_clusters.make_folder(known)
     marker = (store / STORE_MARKER).read_bytes()
     copy_cluster(store, known.safe_copy, known.prefix)
-    _write_marker(known.safe_copy, marker)
+    copied_marker = known.safe_copy / STORE_MARKER
+    if not copied_marker.exists() or copied_marker.read_bytes() != marker:  # writers lock this very file
+        write_private(copied_marker, marker)
 
 
 def copy_cluster(source: Path, target: Path, prefix: str) -> None:
     """Copies what has changed, the document last. Keys and checkpoint are never deleted: the source may be going."""
     old, new = source / prefix, target / prefix
     items = ["keys.json"] if (old / "keys.json").exists() else []
-    items += [item for item in _belongings(old) if is_needed(item)]
+    items += [item for item in _items_in(old) if is_needed(item)]
     for item in items:
         if _version(old / item) != _version(new / item):
             _copy_file(old / item, new / item)
     _copy_file(old / "state.json", new / "state.json")
-    for item in _belongings(new):
+    for item in _items_in(new):
         if item not in items and not item.startswith("pulumi/"):
             (new / item).unlink(missing_ok=True)
 
 
 def copies_of_lost(store: Path) -> dict[str, Path]:
-    """By their prefixes, the safe copies of the clusters that this store held, if it has gone."""
+    """Returns, by prefix, the safe copies of the clusters that this store held, if it has been deleted."""
     if os.path.exists(store / STORE_MARKER):  # noqa: PTH110 (Path's raises where it may not look)
         return {}
     location = os.path.realpath(store)
@@ -83,7 +84,7 @@ class RestoringFolder(FolderBlobs):
             yield
 
     def _restore(self) -> None:
-        """The marker comes last, so one that is cut short is simply done again."""
+        """Copies the clusters back. The marker comes last, so a restore that is interrupted is simply done again."""
         with (known_clusters.home() / ".restoring").open("a") as guard:
             fcntl.flock(guard, fcntl.LOCK_EX)
             copies = copies_of_lost(self._root)
@@ -97,13 +98,7 @@ class RestoringFolder(FolderBlobs):
             (self._root / STORE_MARKER).write_bytes(marker)
 
 
-def _write_marker(store: Path, marker: bytes) -> None:
-    path = store / STORE_MARKER
-    if not path.exists() or path.read_bytes() != marker:
-        known_clusters.write_privately(path, marker)
-
-
-def _belongings(cluster: Path) -> list[str]:
+def _items_in(cluster: Path) -> list[str]:
     paths = (path for folder in BELONGINGS for path in (cluster / folder).rglob("*"))
     return [path.relative_to(cluster).as_posix() for path in paths if path.is_file()]
 
@@ -119,12 +114,5 @@ def _copy_file(source: Path, target: Path) -> None:
     for folder in reversed(target.parents):
         if not folder.exists():
             folder.mkdir(mode=0o700, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.touch(mode=0o600)
-        written = source.stat()
-        shutil.copyfile(source, draft)
-        os.utime(draft, ns=(written.st_atime_ns, written.st_mtime_ns))
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    written = source.stat().st_mtime_ns  # from before the reading, so that a later change is copied again
+    write_private(target, source.read_bytes(), mtime_ns=written)

@@ -1,4 +1,4 @@
-"""Where a purged cluster waits, with its keys and checkpoint, until it can be destroyed."""
+"""Keeps a purged cluster's keys and checkpoint, so that it can still be destroyed."""
 
 import shlex
 
@@ -12,7 +12,7 @@ from muster.schemas.diagnostics import failure
 
 
 def keep(store: Store, state: ClusterState) -> str:
-    """Returns the address of a store that has this cluster alone.
+    """Copies the cluster to a store of its own, and returns that store's address.
 
     A bucket's cluster stays in the bucket, since this machine may be a runner that is about to go.
     """
@@ -30,7 +30,7 @@ def keep(store: Store, state: ClusterState) -> str:
 
 
 def holds(store: Store, state: ClusterState) -> bool:
-    """Whether this store is where the cluster was set aside, or is its safe copy."""
+    """Whether this store is where the purged cluster is kept, or is its safe copy."""
     known = tracking.record_of(state)
     is_safe_copy = known is not None and store.real_location == str(known.safe_copy)
     return is_safe_copy or store.location.endswith(_suffix(state))

@@ -19,7 +19,7 @@ def record_of(state: ClusterState) -> KnownCluster | None:
 
 
 def track(store: Store, state: ClusterState) -> None:
-    """A home that cannot be written stops no command: the store has the state, and `doctor` tells of it."""
+    """Records the cluster on this machine. An unwritable home stops no command, and `doctor` reports it."""
     with contextlib.suppress(OSError):
         write_record(store, state)
 
@@ -50,16 +50,18 @@ def untrack(state: ClusterState) -> None:
 
 def untrack_ended(store: Store) -> None:
     """Drops the safe copies of clusters destroyed from another home, which would come back if the folder went."""
-    for known in () if store.bucket else known_clusters.everything():
+    if store.bucket:
+        return
+    for known in known_clusters.everything():
         if known.store == store.real_location:
             with contextlib.suppress(MusterError):
                 state = store.read(known.name)
-                if not (state and state.lineage == known.lineage) and ended_in(store, known):
+                if not (state and state.lineage == known.lineage) and was_destroyed_in(store, known):
                     known_clusters.remove(known)
 
 
-def ended_in(store: Store, known: KnownCluster) -> bool:
-    """A destroyed cluster leaves its history, and a store that was deleted and made anew has none of it."""
+def was_destroyed_in(store: Store, known: KnownCluster) -> bool:
+    """Whether the cluster's history is in the store. A store that was deleted and made again has none of it."""
     for number in reversed(store.history(known.name)):
         content = store.blobs.read(key_of(known.name, history_item(number)))
         with contextlib.suppress(MusterError):
@@ -69,14 +71,12 @@ def ended_in(store: Store, known: KnownCluster) -> bool:
 
 
 def catch_up(store: Store, stored: ClusterState, lock_timeout: float) -> bool:
-    """Brings in what a copy of this store has done to the cluster since. False if there was nothing.
+    """Copies in what a copy of this store has done to the cluster since. Returns whether there was anything.
 
     Two copies of a checkout hold the same machines, and the one that is behind would undo the other's work.
     """
     known = None if store.bucket else record_of(stored)
-    if not known or store.real_location == str(known.safe_copy):
-        return False
-    if "://" in known.store:
+    if not known or store.real_location == str(known.safe_copy) or "://" in known.store:
         return False
     other = Store(known.store)
     if known.store == store.real_location:
@@ -84,28 +84,18 @@ def catch_up(store: Store, stored: ClusterState, lock_timeout: float) -> bool:
         if not other.history(stored.name):  # it has one only if it stood in for this store
             return False
     other.wait_until_free(stored.name, lock_timeout)
-    if not is_behind(stored, known):
+    if stored.serial >= copied_serial(known):
         return False
     try:
         safe_copies.copy_cluster(known.safe_copy, Path(store.real_location), known.prefix)
     except OSError as problem:
-        detail = (
-            f"{other.location} has a newer state of {stored.name}, which cannot be copied here: {problem.strerror}."
-        )
+        detail = f"The newer state of {stored.name} in {other.location} cannot be copied here: {problem.strerror}."
         raise failure("Cannot use the state folder", detail, "Check the path, its rights and the disk.") from None
     return True
 
 
-def is_behind(state: ClusterState, known: KnownCluster) -> bool:
-    return state.serial < _copied_serial(known)
-
-
-def is_ahead(state: ClusterState, known: KnownCluster) -> bool:
-    return state.serial > _copied_serial(known)
-
-
-def _copied_serial(known: KnownCluster) -> int:
-    """0 if the safe copy cannot be read."""
+def copied_serial(known: KnownCluster) -> int:
+    """Returns the serial of the cluster's safe copy, or 0 if that cannot be read."""
     with contextlib.suppress(MusterError):
         if copied := Store(str(known.safe_copy)).read(known.name):
             return copied.serial
