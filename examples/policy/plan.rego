@@ -23,7 +23,7 @@ deny contains message if {
 	message := sprintf("%s would cost more than $%d an hour.", [cluster.name, most_hourly_cost])
 }
 
-# A new cluster may land in any of its places, so each one counts.
+# A new cluster may launch in any of its locations, so each one counts.
 deny contains message if {
 	some cluster in changed_clusters
 	cluster.num_nodes > 0

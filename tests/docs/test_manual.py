@@ -5,6 +5,7 @@ import re
 import click
 import pytest
 
+from muster import validate
 from muster.engine.cli.commands import muster
 from tests.support.mirror import CHECKOUT
 
@@ -81,3 +82,11 @@ def test_every_message_in_troubleshooting_is_in_the_source():
     quoted = re.findall(r"`(?:… )?(.*?)`", " ".join(first_cells))
     code = source("*.py")
     assert quoted and [message for message in quoted if f'{message}"' not in code] == []
+
+
+def test_every_example_spec_is_valid(tmp_path):
+    blocks = [block for page in PAGES for block in re.findall(r"(?ms)^```yaml\n(\w.*?)^```$", page.read_text())]
+    for number, block in enumerate(blocks):
+        (tmp_path / f"example-{number}.yaml").write_text(block)
+    found = validate(*tmp_path.glob("*.yaml")).diagnostics
+    assert blocks and [diagnostic for diagnostic in found if diagnostic.severity == "error"] == []
