@@ -24,7 +24,7 @@ SCHEMAS = Path(__file__).parent
 def check(document: Document, schema_name: str) -> tuple[Field, list[Diagnostic]]:
     """Returns a view of the document without its invalid fields, and an error for each of them."""
     digest = hashlib.sha256(ascii((_validator_version(), schema_name, document.data)).encode()).digest()
-    if digest in _read_cache():
+    if digest in _passed():
         return Field(document, (), document.data), []
     from muster.schemas.schema_errors import schema_errors  # imports jsonschema
 
@@ -52,14 +52,17 @@ def _cache_file() -> Path:
     return platformdirs.user_cache_path("muster") / CACHE_NAME / "hashes"
 
 
-def _read_cache() -> bytes:
+@functools.cache
+def _passed() -> bytearray:
+    """Returns the hashes, end to end. The file is read once in a process."""
     with contextlib.suppress(OSError, RuntimeError), _cache_file().open("rb") as stream:  # RuntimeError: no home
-        return stream.read(MAX_CACHE_BYTES)
-    return b""
+        return bytearray(stream.read(MAX_CACHE_BYTES))
+    return bytearray()
 
 
 def _add_to_cache(digest: bytes) -> None:
-    """Appends a hash. A full cache starts again from empty."""
+    """Appends a hash. A full file starts again from empty."""
+    _passed().extend(digest)
     with contextlib.suppress(OSError, RuntimeError):
         _cache_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with _cache_file().open("ab") as stream:

@@ -28,8 +28,13 @@ def checked(monkeypatch):
     return values
 
 
+def summaries_in_a_new_process(text):
+    validation._passed.cache_clear()
+    return [found.summary for found in diagnostics_of(text)]
+
+
 def results():
-    return [[found.summary for found in diagnostics_of(text)] for text in (VALID, INVALID, VALID, INVALID)]
+    return [summaries_in_a_new_process(text) for text in (VALID, INVALID, VALID, INVALID)]
 
 
 EXPECTED = [[], ["Invalid value"], [], ["Invalid value"]]
