@@ -183,7 +183,7 @@ def test_the_least_recently_used_trees_go_when_the_cache_is_full(work, tmp_path,
 
 @pytest.mark.unit
 def test_the_cache_is_never_synced(work, tmp_path):
-    validation.check(Document("train.yaml", {}), "task.schema.json")
+    validation.check(Document("train.yaml", {"run": str(tmp_path)}), "task.schema.json")
     assert list(tmp_path.glob("cache/muster/validated/*"))
     assert set(work.scan(tmp_path)) == {"work/a.py"}
 
