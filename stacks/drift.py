@@ -14,7 +14,7 @@ def machine_deviations(
     labels: tuple[Mapping[str, str], Mapping[str, str]],
     groups: tuple[set[str], set[str]],
 ) -> Iterator[Deviation]:
-    """Each pair is what is wanted, and what is there. Labels that others add are theirs to keep."""
+    """Compares one machine. Each pair is what is wanted and what is there. Labels that others add are no drift."""
     key, shape = machine.key, machine.shape
     if instance_type != shape.instance_type:
         yield Deviation(key, "resized", shape.instance_type, instance_type, instance_type)

@@ -6,13 +6,13 @@ from typing import Literal
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
 
 BUSY_TIMEOUT = 1200.0
-
+SETTLING_PAUSES = (0, 1, 2, 4, 8, 15)  # seconds before each look, since listings may lag behind a cloud's answers
 
 ErrorKind = Literal["busy", "transient", "capacity", "quota", "permanent"]
 
 
 class CloudError(MusterError):
-    """`kind` says where trying again can help: here, in another zone, in another region, or nowhere.
+    """A cloud's refusal. `kind` says where trying again can help: here, in another zone or region, or nowhere.
 
     A busy resource is sound, and in the middle of something: it is waited for, and never cleaned up.
     """
@@ -27,8 +27,15 @@ class CloudError(MusterError):
 
 
 def busy_pause(tries: int) -> float:
-    """Seconds to wait after so many tries found a resource busy."""
+    """Returns the seconds to wait after so many tries found a resource busy."""
     return min(15.0, 0.25 * 1.5 ** min(tries, 20))
+
+
+class Interrupted(MusterError):
+    """Another thread has ended the work, and only its owner knows why."""
+
+    def __init__(self) -> None:
+        super().__init__(error("Interrupted"))
 
 
 class NoAccess(MusterError):

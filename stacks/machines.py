@@ -9,9 +9,11 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from muster.schemas.diagnostics import failure
 from muster.schemas.spec import BucketMount, Network, Power, SshHost, Value
 
 HOURS_A_MONTH = 730
+_MACHINE_KEY = re.compile(r"(?P<group>[^/]*)-(?P<index>\d+)-g\d+")
 
 
 class Shape(Value, frozen=True):
@@ -23,11 +25,19 @@ class Shape(Value, frozen=True):
     hosts: int = 1
     hourly_cost: float | None = None  # US dollars; None when unknown
     stopped_hourly_cost: float | None = None
-    borrowed: bool = False  # it is the user's own: leaving it loses no disk, and the spec's order gives the ranks
+    borrowed: bool = False  # only stored and hashed: ask Capabilities
 
     @property
     def fields(self) -> dict[str, Any]:
         return {"instance_type": self.instance_type, "accelerators": self.accelerators, **self.attributes}
+
+    @property
+    def disk_size(self) -> int:
+        """In GB. Only for a machine that must have a disk, so that a shape without one is from a damaged document."""
+        if "disk_size" not in self.attributes:
+            fix = "See `muster state history NAME`, and go back with `muster state restore NAME SERIAL`."
+            raise failure("Cannot read the state", "A machine's `shape` has no `disk_size`.", fix)
+        return int(self.attributes["disk_size"])
 
 
 class Site(Value, frozen=True):
@@ -76,9 +86,9 @@ class Endpoint(Value, frozen=True):
 
 
 class Deviation(Value, frozen=True):
-    """One way in which the live world differs. Stored in state while a repair is owed.
+    """One way in which the live world differs.
 
-    A backend's `subject` is a machine's key or a resource's name, which the engine turns into an address.
+    A provisioner's `subject` is a machine's key or a resource's name, which the engine turns into an address.
     """
 
     subject: str
@@ -100,13 +110,20 @@ class Identity(Struct, frozen=True):
     machines: Mapping[str, str]  # those that state knows: id to key
     endpoints: Mapping[str, tuple[Endpoint, ...]] = {}  # as last seen, by key
 
+    def address(self, name: str) -> str:
+        """Returns what plans and messages call the machine with this key, or the resource with this name."""
+        found = _MACHINE_KEY.fullmatch(name)
+        return f"{self.name}.{found['group']}[{found['index']}]" if found else f"{self.name}.{name}"
+
 
 class WantedMachine(Struct, frozen=True):
     key: str  # unique for all time within a lineage; a replacement has a new one
     shape: Shape
     power: Power
-    live_power: Power | None = None  # these two are None until it exists
+    live_power: Power | None = None  # these three are None until it exists
     live_shape: Shape | None = None
+    id: str | None = None
+    fault: str | None = None
 
     @property
     def launches(self) -> bool:
@@ -115,6 +132,8 @@ class WantedMachine(Struct, frozen=True):
 
 
 class Blueprint(Struct, frozen=True):
+    """All that a cluster should have in its cloud."""
+
     cluster: Identity
     machines: tuple[WantedMachine, ...]
     resources: tuple[Resource, ...]
@@ -126,25 +145,28 @@ class Blueprint(Struct, frozen=True):
 
     @property
     def managed_buckets(self) -> set[str]:
-        """Those that are made if they are missing."""
+        """The buckets that are made if they are missing."""
         return {resource.attributes["name"] for resource in self.resources if resource.type == "bucket"}
 
 
 class LiveMachine(Struct, frozen=True):
+    """A machine that is pending, running or stopped. One that is gone is not listed."""
+
     key: str
     id: str
     power: Power
-    endpoints: tuple[Endpoint, ...]  # one for each host, in order; none when stopped
+    endpoints: tuple[Endpoint, ...]  # one for each host, in order; none when stopped or pending
     fault: str | None = None  # such as "preempted": it is still listed, and will never run again
     instance_type: str | None = None
     accelerators: dict[str, int] = {}  # those that the type does not imply
+    pending: str | None = None  # why it still waits in a queue; its `power` is then "running"
 
 
 def leftovers(cluster: Identity, live: Sequence[LiveMachine]) -> list[LiveMachine]:
-    """Machines that muster made and never recorded. Someone's copy, with a taken key or none, is not one."""
+    """Returns the machines that muster made and never recorded. A copy, with a taken key or none, is not one."""
     taken = set(cluster.machines.values())
     return [m for m in live if m.id not in cluster.machines and m.key not in taken and is_machine_key(m.key)]
 
 
 def is_machine_key(name: str) -> bool:
-    return bool(re.fullmatch(r"[^/]*-g\d+", name))
+    return bool(_MACHINE_KEY.fullmatch(name))

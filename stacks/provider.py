@@ -1,26 +1,29 @@
 """What a cloud must provide: a catalog for planning, which is offline, and a provisioner for applying."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from muster.schemas.diagnostics import Diagnostic, MusterError
+from muster.schemas.diagnostics import Diagnostic, MusterError, failure
 from muster.schemas.spec import ClusterSpec, ReadyCheck, Resources, Value
-from muster.stacks.errors import CloudError
-from muster.stacks.machines import Blueprint, Deviation, Endpoint, Identity, LiveMachine, Resource, Shape, Site
+from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Shape, Site
+from muster.stacks.operation import Operation
 from muster.stacks.pricing.offers import Offer
 
 Effect = Literal["update", "restart", "replace"]
 
 
 class Candidate(Value, frozen=True):
+    """One place where a cluster may be made, and its machines there. Its cloud and resources are the plan's."""
+
     site: Site
     shapes: dict[str, Shape]  # by group
 
     @property
     def outline(self) -> str:
-        """What a reviewer saw of it, without the prices."""
+        """Describes what a reviewer saw of it, without the prices."""
         kinds = [(s.instance_type, s.accelerators, s.attributes.get("use_spot")) for s in self.shapes.values()]
         return f"{self.site} {kinds}"
 
@@ -48,7 +51,7 @@ class Capabilities(Struct, frozen=True):
 
 
 class Catalog(Protocol):
-    """Whatever a cloud must read, it reads once: these methods give the same answer to the same question."""
+    """What planning asks of a cloud. It reads its files once, so the same question gets the same answer."""
 
     name: str
     title: str  # as scripts see it in SKYPILOT_CLUSTER_INFO
@@ -56,96 +59,104 @@ class Catalog(Protocol):
     is_billed: bool  # if not, it is never chosen unasked, and `status` always looks at it
 
     def offers(self, wanted: Resources) -> list[Offer]:
-        """Cheapest first. May raise NotThisCloud, as may `propose`."""
+        """Lists offers, cheapest first. May raise NotThisCloud, as may `propose`."""
 
     def nearest(self, wanted: Resources) -> str:
-        """Advice for a request that has no offers."""
+        """Gives advice for a request that has no offers."""
 
     def propose(self, spec: ClusterSpec, current: Candidate | None, applied: ClusterSpec | None) -> Proposal:
-        """Where a new cluster may land, best first. An existing one gets its own site, and keeps what still fits."""
+        """Lists candidates, best first. An existing cluster gets its own site, and keeps what still fits."""
 
     def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
-        """What each field that differs does to a machine."""
+        """Says what each field that differs does to a machine."""
 
     def capabilities(self, shape: Shape) -> Capabilities: ...
 
     def portable_pins(self, site: Site) -> dict[str, str]:
-        """Those that a cluster keeps when it moves to another region."""
+        """Returns the pins that a cluster keeps when it moves to another region."""
 
     def power_off_command(self, shape: Shape) -> str | None:
-        """The shell with which such a machine powers itself off, and stops billing. None if it cannot."""
+        """Returns the shell with which such a machine powers itself off, and stops billing. None if it cannot."""
 
 
-class Program(Struct, frozen=True):
-    """An inline Pulumi program. It names each machine's resource by the machine's key."""
+class Provisioner(ABC):
+    """Makes, finds and deletes a cloud's machines. Only `observe` and `converge` have no default.
 
-    declare: Callable[[], None]
-    plugins: Mapping[str, Sequence[str]] = {}  # the command for each provider of our own
-    environment: Mapping[str, str] = {}
+    An apply calls `recover`, and then for each site that it tries: `preflight`, `check`, `converge` and `observe`.
+    It stores its intent before `converge` and `destroy`, and what `observe` finds after.
+    """
 
+    login_timeout = 60.0  # seconds that a running machine may take to accept SSH
 
-class Backend(Protocol):
-    login_timeout: float  # seconds that a running machine may take to accept SSH
+    def preflight(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
+        """Returns the sites that could work, with pins, or raises. Changes nothing."""
+        return [blueprint.cluster.site]
 
-    def prepare(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
-        """The preflight: returns the sites that could work, with pins, or raises. Changes nothing in the cloud."""
-
-    def program(self, blueprint: Blueprint) -> Program | None:
-        """None for a cloud whose machines muster does not make."""
-
-    def complete(self, blueprint: Blueprint, discarded: Sequence[Resource]) -> bool:
-        """After Pulumi, does what it cannot or may not. `discarded` may lose their data. True if a machine changed."""
-
-    def classify(self, message: str) -> CloudError:
-        """Makes sense of one of Pulumi's errors."""
-
+    @abstractmethod
     def observe(self, cluster: Identity) -> list[LiveMachine]:
-        """Every machine that carries the lineage, whether or not any state knows of it."""
+        """Lists every machine that carries the lineage, whether or not any state knows of it. The rest are gone."""
 
-    def inspect(self, blueprint: Blueprint) -> list[Deviation]:
-        """How what exists differs from the blueprint, other than in power. Changes nothing."""
+    @abstractmethod
+    def converge(self, blueprint: Blueprint, operation: Operation) -> None:
+        """Makes the cloud match the blueprint, without waiting in a queue. A second call makes nothing twice.
 
-    def halted_themselves(self, cluster: Identity) -> bool:
-        """For a cluster of which nothing runs: false if the cloud knows that someone else ended a machine."""
+        Raises CloudError, whose kind decides the failover. The engine then removes the new machines.
+        """
+
+    def destroy(self, operation: Operation, *, keep_data: bool = False) -> None:
+        """Deletes all that carries the lineage. With `keep_data`, buckets stay."""
+        buckets = tuple(resource for resource in operation.record().resources if resource.type == "bucket")
+        self.converge(operation.blueprint((), buckets if keep_data else ()), operation)
 
     def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
-        """Deletes machines that Pulumi has no record of."""
+        """Deletes machines that hold nothing: those of a failed launch, or that never accepted a login."""
+        if machines:
+            raise failure("Not supported", "This cloud removes a machine only through a plan.")
 
-    def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
-        """Deletes the lineage's other resources, except those whose id or name is in Pulumi's checkpoint."""
+    def recover(self, operation: Operation) -> None:  # noqa: B027
+        """Cleans up after an apply that did not finish."""
 
-    def obstacles(self, cluster: Identity) -> list[str]:
-        """What would keep a destroy from finishing, once the machines have gone."""
+    def check(self, blueprint: Blueprint, operation: Operation) -> None:  # noqa: B027
+        """Raises if `converge` would fail, or do what the plan did not show. It comes before the job is stopped."""
+
+    def duplicates(self, live: Sequence[LiveMachine], operation: Operation) -> set[str]:
+        """Returns the ids of what a failed launch left under a new machine's key. The engine removes those."""
+        return set()
+
+    def inspect(self, blueprint: Blueprint) -> list[Deviation]:
+        """Lists how what exists differs from the blueprint, other than in power. Changes nothing."""
+        return []
+
+    def halted_themselves(self, cluster: Identity) -> bool:
+        """Whether autostop can be why nothing runs: false if the cloud knows that someone else ended a machine."""
+        return True
 
     def console(self, cluster: Identity, machine_id: str) -> str:
-        """What a machine has printed while booting."""
+        """Returns what a machine has printed while booting."""
+        return ""
+
+    def dry_run(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
+        """Runs the preflight for `doctor`, with any further check that needs no lock."""
+        return self.preflight(blueprint, warn)
 
     def diagnose(self, known: Sequence[Identity]) -> Iterator[Diagnostic]:
-        """Findings for `doctor`, with notes for what works."""
+        """Yields findings for `doctor`, with notes for what works. By default, the errors from observing."""
+        for cluster in known:
+            try:
+                self.observe(cluster)
+            except MusterError as problem:
+                yield from problem.diagnostics
 
 
-def problems_observing(backend: Backend, clusters: Sequence[Identity]) -> Iterator[Diagnostic]:
-    for cluster in clusters:
-        try:
-            backend.observe(cluster)
-        except MusterError as problem:
-            yield from problem.diagnostics
-
-
-@runtime_checkable
-class LendsMachines(Protocol):
-    """Also provided by the backend of a cloud whose shapes are borrowed. Pulumi has no part in such a cluster."""
-
-    def reach(self, shapes: Sequence[Shape]) -> list[Endpoint]:
-        """Logs in to each, and changes nothing. Raises with all that do not answer."""
+Backend = Provisioner
 
 
 @runtime_checkable
 class HasBuckets(Protocol):
-    """Also provided by the backend of a cloud whose light half accepts buckets."""
+    """What a provisioner also has if its catalog accepts buckets."""
 
     def upload(self, cluster: Identity, files: Mapping[str, str]) -> None:
-        """`files` maps each object's URL to a local path."""
+        """Uploads files. `files` maps each object's URL to a local path."""
 
     def bucket_place(self, cluster: Identity, bucket: str) -> str:
-        """How a node finds it: `gs`, or the region of an S3 bucket."""
+        """Says how a node finds the bucket: `gs`, or the region of an S3 bucket."""

@@ -1,21 +1,32 @@
-"""Finds clouds by name. Each is a folder here with `catalog.open_catalog()` and `provisioner.open_provisioner()`."""
+"""Finds clouds by name.
+
+Ours are folders here, with `catalog.open_catalog()` and `provisioner.open_provisioner()`. `register` adds others.
+"""
 
 import functools
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
 from muster.schemas.diagnostics import failure
 from muster.stacks.errors import NoAccess, require_extra
-from muster.stacks.provider import Backend, Catalog
+from muster.stacks.provider import Catalog, Provisioner
 from muster.stacks.state_bucket import StateBucket
 
 STORE_SCHEMES = {"s3": ("aws", "boto3"), "gs": ("gcp", "requests", "google", "google.auth")}
 """For each, the cloud whose `state_bucket.py` drives it, and the modules which that needs."""
 
+_registered: dict[str, tuple[Callable[[], Catalog], Callable[[], Provisioner]]] = {}
+
+
+def register(name: str, open_catalog: Callable[[], Catalog], open_provisioner: Callable[[], Provisioner]) -> None:
+    """Adds a cloud for the rest of this process."""
+    _registered[name] = (open_catalog, open_provisioner)
+
 
 def cloud_names() -> list[str]:
-    return list(_folders_with("catalog.py"))
+    return sorted({*_folders_with("catalog.py"), *_registered})
 
 
 def priced_names() -> list[str]:
@@ -32,18 +43,22 @@ def billed_catalogs() -> list[Catalog]:
 
 
 def open_catalog(name: str) -> Catalog:
+    if name in _registered:
+        return _registered[name][0]()
     cloud: Catalog = importlib.import_module(_module(name, "catalog")).open_catalog()
     return cloud
 
 
 def is_region(name: str, region: str) -> bool:
-    """Of a priced cloud, by its form alone: no catalog is read, so a damaged one can be replaced."""
+    """Whether it looks like a region of this priced cloud. No price is read, so a damaged table can be replaced."""
     return bool(importlib.import_module(_module(name, "catalog")).PLACE.match(region))
 
 
-def open_provisioner(name: str) -> Backend:
-    backend: Backend = importlib.import_module(_module(name, "provisioner")).open_provisioner()
-    return backend
+def open_provisioner(name: str) -> Provisioner:
+    if name in _registered:
+        return _registered[name][1]()
+    provisioner: Provisioner = importlib.import_module(_module(name, "provisioner")).open_provisioner()
+    return provisioner
 
 
 def open_state_bucket(scheme: str, name: str) -> StateBucket:
@@ -52,7 +67,7 @@ def open_state_bucket(scheme: str, name: str) -> StateBucket:
 
 
 def checkpoint_environment(url: str) -> dict[str, str]:
-    """What Pulumi needs, besides the URL, to reach its checkpoint."""
+    """Returns what Pulumi needs, besides the URL, to reach its checkpoint."""
     scheme = url.partition(":")[0]
     return dict(_store_driver(scheme).pulumi_environment()) if scheme in STORE_SCHEMES else {}
 

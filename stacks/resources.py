@@ -13,7 +13,7 @@ NETWORK_RANGE, SUBNET_RANGE = "10.77.0.0/16", "10.77.0.0/18"
 
 
 def fixed_network(network: Network) -> dict[str, Any]:
-    """The keys that decide where machines are, and so cannot change under them."""
+    """Returns the keys that decide where machines are, and so cannot change under them."""
     return {
         "vpc": network.vpc,
         "subnets": network.subnets,
@@ -49,7 +49,8 @@ def wanted_resources(spec: ClusterSpec, needs_role: bool) -> Iterator[Resource]:
         ssh_from = list(network.ssh_from or [ANYWHERE])
         is_ssh_open = any(block.endswith("/0") for block in ssh_from)
         public = dict.fromkeys(_ports_of(opening) for opening in network.openings if opening.source.endswith("/0"))
-        opened = () if network.use_internal_ips else (*ports, *["22"] * is_ssh_open, *public)
+        ssh = ["22"] if is_ssh_open else []
+        opened = () if network.use_internal_ips else (*ports, *ssh, *public)
         rules = sorted(f"{_traffic_of(opening)} from {opening.source}" for opening in network.openings)
         attributes: dict[str, Any] = {"ssh_from": ssh_from, "ports": ports, **({"rules": rules} if rules else {})}
         yield Resource("firewall", "firewall", attributes, open_to_world=opened)

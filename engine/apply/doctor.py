@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from muster.engine.plan.model import ClusterPlan, Plan
 from muster.engine.state import known_clusters, locations, tracking
+from muster.engine.state.blueprints import blueprint_of
 from muster.engine.state.machine_settings import edit_shapes
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -31,7 +32,7 @@ def diagnose(store: Store) -> Iterator[Diagnostic]:
     try:
         states = store.states()
         yield note("State", f"{store.address} holds {counted(len(states), 'cluster')}.")
-        yield from _unkept(store, states)
+        yield from _without_safe_copy(store, states)
         for name in store.names():
             if (holder := store.lock(name).holder()) and not holder.is_dead:
                 yield warning("Cluster is locked", f"{name} is held by {holder}.")
@@ -47,7 +48,7 @@ def diagnose(store: Store) -> Iterator[Diagnostic]:
             yield from (d if known else replace(d, severity="warning") for d in problem.diagnostics)
 
 
-def _unkept(store: Store, states: Sequence[ClusterState]) -> Iterator[Diagnostic]:
+def _without_safe_copy(store: Store, states: Sequence[ClusterState]) -> Iterator[Diagnostic]:
     for state in states:
         locations.notice(store, state)
     if not store.bucket and (names := [state.name for state in states if not tracking.record_of(state)]):
@@ -56,12 +57,12 @@ def _unkept(store: Store, states: Sequence[ClusterState]) -> Iterator[Diagnostic
 
 
 def _preflight(store: Store, plan: ClusterPlan, given_secrets: Mapping[str, str]) -> Iterator[Diagnostic]:
-    """Goes through the plan's places as apply would, up to the first that could work."""
+    """Goes through the plan's candidates as apply would, up to the first that could work."""
     diagnostics: list[Diagnostic] = []
-    passed_over: list[Diagnostic] = []
+    skipped: list[Diagnostic] = []
     stored = store.read(plan.name)
     try:
-        backend = registry.open_provisioner(plan.cloud)
+        provisioner = registry.open_provisioner(plan.cloud)
         for candidate in plan.candidates:
             state = (
                 replace(stored, spec=plan.spec)
@@ -70,15 +71,15 @@ def _preflight(store: Store, plan: ClusterPlan, given_secrets: Mapping[str, str]
             )
             machines = edit_shapes(plan.machines_at(candidate), revealing(lambda: given_secrets))
             try:
-                sites = backend.prepare(state.blueprint(machines, plan.resources), diagnostics.append)
+                sites = provisioner.dry_run(blueprint_of(state, machines, plan.resources), diagnostics.append)
             except CloudError as problem:
                 if not problem.may_work_elsewhere:
                     raise
-                passed_over += problem.diagnostics
+                skipped += problem.diagnostics
             else:
-                passed_over = [replace(found, severity="warning") for found in passed_over]
-                passed_over.append(note(plan.name, f"The preflight passes in {listed(sites, most=8)}."))
+                skipped = [replace(found, severity="warning") for found in skipped]
+                skipped.append(note(plan.name, f"The preflight passes in {listed(sites, most=8)}."))
                 break
     except MusterError as problem:
-        passed_over += problem.diagnostics
-    yield from diagnostics + passed_over
+        skipped += problem.diagnostics
+    yield from diagnostics + skipped

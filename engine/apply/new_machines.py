@@ -1,12 +1,14 @@
 """Keeps a failed apply from leaving new machines that nobody can reach, and that no autostop would ever end."""
 
 import contextlib
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from muster.engine.apply import bills
+from muster.engine.cluster import Cluster
 from muster.engine.nodes.environment import Environment
-from muster.engine.nodes.fleet import Fleet, in_parallel
+from muster.engine.nodes.fleet import in_parallel
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
 from muster.engine.plan.model import ClusterPlan
 from muster.engine.state.live_machines import with_live_machines
@@ -14,33 +16,30 @@ from muster.engine.state.model import Machine
 from muster.engine.state.transaction import Transaction
 from muster.engine.state.unreached import UnreachedMarks
 from muster.schemas.diagnostics import Diagnostic, MusterError, listed, note, warning
-from muster.stacks.provider import Backend
 
 
 class NewMachines:
-    """`open_fleet` takes the seconds for which a login is tried."""
+    """An interrupt, which sets `closed`, removes nothing: the next apply goes on with these machines."""
 
-    def __init__(
-        self, plan: ClusterPlan, transaction: Transaction, backend: Backend, open_fleet: Callable[[float], Fleet]
-    ) -> None:
-        self._plan, self._transaction, self._backend, self._open_fleet = plan, transaction, backend, open_fleet
+    def __init__(self, cluster: Cluster, plan: ClusterPlan, transaction: Transaction, closed: threading.Event) -> None:
+        self._cluster, self._plan, self._transaction, self._closed = cluster, plan, transaction, closed
+        self.note_booting()
+
+    def note_booting(self) -> None:
+        """Starts the time that the machines have to accept a login."""
         self._booting_since = time.monotonic()
-        self._is_interrupted = False
-
-    def close(self) -> None:
-        """An interrupt removes nothing: the next apply goes on with these machines."""
-        self._is_interrupted = True
 
     @contextlib.contextmanager
     def marking(self) -> Iterator[None]:
         """Marks the machines that the plan makes inside this block, even if it fails."""
         plan = self._plan
         made = {change.address for change in plan.changes if change.action in ("create", "replace")}
-        keys = {m.key for m in plan.machines if m.address(plan.name) in made and not (m.id or m.shape.borrowed)}
+        new = [machine for machine in plan.machines if machine.address(plan.name) in made and not machine.id]
+        keys = {machine.key for machine in new if not self._cluster.catalog.capabilities(machine.shape).is_shared}
         try:
             yield
         finally:
-            self._booting_since = time.monotonic()
+            self.note_booting()
             if keys and (state := self._transaction.current):
                 with contextlib.suppress(MusterError):  # without its mark a machine is kept, and reported
                     self._transaction.confirm()
@@ -53,7 +52,7 @@ class NewMachines:
             yield
         except Exception as problem:
             wants_them_up = self._plan.mode in ("apply", "start") and self._plan.spec.power == "running"
-            if wants_them_up and self._transaction.current and not self._is_interrupted:
+            if wants_them_up and self._transaction.current and not self._closed.is_set():
                 bills.attach(problem, self._give_up(keep))
             raise
 
@@ -62,8 +61,10 @@ class NewMachines:
         return UnreachedMarks(self._transaction.store, state.name, state.lineage)
 
     def _unreached(self) -> list[Machine]:
-        marks = self._marks()
-        return [m for m in self._transaction.state.machines if m.power == "running" and not m.standby and marks.has(m)]
+        marks, machines = self._marks(), self._transaction.state.machines
+        if any(machine.pending for machine in machines):  # no login has been tried, and they keep their place
+            return []
+        return [m for m in machines if m.power == "running" and not m.standby and marks.has(m)]
 
     def _give_up(self, keep: bool) -> list[Diagnostic]:
         try:
@@ -73,7 +74,7 @@ class NewMachines:
             machines = self._unreached()
         except MusterError:  # the store or the lock is lost, which the apply's own error says
             return []
-        if not machines or self._is_interrupted:
+        if not machines or self._closed.is_set():
             return []
         name = self._plan.name
         detail = f"{listed(machine.address(name) for machine in machines)} never accepted a login"
@@ -90,21 +91,22 @@ class NewMachines:
         return [note("Unreachable machine removed", f"{detail}, so nothing was on it.", fix)]
 
     def _try_once_more(self) -> None:
-        """The apply may have failed before their turn came. One that answers gets its autostop timer, and stays."""
+        """Logs in, since the apply may have failed before their turn. One that answers gets its autostop timer."""
         state, unreached = self._transaction.state, {machine.key for machine in self._unreached()}
-        timeout = state.spec.seconds("MUSTER_SSH_TIMEOUT", int(self._backend.login_timeout))
+        timeout = state.spec.seconds("MUSTER_SSH_TIMEOUT", int(self._cluster.provisioner.login_timeout))
         time_left = timeout - (time.monotonic() - self._booting_since)
-        with contextlib.closing(self._open_fleet(max(time_left, min(timeout, QUICK_LOGIN_TIMEOUT)))) as fleet:
+        login_timeout = max(time_left, min(timeout, QUICK_LOGIN_TIMEOUT))
+        with contextlib.closing(self._cluster.connect(state, login_timeout)) as fleet:
             nodes = [node for node in fleet.nodes if node.member.machine.key in unreached]
             in_parallel(nodes, Environment(fleet).configure)
 
     def _remove(self, machines: list[Machine]) -> None:
-        """Leaves state as for any machine that has gone, so that Pulumi refreshes before its next change."""
+        """Deletes them, and leaves state as for any machine that has gone, which makes the checkpoint stale."""
         state, marks = self._transaction.state, self._marks()
         ids = {machine.id for machine in machines}
-        live = self._backend.observe(state.identity)
+        live = self._cluster.provisioner.observe(state.identity)
         self._transaction.confirm()
-        self._backend.remove(state.identity, [machine for machine in live if machine.id in ids])
+        self._cluster.provisioner.remove(state.identity, [machine for machine in live if machine.id in ids])
         self._transaction.save(with_live_machines(state, [machine for machine in live if machine.id not in ids]))
         for machine in machines:
             marks.clear(machine)

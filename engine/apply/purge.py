@@ -8,20 +8,21 @@ from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, warning
 from muster.schemas.spec import ClusterSpec
+from muster.stacks import registry
 from muster.stacks.errors import CloudError
-from muster.stacks.pulumi.transient_errors import may_pass
+from muster.stacks.transient_errors import may_be_transient
 
 
 def forget_cluster(transaction: Transaction, *, purged: bool = False) -> None:
-    """In the store, and in what this machine keeps for it."""
+    """Removes the cluster from the store, and what this machine keeps for it."""
     openssh.remove_config(transaction.state.lineage)
     sync_records.forget(transaction.state.lineage)
     transaction.forget(purged=purged)
 
 
 def is_hopeless(problem: MusterError) -> bool:
-    """A missing login, a lost connection, a lock or a busy cloud can pass, so none is a reason to forget a cluster."""
-    return isinstance(problem, CloudError) and problem.kind == "permanent" and not may_pass(problem)
+    """Whether a failed destroy is a reason to purge. A missing login, an outage, a lock or a busy cloud is not."""
+    return isinstance(problem, CloudError) and problem.kind == "permanent" and not may_be_transient(problem)
 
 
 def forget(store: Store, name: str, cause: MusterError, planned: ClusterSpec | None = None) -> Diagnostic:
@@ -31,13 +32,14 @@ def forget(store: Store, name: str, cause: MusterError, planned: ClusterSpec | N
         if not state or (planned and state.spec != planned):
             raise failure("The plan is stale", f"{name} has changed since it was made.", "Plan again.")
         if set_aside.holds(store, state):
-            fix = f"Mend that and destroy it, or drop its keys for good: {set_aside.forget_command(name, store)}"
+            fix = f"Fix that and destroy it, or drop its keys for good: {set_aside.forget_command(name, store)}"
             raise MusterError(*cause.diagnostics, error("Not forgotten", f"This is the last copy of {name}.", fix))
         kept_in = set_aside.keep(store, state)
         forget_cluster(transaction, purged=True)
     later = f"Its keys are kept. To destroy it later: {set_aside.destroy_command(name, kept_in)}"
-    if borrowed := [member for member in state.members if member.machine.shape.borrowed]:
-        left_behind = footprint.left_behind(state, borrowed, cause)
+    catalog = registry.open_catalog(state.cloud)
+    if shared := [member for member in state.members if catalog.capabilities(member.machine.shape).is_shared]:
+        left_behind = footprint.left_behind(state, shared, cause)
         return replace(left_behind, detail=f"{left_behind.detail}\n{later}")
     left = [f"{m.address(state.name)}: {m.id or 'perhaps made, and never recorded'}" for m in state.machines]
     left += [f"{state.name}.{resource.name}" for resource in state.resources]

@@ -1,4 +1,4 @@
-"""On a borrowed host: telling it what muster puts there, so that leaving takes away nothing else."""
+"""Records on a static host what muster puts there, so that leaving takes away nothing else."""
 
 import contextlib
 import os
@@ -16,18 +16,18 @@ from muster.schemas.spec import ClusterSpec
 _MADE = "made"
 
 
-def move_in(node: Node, spec: ClusterSpec) -> None:
-    """Comes before the first login, which makes these if they are missing."""
+def start(node: Node, spec: ClusterSpec) -> None:
+    """Claims the paths that the first login would make, and so comes before it."""
     _claim(node, dict.fromkeys(_always_needed(node, spec), _MADE))
 
 
 def leave(node: Node) -> list[str]:
-    """Returns the synced files that stay, since they were changed on the host."""
+    """Removes the footprint. Returns the synced files that stay, since they were changed on the host."""
     return _call(node, "leave", ())
 
 
 def left_behind(state: ClusterState, members: list[Member], cause: MusterError) -> Diagnostic:
-    """For hosts that are forgotten without having been left."""
+    """Returns the warning for hosts that are forgotten without having been cleaned."""
     why, hosts = cause.diagnostics[0], listed(member.machine.address(state.name) for member in members)
     folders = {member.machine.group: f"~/{private_folder(state.lineage, member.id)}" for member in members}
     left = ["the processes of its scripts", *(f"files in {mount.target}" for mount in state.spec.mounts)]
@@ -43,14 +43,14 @@ class Footprint:
         self._homes: dict[bytes, threading.Lock] = {}
 
     def turn(self, node: Node) -> contextlib.AbstractContextManager[object]:
-        """Two unpackings of one file at once can fail each other, so hosts that share a home take turns."""
+        """Makes hosts that share a home take turns, since two unpackings of one file at once can fail each other."""
         if not node.capabilities.is_shared:
             return contextlib.nullcontext()
         return self._homes.setdefault(node.call("home_id"), threading.Lock())
 
     @contextlib.contextmanager
     def receiving(self, node: Node, tree: FileTree, adopted: Collection[str]) -> Iterator[None]:
-        """Goes around a sync. Adopted files are the host's own, and stay when muster leaves."""
+        """Records the sync inside this block. Adopted files are the host's own, and stay when muster leaves."""
         if not node.capabilities.is_shared:
             yield
             return

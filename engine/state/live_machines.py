@@ -9,10 +9,10 @@ from muster.stacks.machines import Endpoint, LiveMachine
 
 
 def with_live_machines(state: ClusterState, live: Sequence[LiveMachine], adopt: bool = False) -> ClusterState:
-    """A machine that state has no id for is taken in by its key, and only if `adopt` is set."""
+    """Updates the machines. One that state has no id for is found by its key, and only if `adopt` is set."""
     found = {machine.id: machine for machine in live}
     adoptable = {machine.key: machine for machine in live if adopt}
-    machines = tuple(_folded(m, found.get(m.id) if m.id else adoptable.get(m.key)) for m in state.machines)
+    machines = tuple(_updated(m, found.get(m.id) if m.id else adoptable.get(m.key)) for m in state.machines)
     moved = any(a.id and (a.id, a.power) != (b.id, b.power) for a, b in zip(state.machines, machines, strict=True))
     autostopped = state.autostopped and not any(machine.id and machine.power == "running" for machine in machines)
     return replace(
@@ -20,17 +20,17 @@ def with_live_machines(state: ClusterState, live: Sequence[LiveMachine], adopt: 
     )
 
 
-def _folded(machine: Machine, live: LiveMachine | None) -> Machine:
+def _updated(machine: Machine, live: LiveMachine | None) -> Machine:
     if live is None and machine.id is None:
         return machine
     if live is None:
-        return replace(machine, id=None, fault=None, hosts=(Host(),) * len(machine.hosts))
+        return replace(machine, id=None, fault=None, pending=None, hosts=(Host(),) * len(machine.hosts))
     endpoints = [*live.endpoints, *[None] * len(machine.hosts)]
     hosts = tuple(
         replace(host if _address(host.endpoint) == _address(endpoint) else host.rebooted(), endpoint=endpoint)
         for host, endpoint in zip(machine.hosts, endpoints, strict=False)
     )
-    return replace(machine, id=live.id, power=live.power, fault=live.fault, hosts=hosts)
+    return replace(machine, id=live.id, power=live.power, fault=live.fault, pending=live.pending, hosts=hosts)
 
 
 def _address(endpoint: Endpoint | None) -> tuple[str, int] | None:

@@ -1,4 +1,4 @@
-"""The Backend protocol over EC2: it ties the other modules here together."""
+"""The provisioner for EC2: it ties the other modules here together."""
 
 import contextlib
 import os
@@ -11,10 +11,11 @@ from muster.stacks.aws.preflight import Preflight
 from muster.stacks.aws.session import Session, translated
 from muster.stacks.errors import CloudError
 from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
-from muster.stacks.provider import Program, problems_observing
+from muster.stacks.pulumi.backend import Program
+from muster.stacks.pulumi.provisioner import PulumiProvisioner
 
 
-class AwsBackend:
+class AwsProvisioner(PulumiProvisioner):
     login_timeout = 600.0
 
     def __init__(self) -> None:
@@ -22,7 +23,7 @@ class AwsBackend:
 
     @contextlib.contextmanager
     def _in(self, cluster: Identity) -> Iterator[Session]:
-        """In another account the machines would read as gone, and be made again."""
+        """Opens the cluster's region. Refuses another account, where its machines would read as gone."""
         region = cluster.site.region
         session = self._sessions.get(region) or self._sessions.setdefault(region, Session(region))
         with translated():
@@ -31,7 +32,7 @@ class AwsBackend:
                 raise failure("Wrong AWS account", detail, "Sign in to the cluster's account.")
             yield session
 
-    def prepare(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
+    def preflight(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
         with self._in(blueprint.cluster) as session:
             return Preflight(session, blueprint, warn).sites()
 
@@ -75,7 +76,7 @@ class AwsBackend:
         with self._in(cluster) as session:
             return inventory.halted_themselves(session, cluster)
 
-    def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
+    def delete_machines(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
         with self._in(cluster) as session:
             removal.terminate(session, [machine.id for machine in machines])
 
@@ -105,4 +106,4 @@ class AwsBackend:
             yield note("AWS", "No credentials, which only applying to AWS needs.")
             return
         yield note("AWS", f"Signed in as {session.caller}.")
-        yield from problems_observing(self, known)
+        yield from super().diagnose(known)

@@ -1,11 +1,11 @@
-"""AWS's heavy half. It loads without the `aws` extra, so that it can say how to install it."""
+"""Opens the AWS provisioner. This loads without the `aws` extra, so that it can say how to install it."""
 
 from muster.stacks.errors import require_extra
-from muster.stacks.provider import Backend
+from muster.stacks.provider import Provisioner
 
 
-def open_provisioner() -> Backend:
+def open_provisioner() -> Provisioner:
     require_extra("aws", "boto3", "pulumi_aws")
-    from muster.stacks.aws.ec2_backend import AwsBackend
+    from muster.stacks.aws.ec2_backend import AwsProvisioner
 
-    return AwsBackend()
+    return AwsProvisioner()

@@ -1,4 +1,4 @@
-"""The Backend protocol over Compute Engine and the TPU API: it ties the other modules here together."""
+"""The provisioner for Compute Engine and the TPU API: it ties the other modules here together."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
@@ -8,18 +8,19 @@ from muster.stacks.gcp import buckets, drift, errors, inventory, power, removal
 from muster.stacks.gcp.preflight import Preflight
 from muster.stacks.gcp.session import Session
 from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
-from muster.stacks.provider import Program, problems_observing
+from muster.stacks.pulumi.backend import Program
+from muster.stacks.pulumi.provisioner import PulumiProvisioner
 
 
-class GcpBackend:
-    """A cluster's project is pinned, so whichever one the caller has set, it is looked for in its own."""
+class GcpProvisioner(PulumiProvisioner):
+    """Looks for a cluster in its pinned project. Compute Engine does not say who stopped a machine."""
 
     login_timeout = 600.0
 
     def __init__(self) -> None:
         self._session = Session()
 
-    def prepare(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
+    def preflight(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
         cluster = blueprint.cluster
         project = cluster.site.pins.get("project") or cluster.network.project or self._session.default_project
         return Preflight(self._session, project, blueprint, warn).sites()
@@ -49,11 +50,7 @@ class GcpBackend:
     def inspect(self, blueprint: Blueprint) -> list[Deviation]:
         return list(drift.deviations(self._session, blueprint))
 
-    def halted_themselves(self, cluster: Identity) -> bool:
-        """Compute Engine does not say who stopped a machine."""
-        return True
-
-    def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
+    def delete_machines(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
         removal.delete_machines(self._session, machines)
 
     def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
@@ -81,4 +78,4 @@ class GcpBackend:
             return
         self._session.call("GET", "compute", f"projects/{project}")
         yield note("GCP", f"Signed in to the project {project}.")
-        yield from problems_observing(self, known)
+        yield from super().diagnose(known)

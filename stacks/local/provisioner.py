@@ -1,33 +1,32 @@
-"""The local cloud's heavy half."""
+"""The local cloud's provisioner."""
 
 import json
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
 from msgspec.structs import replace
 
-from muster.schemas.diagnostics import Diagnostic, counted, error, failure, note, warning
+from muster.schemas.diagnostics import Diagnostic, counted, failure, note, warning
 from muster.stacks import toolchain
-from muster.stacks.errors import CloudError
 from muster.stacks.local import sandbox
 from muster.stacks.local.catalog import RESTARTING_FIELDS, is_confined
 from muster.stacks.local.node import LocalNode
-from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
-from muster.stacks.provider import Backend, Program
+from muster.stacks.machines import Blueprint, Identity, LiveMachine, Site
+from muster.stacks.provider import Provisioner
+from muster.stacks.pulumi.backend import Program
+from muster.stacks.pulumi.provisioner import PulumiProvisioner
 
 _PACKAGE = "musterlocal"
 
 
-def open_provisioner() -> Backend:
-    return LocalBackend()
+def open_provisioner() -> Provisioner:
+    return LocalProvisioner()
 
 
-class LocalBackend:
-    login_timeout = 60.0
-
-    def prepare(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
+class LocalProvisioner(PulumiProvisioner):
+    def preflight(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
         starting = [machine for machine in blueprint.machines if machine.power == "running"]
         if starting:
             toolchain.require("sshd")
@@ -64,27 +63,12 @@ class LocalBackend:
             machines.append(LiveMachine(folder.name, str(folder), "running" if endpoints else "stopped", endpoints))
         return machines
 
-    def inspect(self, blueprint: Blueprint) -> list[Deviation]:
-        return []
-
     def halted_themselves(self, cluster: Identity) -> bool:
         return all(LocalNode(Path(folder)).halt_mark.exists() for folder in cluster.machines)
 
-    def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
+    def delete_machines(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
         for machine in machines:
             LocalNode(Path(machine.id)).delete()
-
-    def complete(self, blueprint: Blueprint, discarded: Sequence[Resource]) -> bool:
-        return False
-
-    def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
-        """A local cluster has nothing but its nodes."""
-
-    def obstacles(self, cluster: Identity) -> list[str]:
-        return []
-
-    def classify(self, message: str) -> CloudError:
-        return CloudError("permanent", error("Pulumi failed", message, "Mend the cause, and run the command again."))
 
     def console(self, cluster: Identity, machine_id: str) -> str:
         log = Path(machine_id, "sshd.log")

@@ -48,7 +48,7 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def half_made(self) -> list[RecordedResource]:
-        """Those whose creation failed after they got an id, and that nothing uses."""
+        """The resources whose creation failed after they got an id, and that nothing uses."""
         used = {urn for resource in self.resources for urn in resource.dependencies}
         failed = (resource for resource in self.resources if resource.init_errors)
         return [resource for resource in failed if resource.created == resource.modified and resource.urn not in used]
@@ -64,7 +64,7 @@ class _File(Struct):
 
 
 def _place_and_name(machine_id: str) -> tuple[str, ...]:
-    """The end of an id that is a path. A plugin and a listing may spell its project differently."""
+    """Returns the end of an id that is a path. A plugin and a listing may spell its project differently."""
     return tuple(machine_id.split("/")[-3:])
 
 

@@ -20,7 +20,7 @@ _NONCE_BYTES = 12
 
 
 class CheckpointEncrypter:
-    """Files that were equal stay equal, since a checkpoint that differs from its newest copy is refreshed."""
+    """Encrypts so that equal files stay equal: a checkpoint that differs from its newest copy is refreshed."""
 
     def __init__(self, passphrase: str, credentials: Collection[str]) -> None:
         self._passphrase, self._credentials = passphrase, credentials

@@ -25,9 +25,9 @@ from semver import VersionInfo
 
 from muster.schemas.diagnostics import MusterError, error, failure
 from muster.stacks import registry, toolchain
-from muster.stacks.errors import CloudError
-from muster.stacks.provider import Program
+from muster.stacks.errors import CloudError, Interrupted
 from muster.stacks.pulumi import watchdog
+from muster.stacks.pulumi.backend import Program
 from muster.stacks.pulumi.checkpoint import Checkpoint
 
 _PARALLEL = 32
@@ -49,19 +49,12 @@ class Step:
 class PulumiFailed(MusterError):
     def __init__(self, messages: list[str]) -> None:
         self.messages = messages
-        fix = "Mend the cause and run the same command again: it goes on from here."
+        fix = "Fix the cause and run the same command again: it goes on from here."
         super().__init__(*(error("Pulumi failed", message, fix) for message in messages))
 
 
-class Closed(MusterError):
-    """Another thread has ended the work, and only its owner knows why."""
-
-    def __init__(self) -> None:
-        super().__init__(error("Interrupted"))
-
-
 def _quiet_abandoned_programs() -> None:
-    """A failed update leaves the SDK's coroutines unfinished, and each would print a traceback when collected."""
+    """Hides the traceback that each of the SDK's coroutines prints when a failed update leaves it unfinished."""
     previous = sys.unraisablehook
 
     def hook(unraisable: "sys.UnraisableHookArgs") -> None:
@@ -79,7 +72,7 @@ _quiet_abandoned_programs()
 
 
 class _Stack(automation.Stack):
-    """After each `up` the SDK runs the CLI three more times, for outputs and history that muster never reads."""
+    """A stack without outputs and history, for which the SDK would run the CLI three more times after each `up`."""
 
     def outputs(self) -> automation.OutputMap:
         return {}
@@ -89,7 +82,7 @@ class _Stack(automation.Stack):
 
 
 class Driver:
-    """A workspace of its own, so that neither other stacks nor the user's Pulumi login can steer it."""
+    """Runs Pulumi in a workspace of its own, which neither other stacks nor the user's login can steer."""
 
     def __init__(self, backend_url: str, passphrase: str, *, is_new: bool = False) -> None:
         self._is_new, self._is_closed = is_new, False
@@ -97,7 +90,7 @@ class Driver:
         self._scratch = tempfile.TemporaryDirectory(prefix="muster-", ignore_cleanup_errors=True)
         self._folder = Path(self._scratch.name)
         self._mark = uuid.uuid4().hex
-        self._tether = subprocess.Popen(
+        self._watchdog = subprocess.Popen(
             [sys.executable, "-P", "-m", watchdog.__name__, self._mark, self._folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -125,8 +118,8 @@ class Driver:
         self._is_closed = True
         self._scratch.cleanup()  # first, so that no further command can start
         watchdog.kill_pulumi(self._mark)
-        self._tether.kill()
-        self._tether.communicate()
+        self._watchdog.kill()
+        self._watchdog.communicate()
 
     def preview(self, program: Program, *, refresh: bool) -> list[Step]:
         if not refresh:
@@ -174,7 +167,7 @@ class Driver:
         """
 
         def on_read(step: Step) -> None:
-            """A refresh reports what it finds as if it had done it."""
+            """Ignores the step: a refresh reports what it finds as if it had done it."""
 
         if self._to_refresh:
             with self._running(program, on_read) as (stack, on_event):
@@ -239,12 +232,12 @@ class Driver:
 
     @contextlib.contextmanager
     def _unless_closed(self) -> Iterator[None]:
-        """Closing kills Pulumi and removes its workspace, so what fails after it says nothing of the cause."""
+        """Turns any error after `close` into Interrupted, since Pulumi and its workspace are gone by then."""
         try:
             yield
         except Exception:
             if self._is_closed:
-                raise Closed from None
+                raise Interrupted from None
             raise
 
     def _raise_if_killed(self, code: int) -> None:

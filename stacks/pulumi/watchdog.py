@@ -10,7 +10,7 @@ MARK = "MUSTER_TETHER"
 
 
 def kill_pulumi(mark: str) -> None:
-    """Only what carries the mark: a local node is its provider's child, and must outlive it as any machine does."""
+    """Kills only what carries the mark: a local node is its provider's child, and must outlive it."""
     from muster.stacks.processes import kill_each, kill_marked
 
     kill_marked(MARK, mark, kill_each)

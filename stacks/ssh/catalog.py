@@ -1,4 +1,4 @@
-"""The ssh cloud's light half. It reads no ~/.ssh/config, so a plan is the same on any machine."""
+"""The ssh cloud's catalog. It reads no ~/.ssh/config, so a plan is the same on any machine."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from muster.stacks.provider import Candidate, Capabilities, Catalog, Effect, Pro
 _WHICH_HOME = ("host", "user", "port")
 # ssh puts names into a ProxyCommand's shell line as they are, and takes a leading dash for an option.
 _PLAIN = re.compile(r"[\w:][\w.:@-]*", re.ASCII)
-_HEEDED = ("cloud", "host", "accelerators", "ssh_user", "ssh_proxy_command")
+_USED = ("cloud", "host", "accelerators", "ssh_user", "ssh_proxy_command")
 _OWN_WARNING = ("ports", "idle_minutes", "autostop_down", "autostop_waits_for")
 _AS_WRITTEN = {"images": "image_id", "runtime_version": "accelerator_args"}
 
@@ -58,7 +58,7 @@ class SshCatalog:
 
 
 def _shape(wanted: Resources, network: Network, rank: int) -> Shape:
-    """The rank is an attribute so that a plan shows each host that a new order moves."""
+    """Returns a host's shape. The rank is an attribute, so that a plan shows each host that a new order moves."""
     host = wanted.host
     assert host
     user = host.user or network.ssh_user
@@ -82,26 +82,26 @@ def _shape(wanted: Resources, network: Network, rank: int) -> Shape:
 
 def _diagnostics(spec: ClusterSpec) -> Iterator[Diagnostic]:
     choices = [choice for choice in spec.choices if choice.host]
-    if idle := list(dict.fromkeys(key for choice in choices for key in _idle_keys(choice))):
-        detail = f"Your own hosts are used as they are, whatever is asked by {listed(idle, most=len(idle))}."
-        yield warning("Key has no effect", detail, at=("resources", idle[0]))
+    if unused := list(dict.fromkeys(key for choice in choices for key in _unused_keys(choice))):
+        detail = f"Your own hosts are used as they are, whatever is asked by {listed(unused, most=len(unused))}."
+        yield warning("Key has no effect", detail, at=("resources", unused[0]))
     if any(choice.ports for choice in choices):
         detail = "muster does not change the firewalls of your own hosts, so ports opens nothing."
         yield warning("Key has no effect", detail, at=("resources", "ports"))
     if spec.autostop:
         detail = "muster never powers your own hosts off, so autostop does nothing."
         yield warning("Key has no effect", detail, at=("resources", "autostop"))
-    if idle := _idle_keys(spec.network):
-        detail = f"Your own hosts keep their network, whatever is asked by {listed(idle, most=len(idle))}."
-        yield warning("Key has no effect", detail, at=("network", idle[0]))
+    if unused := _unused_keys(spec.network):
+        detail = f"Your own hosts keep their network, whatever is asked by {listed(unused, most=len(unused))}."
+        yield warning("Key has no effect", detail, at=("network", unused[0]))
     for bucket in spec.buckets:
         detail = f"muster cannot give your own hosts a role with which to reach the bucket {bucket.name}."
         fix = f"Fetch it to {bucket.target} in setup, with credentials from `secrets`."
         yield error("Not supported", detail, fix, at=("file_mounts",))
 
 
-def _idle_keys(section: Resources | Network) -> list[str]:
-    """Whatever is set and not known to be heeded, so that a key which is added later is not ignored in silence."""
+def _unused_keys(section: Resources | Network) -> list[str]:
+    """Lists the keys that are set and not known to be used, so that one added later is not ignored in silence."""
     unset = type(section)()
     given = (name for name in section.__struct_fields__ if getattr(section, name) != getattr(unset, name))
-    return [_AS_WRITTEN.get(name, name) for name in given if name not in (*_HEEDED, *_OWN_WARNING)]
+    return [_AS_WRITTEN.get(name, name) for name in given if name not in (*_USED, *_OWN_WARNING)]

@@ -1,29 +1,21 @@
-"""The ssh cloud's heavy half. It makes nothing, and no host is ever gone: only state says which there are."""
+"""The ssh cloud's provisioner. It makes nothing, and no host is ever gone: only state says which there are."""
 
 import ipaddress
 import re
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, note, raise_errors
 from muster.schemas.spec import SshHost
-from muster.stacks.errors import CloudError
-from muster.stacks.machines import (
-    Blueprint,
-    Deviation,
-    Endpoint,
-    Identity,
-    LiveMachine,
-    Resource,
-    Shape,
-    Site,
-    SshRoute,
-)
-from muster.stacks.provider import Backend
+from muster.stacks.machines import Blueprint, Endpoint, Identity, LiveMachine, Shape, Site, SshRoute
+from muster.stacks.operation import Operation
+from muster.stacks.provider import Provisioner
+from muster.stacks.retry import poll
 from muster.stacks.transport import ssh_client, ssh_login
 
 _AT_ONCE = 8  # they may share a jump host, whose sshd drops handshakes beyond ten
@@ -32,57 +24,67 @@ _QUESTION = """bash -c 'echo "muster-reached $((100 * BASH_VERSINFO[0] + BASH_VE
 _ANSWER = re.compile(r"muster-reached (?P<bash>\d+) (?:\S+ \S+ (?P<address>[0-9A-Fa-f:.]+) (?P<port>\d+))?")
 
 
-def open_provisioner() -> Backend:
-    return SshBackend()
+def open_provisioner() -> Provisioner:
+    return SshProvisioner()
 
 
-class SshBackend:
-    login_timeout = 60.0
+class SshProvisioner(Provisioner):
+    """Chooses which hosts are in a cluster. The engine cleans those that leave, as it does any shared machine."""
 
-    def reach(self, shapes: Sequence[Shape]) -> list[Endpoint]:
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            results = list(pool.map(_endpoint_or_why_not, map(_route_to, shapes)))
-        raise_errors(list(dict.fromkeys(result for result in results if isinstance(result, Diagnostic))))
-        return [result for result in results if isinstance(result, Endpoint)]
+    def __init__(self) -> None:
+        self._reached: dict[str, Endpoint] = {}  # by key
+        self._converged: dict[str, list[LiveMachine]] = {}  # by lineage, until state has them
 
-    def prepare(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
-        self.reach([machine.shape for machine in blueprint.machines])
-        return [blueprint.cluster.site]
+    def dry_run(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
+        _reach([machine.shape for machine in blueprint.machines])
+        return self.preflight(blueprint, warn)
+
+    def check(self, blueprint: Blueprint, operation: Operation) -> None:
+        """Logs in to each new or changed host, so that a mistyped one costs no job and is never recorded."""
+        changed = [m for m in blueprint.machines if blueprint.cluster.address(m.key) in operation.actions]
+        try:
+            endpoints = _reach([operation.reveal(machine.shape) for machine in changed])
+        except MusterError as problem:
+            raise MusterError(*problem.diagnostics, note("Nothing was changed", "Every host must answer.")) from None
+        for machine, endpoint in zip(changed, endpoints, strict=True):
+            self._reached[machine.key] = replace(endpoint, route=_route_to(machine.shape))  # without credentials
+
+    def converge(self, blueprint: Blueprint, operation: Operation) -> None:
+        cluster, hosts = blueprint.cluster, []
+        for machine in blueprint.machines:
+            old = cluster.endpoints[machine.key][0] if machine.id else None
+            endpoint = _updated(old, self._reached.get(machine.key))
+            host_id = machine.id or f"{endpoint.user}@{endpoint.address}/{machine.key}"
+            hosts.append(LiveMachine(machine.key, host_id, "running", (endpoint,)))
+        self._converged[cluster.lineage] = hosts
 
     def observe(self, cluster: Identity) -> list[LiveMachine]:
-        """As they were when they joined. A colleague's ssh_config may differ, and that must restart nothing."""
+        """Lists the hosts as they joined. A colleague's ssh_config may differ, and that must restart nothing."""
+        if cluster.lineage in self._converged:
+            return self._converged[cluster.lineage]
         return [LiveMachine(key, known, "running", cluster.endpoints[key]) for known, key in cluster.machines.items()]
-
-    def program(self, blueprint: Blueprint) -> None:
-        return None
-
-    def complete(self, blueprint: Blueprint, discarded: Sequence[Resource]) -> bool:
-        return False
-
-    def classify(self, message: str) -> CloudError:
-        return CloudError("permanent", error("Hosts failed", message))
-
-    def inspect(self, blueprint: Blueprint) -> list[Deviation]:
-        return []
-
-    def halted_themselves(self, cluster: Identity) -> bool:
-        return False
-
-    def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
-        """A host is left, never deleted."""
-
-    def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
-        """There is nothing but the hosts."""
-
-    def obstacles(self, cluster: Identity) -> list[str]:
-        return []
-
-    def console(self, cluster: Identity, machine_id: str) -> str:
-        return ""
 
     def diagnose(self, known: Sequence[Identity]) -> Iterator[Diagnostic]:
         if known:
             yield note("Own hosts", f"{ssh_client.program()} reaches them, with what is in {ssh_client.folder()}.")
+
+
+def _updated(old: Endpoint | None, found: Endpoint | None) -> Endpoint:
+    """Returns a host's endpoint. Its peers keep the address that they know, unless the spec says otherwise."""
+    if not found:
+        assert old, "a new host is reached first"
+        return old
+    if old and old.route and found.route and old.route.host.private_address == found.route.host.private_address:
+        return replace(old, route=found.route)
+    return found
+
+
+def _reach(shapes: Sequence[Shape]) -> list[Endpoint]:
+    """Logs in to each host, and changes nothing. Raises with all that do not answer."""
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        results = list(pool.map(_endpoint_or_why_not, map(_route_to, shapes)))
+    raise_errors(list(dict.fromkeys(result for result in results if isinstance(result, Diagnostic))))
+    return [result for result in results if isinstance(result, Endpoint)]
 
 
 def _route_to(shape: Shape) -> SshRoute:
@@ -112,7 +114,9 @@ def _endpoint(route: SshRoute) -> Endpoint:
         raise MusterError(error(refusal.summary, f"{where} cannot be reached.", refusal.advice))
     if not answer or int(answer["bash"]) < 401:
         said = (done.stdout + done.stderr).strip()[-300:]
-        detail = f"{where} did not start bash 4.1 or later." + f" It said: {said}" * (not answer)
+        detail = f"{where} did not start bash 4.1 or later."
+        if not answer:
+            detail += f" It said: {said}"
         raise MusterError(error("Unsuitable host", detail, "Install it there, and check the user's shell."))
     # The address at which the login arrived is the host's own, behind any NAT or jump host. A tunnel's end is not.
     arrived = answer["address"]
@@ -122,8 +126,8 @@ def _endpoint(route: SshRoute) -> Endpoint:
 
 
 def _ask(login: ssh_login.Login, scratch: Path) -> subprocess.CompletedProcess[str]:
-    """Ends with the answer, since a daemon that the login shell starts may keep the session open."""
-    stdout, stderr, deadline = scratch / "out", scratch / "err", time.monotonic() + _ANSWER_TIMEOUT
+    """Asks, and ends with the answer, since a daemon that the login shell starts may keep the session open."""
+    stdout, stderr = scratch / "out", scratch / "err"
     with stdout.open("wb") as out, stderr.open("wb") as err:
         ssh = subprocess.Popen(
             [*login.command(), _QUESTION],
@@ -134,10 +138,11 @@ def _ask(login: ssh_login.Login, scratch: Path) -> subprocess.CompletedProcess[s
             start_new_session=True,
         )
     try:
-        while ssh.poll() is None and not _ANSWER.search(stdout.read_text(errors="replace")):
-            if time.monotonic() > deadline:
-                return subprocess.CompletedProcess([], ssh_login.FAILED, "", "The login timed out.")
-            time.sleep(0.01)
+        for _ in poll(0.01, _ANSWER_TIMEOUT):
+            if ssh.poll() is not None or _ANSWER.search(stdout.read_text(errors="replace")):
+                break
+        else:
+            return subprocess.CompletedProcess([], ssh_login.FAILED, "", "The login timed out.")
     finally:
         ssh.terminate()
         ssh.wait()

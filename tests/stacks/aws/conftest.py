@@ -1,3 +1,5 @@
+"""An emulated AWS account."""
+
 import contextlib
 import fnmatch
 import json

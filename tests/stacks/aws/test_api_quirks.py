@@ -99,7 +99,7 @@ def test_an_image_whose_disks_outlive_a_machine_is_a_warning(aws, session):
     resources = {"region": "us-east-1", "image_id": aws.gaps.images[0]["imageId"]}
     (machine,) = plan_for({"resources": resources}, {}, cloud=registry.open_catalog("aws")).machines
     blueprint, warnings = Blueprint(CLUSTER, (WantedMachine("m", machine.shape, "running"),), (), "", ()), []
-    registry.open_provisioner("aws").prepare(blueprint, warnings.append)
+    registry.open_provisioner("aws").preflight(blueprint, warnings.append)
     assert [found.detail.partition(" machine ")[2] for found in warnings] == [
         "/dev/sdc, which will outlive it, and bill."
     ]

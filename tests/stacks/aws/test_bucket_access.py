@@ -10,6 +10,7 @@ from werkzeug.serving import make_server
 
 import muster
 from muster import MusterError
+from muster.engine.state.blueprints import blueprint_of
 from muster.stacks import registry
 from tests.support.aws.gaps import ACCOUNT, xml
 from tests.support.gcp.emulator import Emulator
@@ -55,7 +56,7 @@ def preflight(lab, aws, monkeypatch):
         (plan,) = muster.plan(muster.load("train.yaml")).clusters
         state, found = plan.first_state("new", plan.candidates[0].site), []
         try:
-            registry.open_provisioner("aws").prepare(state.blueprint(plan.machines, plan.resources), found.append)
+            registry.open_provisioner("aws").preflight(blueprint_of(state, plan.machines, plan.resources), found.append)
         except MusterError as refusal:
             found += refusal.diagnostics
         return [f"{diagnostic.severity}: {diagnostic.summary}" for diagnostic in found]

@@ -67,7 +67,7 @@ def test_verdicts_agree_with_the_provider(lab, aws, monkeypatch):
         blueprint = Blueprint(
             Identity("train", "0" * 16, site, spec_from({}).network, {}), machines, resources, key, ()
         )
-        site = backend.prepare(blueprint, print)[0]
+        site = backend.preflight(blueprint, print)[0]
         return backend.program(replace(blueprint, cluster=replace(blueprint.cluster, site=site))), site
 
     placed = {name: propose(first).candidates[0] for name, (first, _, _) in EDITS.items()}

@@ -1,13 +1,17 @@
 """Pulumi says that it has finished, and the account is asked whether it agrees."""
 
+import contextlib
+
 import pytest
 from msgspec.structs import replace
 
-from muster.engine.apply.verification import Verification
+from muster.engine.state.blueprints import blueprint_of
 from muster.stacks import registry
 from muster.stacks.aws import names
 from muster.stacks.errors import CloudError
+from muster.stacks.pulumi.verification import Verification
 from tests.support.model import plan_for, state_after
+from tests.support.operations import operation_for
 
 OFFICE, ANYWHERE = "203.0.113.0/24", "0.0.0.0/0"
 MACHINE = {"region": "us-east-1", "instance_type": "m6i.large", "disk_size": 100, "labels": {"team": "a"}}
@@ -16,7 +20,8 @@ MACHINE = {"region": "us-east-1", "instance_type": "m6i.large", "disk_size": 100
 class Account:
     """A cluster as muster would have made it."""
 
-    def __init__(self, aws):
+    def __init__(self, aws, store):
+        self._store, self._cleanup = store, contextlib.ExitStack()
         self.ec2, self.cloud = aws.client("ec2"), registry.open_catalog("aws")
         state = state_after({"resources": MACHINE}, {}, cloud=self.cloud)
         name = names.shared_name(state.identity)
@@ -24,7 +29,7 @@ class Account:
         inside = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": self.group}]}
         self.ec2.authorize_security_group_ingress(GroupId=self.group, IpPermissions=[inside])
         self.ec2.authorize_security_group_ingress(**self.rule(22, ANYWHERE))
-        (wanted,) = state.blueprint(state.machines, ()).machines
+        (wanted,) = blueprint_of(state, state.machines, ()).machines
         tags = [{"Key": key, "Value": value} for key, value in names.machine_tags(state.identity, wanted).items()]
         self.instance = self.ec2.run_instances(
             **{"ImageId": aws.gaps.images[2]["imageId"], "InstanceType": "m6i.large", "MinCount": 1, "MaxCount": 1},
@@ -41,11 +46,20 @@ class Account:
 
     def verification(self, resources=(), **keys):
         plan = plan_for({"resources": MACHINE | dict(resources), **keys}, {}, self.state, self.cloud)
-        return Verification(plan, self.state, registry.open_provisioner("aws"))
+        self.close()
+        self._operation = self._cleanup.enter_context(operation_for(self._store, plan, self.state))
+        return Verification(registry.open_provisioner("aws"), self._operation, self._operation.record())
+
+    def close(self):
+        self._cleanup.close()
+
+    def check(self, verification, pause=lambda seconds: None):
+        self._operation.pause = pause
+        verification.check(self._operation.planned, self._operation.plan.resources)
 
     def complaints(self, verification):
         with pytest.raises(CloudError) as raised:
-            verification.check(self.state, lambda seconds: None)
+            self.check(verification)
         return [found.detail.removeprefix("Pulumi finished, but ") for found in raised.value.diagnostics]
 
 
@@ -53,7 +67,8 @@ class Account:
 def account(lab, aws, monkeypatch):
     for name, value in lab.env.items():
         monkeypatch.setenv(name, value)
-    return Account(aws)
+    with contextlib.closing(Account(aws, lab.root / "store")) as account:
+        yield account
 
 
 def test_a_rule_that_stays_is_a_failure_and_a_late_listing_or_someone_elses_rule_is_not(account):
@@ -69,7 +84,7 @@ def test_a_rule_that_stays_is_a_failure_and_a_late_listing_or_someone_elses_rule
         if len(pauses) == 2:
             account.ec2.revoke_security_group_ingress(**account.rule(22, ANYWHERE))
 
-    verification.check(account.state, catch_up_at_the_second_look)
+    account.check(verification, catch_up_at_the_second_look)
     assert len(pauses) == 2
 
 
@@ -86,7 +101,7 @@ def test_earlier_drift_fails_only_an_apply_that_is_to_finish_the_change(account)
     account.ec2.modify_volume(VolumeId=account.volume, Size=500)
     verification = account.verification({"labels": {"team": "b"}})
     account.ec2.create_tags(Resources=[account.instance], Tags=[{"Key": "team", "Value": "b"}])
-    verification.check(account.state, lambda seconds: None)
+    account.check(verification)
 
     # That apply was killed, and the spec has gone back since.
     account.state = replace(account.state, in_progress={"train.node[0]": "node"})

@@ -1,3 +1,5 @@
+"""An emulated Google Cloud project."""
+
 import contextlib
 
 import pytest

@@ -4,6 +4,7 @@ import pytest
 
 import muster
 from muster import MusterError
+from muster.engine.state.blueprints import blueprint_of
 from muster.stacks import registry
 
 GRANT, READ, WRITE = "storage.buckets.setIamPolicy", "storage.objects.list", "storage.objects.create"
@@ -31,7 +32,7 @@ def preflight(lab, gcp, monkeypatch):
         state, found = plan.first_state("new", plan.candidates[0].site), []
         state.site.pins.update(pins)
         try:
-            registry.open_provisioner("gcp").prepare(state.blueprint(plan.machines, plan.resources), found.append)
+            registry.open_provisioner("gcp").preflight(blueprint_of(state, plan.machines, plan.resources), found.append)
         except MusterError as refusal:
             found += refusal.diagnostics
         return [f"{diagnostic.severity}: {diagnostic.summary}" for diagnostic in found]

@@ -74,7 +74,7 @@ def test_verdicts_agree_with_the_provider(lab, gcp, monkeypatch):
     def program(shapes, site):
         machines = tuple(WantedMachine(name, shape, "running", None) for name, shape in shapes.items())
         blueprint = Blueprint(Identity("train", "0" * 16, site, spec_from({}).network, {}), machines, others, key, ())
-        site = backend.prepare(blueprint, print)[0]
+        site = backend.preflight(blueprint, print)[0]
         cluster = replace(blueprint.cluster, site=site)
         return backend.program(replace(blueprint, cluster=cluster)), site
 

@@ -5,9 +5,7 @@ import shutil
 
 import pytest
 
-from muster.engine.apply import checkpoints
-from muster.engine.state.store import Store
-from muster.engine.state.transaction import Transaction
+from muster.stacks.pulumi import checkpoint_files
 
 
 @pytest.mark.slow
@@ -43,10 +41,9 @@ def test_a_stale_damaged_or_lost_checkpoint_neither_leaks_nor_replaces_a_machine
 
 def test_a_flush_reaches_each_file_and_the_folders_that_name_it(tmp_path, monkeypatch):
     flushed = set()
-    with Transaction(Store(str(tmp_path / "store")), "train", "apply") as transaction:
-        folder = tmp_path / "store/clusters/train/pulumi"
-        (folder / "stacks").mkdir(parents=True)
-        (folder / "stacks/cluster.json").write_text("{}")
-        monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
-        checkpoints.flush(transaction)
+    folder = tmp_path / "pulumi"
+    (folder / "stacks").mkdir(parents=True)
+    (folder / "stacks/cluster.json").write_text("{}")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+    checkpoint_files.flush(folder)
     assert flushed >= {(folder / name).stat().st_ino for name in ("", "stacks", "stacks/cluster.json")}

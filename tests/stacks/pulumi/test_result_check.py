@@ -4,23 +4,23 @@ import pytest
 from msgspec.structs import replace
 
 from muster import MusterError
-from muster.engine.apply import records
 from muster.engine.state.store import Store
-from muster.engine.state.transaction import Transaction
 from muster.stacks import registry
 from tests.support.model import plan_for, state_after
+from tests.support.operations import operation_for
 
 pytestmark = pytest.mark.unit
 
 
-def test_a_reviewed_change_that_did_not_happen_is_an_error_and_stays_pending(here, monkeypatch):
+def test_a_reviewed_change_that_did_not_happen_is_an_error_and_stays_in_progress(here, monkeypatch):
+
     monkeypatch.setenv("XDG_STATE_HOME", str(here / "state"))
     state = state_after({}, {})
     state = replace(state, site=replace(state.site, pins={"folder": str(here / "no-nodes")}))
     plan = plan_for({"resources": {"disk_size": 10}}, {}, state)
     assert plan.change("node").action == "replace"
-    with Transaction(Store(None), "train", "apply") as transaction:
-        transaction.save(state)
+    with operation_for(here / "store", plan, state) as operation:
+        operation.pause = lambda seconds: None
         with pytest.raises(MusterError, match=r"train.node\[0\] is not as planned"):
-            records.store_result(transaction, plan, plan.machines, registry.open_provisioner("local"), lambda _: None)
-    assert Store(None).require("train").in_progress == {"train.node[0]": "node"}
+            operation.store_result(registry.open_provisioner("local"), plan.machines)
+    assert Store(str(here / "store")).require("train").in_progress == {"train.node[0]": "node"}

@@ -1,3 +1,5 @@
+"""Static hosts, for a muster that has no Pulumi."""
+
 import pytest
 
 from tests.support.own_hosts import OwnHosts

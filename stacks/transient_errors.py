@@ -1,4 +1,4 @@
-"""Tells a failure that a new login or a later try may mend from a refusal that will stand."""
+"""Tells a failure that a new login or a later try may fix from a refusal that will stand."""
 
 import re
 
@@ -15,10 +15,10 @@ _NO_SERVICE = (
     r"(StatusCode:|Error) (401|408|429|5\d\d)\b|throttl|rate exceeded|deadline exceeded|network is unreachable"
     "|no route to host|exceeded maximum number of attempts|failed to download|could not (download|install)"
 )
-_PASSING = re.compile("|".join((_NO_LOGIN, _NO_SERVICE, NO_ANSWER, GAVE_UP_WAITING)), re.IGNORECASE)
+_TRANSIENT = re.compile("|".join((_NO_LOGIN, _NO_SERVICE, NO_ANSWER, GAVE_UP_WAITING)), re.IGNORECASE)
 _CLOUD_REFUSALS = ("AWS refused", "GCP refused", "Pulumi failed")
 
 
-def may_pass(problem: MusterError) -> bool:
-    """For errors that no cloud had a class for, and that therefore count as permanent."""
-    return any(said.summary in _CLOUD_REFUSALS and _PASSING.search(said.detail) for said in problem.diagnostics)
+def may_be_transient(problem: MusterError) -> bool:
+    """Whether an error that counts as permanent, because no cloud had a class for it, may go away."""
+    return any(said.summary in _CLOUD_REFUSALS and _TRANSIENT.search(said.detail) for said in problem.diagnostics)
