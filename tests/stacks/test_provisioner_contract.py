@@ -32,7 +32,7 @@ def plan(request, lab, monkeypatch):
     for name in lab.env.keys() - {"TEST_LAB"}:
         monkeypatch.setenv(name, lab.env[name])
     monkeypatch.chdir(lab.project)
-    return muster.plan("train.yaml").clusters[0]
+    return muster.plan(muster.load("train.yaml")).clusters[0]
 
 
 def converge(provisioner, operation, machines):
