@@ -95,12 +95,13 @@ def _node_status(state: ClusterState, member: Member) -> reports.NodeStatus:
         rank=member.rank,
         id=f"{state.lineage[:8]}-{member.id}",
         resource=machine.address(state.name),
-        power=machine.power if machine.id else "absent",
+        power="pending" if machine.pending else machine.power if machine.id else "absent",
         address=endpoint.address if endpoint else None,
         port=endpoint.port if endpoint else None,
         instance_type=machine.shape.instance_type,
         machine_id=machine.id,
         fault=machine.fault,
+        pending=machine.pending,
     )
 
 

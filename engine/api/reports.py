@@ -100,12 +100,13 @@ class NodeStatus(Struct):
     rank: int
     id: str
     resource: str
-    power: Literal["running", "stopped", "absent"]
+    power: Literal["pending", "running", "stopped", "absent"]
     address: str | None
     port: int | None
     instance_type: str
     machine_id: str | None
     fault: str | None
+    pending: str | None = None  # why it waits in a queue
 
 
 class JobReport(Struct):

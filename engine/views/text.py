@@ -85,6 +85,8 @@ def status_lines(report: reports.StatusReport) -> Iterator[str]:
             yield f"  stopped, and kept for later: {listed(cluster.parked)}"
         if cluster.hourly_cost != 0 or cluster.spent:
             yield f"  {dollars(cluster.hourly_cost)} an hour; about {dollars(cluster.spent)} so far"
+        for reason in dict.fromkeys(node.pending for node in cluster.nodes if node.pending):
+            yield f"  pending: {inert(reason)}"
         rows = [(n.rank, n.resource, n.fault or n.power, n.address, n.port, n.instance_type) for n in cluster.nodes]
         yield from (f"  {line}" for line in table([("RANK", "NODE", "POWER", "ADDRESS", "PORT", "TYPE"), *rows]))
 

@@ -41,8 +41,8 @@ def find_image(session: Session, shape: Shape, pinned: str | None, warn: Callabl
         raise failure("Wrong architecture", detail, "Change the image or the machine type.")
     disks = {disk["DeviceName"]: disk.get("Ebs", {}) for disk in image.get("BlockDeviceMappings", ())}
     minimum = disks.pop(image.get("RootDeviceName"), {}).get("VolumeSize", 0)
-    if shape.attributes["disk_size"] < minimum:
-        detail = f"{image['ImageId']} needs a disk of {minimum} GB, and disk_size is {shape.attributes['disk_size']}."
+    if shape.disk_size < minimum:
+        detail = f"{image['ImageId']} needs a disk of {minimum} GB, and disk_size is {shape.disk_size}."
         raise failure("Disk too small", detail, f"Set resources.disk_size to {minimum} or more.")
     if retained := [device for device, disk in disks.items() if disk.get("DeleteOnTermination") is False]:
         detail = f"{image['ImageId']} gives each machine {listed(retained)}, which will outlive it, and bill."

@@ -136,7 +136,7 @@ class ClusterProgram:
         ignored = ["associatePublicIpAddress"]
         if machine.live_shape and machine.live_shape.attributes.get("labels") == fields.get("labels"):
             ignored += ["tags", "rootBlockDevice.tags"]  # many accounts add tags of their own
-        if machine.live_shape and machine.live_shape.attributes["disk_size"] == fields["disk_size"]:
+        if machine.live_shape and machine.live_shape.disk_size == machine.shape.disk_size:
             ignored += ["rootBlockDevice.volumeSize"]  # someone may have grown it, and it cannot shrink
         profile, groups = fields.get("instance_profile"), fields.get("security_groups") or own_groups
         instance = aws.ec2.Instance(
@@ -148,7 +148,7 @@ class ClusterProgram:
             associate_public_ip_address=not self._cluster.network.use_internal_ips,
             root_block_device={
                 "volume_type": fields.get("disk_type", "gp3"),
-                "volume_size": fields["disk_size"],
+                "volume_size": machine.shape.disk_size,
                 "iops": fields.get("disk_iops"),
                 "throughput": fields.get("disk_throughput"),
                 "encrypted": True,

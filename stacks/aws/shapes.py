@@ -67,7 +67,7 @@ def _disk(wanted: Resources, size: int) -> tuple[int | None, int | None, float]:
 
 def effects(before: Shape, after: Shape) -> dict[str, Effect]:
     def effect(name: str) -> Effect:
-        if name in _REPLACING or (name == "disk_size" and after.attributes[name] < before.attributes[name]):
+        if name in _REPLACING or (name == "disk_size" and after.disk_size < before.disk_size):
             return "replace"
         if name in RESTARTING:  # these need a stop, and a spot machine cannot stop
             return "replace" if after.attributes.get("use_spot") else "restart"

@@ -30,7 +30,7 @@ def find_image(session: Session, project: str, shape: Shape, pinned: str | None)
     if image.get("architecture", "").lower() in {"arm64", "x86_64"} - {architecture}:
         detail = f"{image['name']} is for {image['architecture'].lower()}, and {shape.instance_type} is {architecture}."
         raise failure("Wrong architecture", detail, "Change the image or the machine type.")
-    if (size := shape.attributes["disk_size"]) < (minimum := int(image.get("diskSizeGb", 0))):
+    if (size := shape.disk_size) < (minimum := int(image.get("diskSizeGb", 0))):
         detail = f"{image['name']} needs a disk of {minimum} GB, and disk_size is {size}."
         raise failure("Disk too small", detail, f"Set resources.disk_size to {minimum} or more.")
     return names.path_of(image["selfLink"])

@@ -162,12 +162,17 @@ class ClusterProgram:
             "instance_termination_action": "DELETE" if is_spot else None,  # or its disk would keep billing
         }
         image = self._site.pins[image_pin(shape)]
-        disk: Any = {"image": image, "size": fields["disk_size"], "type": fields["disk_type"], "labels": self._labels}
+        disk: Any = {
+            "image": image,
+            "size": machine.shape.disk_size,
+            "type": fields["disk_type"],
+            "labels": self._labels,
+        }
         access: Any = [] if self._cluster.network.use_internal_ips else [{}]
         ignored = ["scratchDisks"]  # which come with some machine types
         # Backup and cost tools label disks, and people attach their own. The provider would undo both.
         ignored += ["bootDisk.initializeParams.labels", "attachedDisks"]
-        if machine.live_shape and machine.live_shape.attributes["disk_size"] == fields["disk_size"]:
+        if machine.live_shape and machine.live_shape.disk_size == machine.shape.disk_size:
             ignored += ["bootDisk.initializeParams.size"]  # someone may have grown it, and it cannot shrink
         return gcp.compute.Instance(
             machine.key,

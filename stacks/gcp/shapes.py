@@ -92,7 +92,7 @@ def effects(before: Shape, after: Shape) -> dict[str, Effect]:
         if is_tpu(before) or is_tpu(after):
             return "replace"
         if name == "disk_size":
-            return "update" if after.attributes[name] > before.attributes[name] else "replace"
+            return "update" if after.disk_size > before.disk_size else "replace"
         if name == "instance_type":
             families = {hardware.family(shape.instance_type) for shape in (before, after)}
             can_change = families <= {*_CLASSIC_FAMILIES} or (len(families) == 1 and not families & {"a2", "a3", "a4"})

@@ -49,7 +49,7 @@ class LocalCatalog(Struct):
         return Proposal((candidate,), diagnostics=tuple(diagnostics))
 
     def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
-        shrinks = after.attributes["disk_size"] < before.attributes["disk_size"]
+        shrinks = after.disk_size < before.disk_size
 
         def effect(name: str) -> Effect:
             if name in _REPLACING_FIELDS or (name == "disk_size" and shrinks):

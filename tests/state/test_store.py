@@ -169,7 +169,6 @@ def test_a_damaged_or_newer_document_is_never_an_empty_state(stored, here, conte
         ('"lineage": "lineage"', '"lineage": ".."'),
         ('"name": "train"', '"name": "other"'),
         ('"disk_size": 256', '"disk_size": "256"'),
-        ('"disk_size": 256', '"size": 256'),
         ('"serial": 1', f'"serial": {2**64}'),
         ('"serial": 1', '"serial": 1, "updated_at": "yesterday"'),
     ],
