@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from muster.engine.cluster import Cluster
 from muster.engine.events import Progress, Report
-from muster.engine.state.live_machines import with_live_machines
-from muster.engine.state.model import ClusterState
+from muster.engine.state.model import ClusterState, StalePlan
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, failure, listed, note
 from muster.stacks.errors import CloudError
@@ -28,27 +27,37 @@ def left_pending(state: ClusterState) -> Diagnostic:
 
 def wait(cluster: Cluster, transaction: Transaction, report: Report, pause: Callable[[float], None]) -> None:
     """Waits without the lock until no machine is pending, and stores them as they then are."""
-    seen, said = transaction.state, list[str]()
-    with transaction.unlocked():
-        for _ in poll(exponential(0.5, 15), sleep=pause):
-            try:
-                live = cluster.provisioner.observe(seen.identity)
-            except CloudError as problem:
-                if problem.kind != "transient":
-                    raise
-                continue
-            seen = with_live_machines(seen, live)
-            lines = reasons(seen)
-            if not lines or _lost(seen):
-                break
-            for line in (line for line in lines if line not in said):
-                report(Progress(seen.name, None, "machines", "started", line))
-            said = lines
+    name, before = transaction.name, transaction.state
+    try:
+        with transaction.unlocked():
+            seen = _poll(cluster, before, report, pause)
+    except StalePlan:  # which would be planned again, and so undo the other command: even a destroy
+        detail = f"Another command changed {name} while this one waited in the queue, so this one goes no further."
+        raise failure("Cluster changed while pending", detail, f"See `muster status {name}`.") from None
     transaction.save(seen)
     if lost := _lost(seen):
-        detail = f"{listed(lost)} ended while {seen.name} waited in the queue."
+        detail = f"{listed(lost)} ended while {name} waited in the queue."
         raise failure("A pending machine did not start", detail, "Apply again.")
-    report(Progress(seen.name, None, "machines", "done"))
+    report(Progress(name, None, "machines", "done"))
+
+
+def _poll(cluster: Cluster, state: ClusterState, report: Report, pause: Callable[[float], None]) -> ClusterState:
+    """Reports each new reason, and returns the state once no machine is pending or one is lost."""
+    said: list[str] = []
+    for _ in poll(exponential(0.5, 15), sleep=pause):
+        try:
+            state = cluster.refresh_machines(state)
+        except CloudError as problem:
+            if problem.kind != "transient":
+                raise
+        lines = reasons(state)
+        if not lines or _lost(state):
+            break
+        for line in lines:
+            if line not in said:
+                report(Progress(state.name, None, "machines", "started", line))
+        said = lines
+    return state
 
 
 def _lost(state: ClusterState) -> list[str]:
