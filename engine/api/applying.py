@@ -16,8 +16,10 @@ from muster.engine.api.targets import PathLike, cost_cap, open_store, store_addr
 from muster.engine.apply import bills
 from muster.engine.apply.options import Options
 from muster.engine.events import Report
+from muster.engine.nodes.logins import Logins
 from muster.engine.plan import guards, review, saved
-from muster.engine.plan.model import Plan, StalePlan
+from muster.engine.plans import Plan
+from muster.engine.state.model import StalePlan
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, listed, note, raise_errors
 
@@ -71,7 +73,9 @@ def apply_paths(
         return _apply_saved(Path(paths[0]), state, max_hourly_cost, options, callbacks)
     approved = saved.read_plan(Path(reviewed)) if reviewed else None
     repair = refresh or bool(approved and any(cluster.repairs for cluster in approved.clusters))
-    plan_options = planning.PlanOptions(state, True, repair, list(replace), list(rerun), max_hourly_cost)
+    logins = Logins()
+    options = dataclasses.replace(options, logins=logins)
+    plan_options = planning.PlanOptions(state, True, repair, list(replace), list(rerun), max_hourly_cost, logins)
 
     def attempt() -> StatusReport:
         store = open_store(state, paths)
@@ -91,7 +95,8 @@ def apply_paths(
                 get_approval(plan, shown, callbacks, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt)
             return run_and_report(plan, shown, options, callbacks)
 
-    return replanning_if_stale(attempt, callbacks)
+    with logins:
+        return replanning_if_stale(attempt, callbacks)
 
 
 def _apply_saved(
@@ -110,7 +115,7 @@ def _as_reviewed(plan: Plan, approved: Plan, callbacks: Callbacks) -> Plan:
     try:
         return review.as_reviewed(plan, approved)
     except MusterError:
-        from muster.engine.observe.recording import record
+        from muster.engine.apply.refresh import record
 
         show_plan(plan, callbacks)
         for cluster in plan.clusters:  # or the next plan, which is offline, would miss what this one found

@@ -11,7 +11,8 @@ from muster.engine.api import reporting
 from muster.engine.api.reports import DriftReport, Finding
 from muster.engine.api.targets import PathLike, store_address
 from muster.engine.nodes.fleet import in_parallel
-from muster.engine.observe.survey import Survey, survey
+from muster.engine.observe.survey import survey
+from muster.engine.observed import Observed
 from muster.engine.plan import gather, guards, origins
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -54,10 +55,10 @@ def drift(*targets: PathLike, state: PathLike | None = None) -> DriftReport:
     return DriftReport(checked=checked, findings=findings, diagnostics=reporting.messages(diagnostics))
 
 
-def _survey_all(store: Store, names: Sequence[str]) -> tuple[list[Survey], list[Diagnostic]]:
+def _survey_all(store: Store, names: Sequence[str]) -> tuple[list[Observed], list[Diagnostic]]:
     gate = threading.Semaphore(_MAX_PARALLEL)
 
-    def look(name: str) -> Survey:
+    def look(name: str) -> Observed:
         with gate:
             stored = store.require(name)
             store.wait_until_free(name, 0)
@@ -78,7 +79,7 @@ def _survey_all(store: Store, names: Sequence[str]) -> tuple[list[Survey], list[
     return surveys, list(dict.fromkeys(diagnostics))
 
 
-def _idle_warnings(found: Survey) -> Iterator[Diagnostic]:
+def _idle_warnings(found: Observed) -> Iterator[Diagnostic]:
     state = found.state
     if state.autostopped:
         yield note("Stopped by autostop", f"{state.name} was idle. The next change starts it again.")

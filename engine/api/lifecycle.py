@@ -8,8 +8,9 @@ from muster.engine.api.callbacks import SILENT, Callbacks
 from muster.engine.api.reports import StatusReport
 from muster.engine.api.targets import PathLike, cluster_names, cost_cap, store_address
 from muster.engine.apply.options import Options
+from muster.engine.nodes.logins import Logins
 from muster.engine.plan import guards
-from muster.engine.plan.model import Mode, Plan
+from muster.engine.plans import Mode, Plan
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import MusterError, note
 from muster.stacks.errors import CloudError, NoAccess
@@ -41,14 +42,15 @@ def _plan_and_apply(
     callbacks: Callbacks = SILENT,
     **keys: Any,
 ) -> StatusReport:
-    options = Options(detach=True, **keys)
+    logins = Logins()
+    options = Options(detach=True, logins=logins, **keys)
 
     def attempt() -> StatusReport:
         address = store_address(state, targets)
         store = Store(address)
         names = [name] if name else cluster_names(targets, store)
         applying.wait_for_locks(store, names, options.lock_timeout)
-        plan = planning.plan_stored(names, mode, address, refresh=not purge)
+        plan = planning.plan_stored(names, mode, address, refresh=not purge, logins=logins)
         with applying.reporting_bills(plan):
             plan = guards.with_cap(plan, cap)
             shown = applying.show_plan(plan, callbacks)
@@ -57,7 +59,8 @@ def _plan_and_apply(
                 return _destroy_or_forget(plan, options, callbacks)
             return applying.run_and_report(plan, shown, options, callbacks)
 
-    return applying.replanning_if_stale(attempt, callbacks)
+    with logins:
+        return applying.replanning_if_stale(attempt, callbacks)
 
 
 def _destroy_or_forget(plan: Plan, options: Options, callbacks: Callbacks) -> StatusReport:
@@ -67,7 +70,9 @@ def _destroy_or_forget(plan: Plan, options: Options, callbacks: Callbacks) -> St
     for cluster in plan.clusters:
         try:
             with callbacks.events(len(plan.clusters)) as report:
-                live_plan = planning.plan_stored([cluster.name], "destroy", plan.state, refresh=True)
+                live_plan = planning.plan_stored(
+                    [cluster.name], "destroy", plan.state, refresh=True, logins=options.logins
+                )
                 applying.run_plan(live_plan, options, report)
             callbacks.on_destroyed(cluster.name)
         except MusterError as problem:

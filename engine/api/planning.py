@@ -10,11 +10,13 @@ import msgspec
 from muster.engine.api import reporting
 from muster.engine.api.reports import PlanReport, ValidatedCluster, ValidateReport
 from muster.engine.api.targets import PathLike, cluster_names, open_store, store_address
+from muster.engine.nodes.logins import Logins
+from muster.engine.observed import Observed
 from muster.engine.plan import cloud_choice, default_store, gather, guards, origins
-from muster.engine.plan.model import Mode, Plan
+from muster.engine.plans import Mode, Plan
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
-from muster.schemas.diagnostics import Diagnostic, failure, has_errors, raise_errors
+from muster.schemas.diagnostics import failure, has_errors, raise_errors
 from muster.schemas.loader import SpecFile, load_specs, specs_in
 from muster.schemas.settings import find_settings
 from muster.schemas.spec import Overrides
@@ -29,6 +31,7 @@ class PlanOptions(NamedTuple):
     replace: Iterable[str] = ()
     rerun: Iterable[str] = ()
     max_hourly_cost: float | None = None
+    logins: Logins | None = None
 
 
 def load(
@@ -137,7 +140,7 @@ def load_paths(
 def plan_specs(specs: Sequence[SpecFile], folders: Sequence[Path], options: PlanOptions) -> Plan:
     """Makes the plan of every command that reads specs."""
     address, cap = _store_and_cap(specs, folders, options.state)
-    look = _surveyed if options.repair else _live_view if options.refresh else None
+    look = _observer(options.logins, repair=options.repair) if options.repair or options.refresh else None
     made = gather.plan_specs(specs, address, list(options.replace), list(options.rerun), look, folders)
     clusters = (msgspec.structs.replace(cluster, repairs=options.repair) for cluster in made.clusters)
     given = {file.spec.name: file.given_secrets for file in specs}
@@ -145,9 +148,11 @@ def plan_specs(specs: Sequence[SpecFile], folders: Sequence[Path], options: Plan
     return guards.with_cap(made, cap if options.max_hourly_cost is None else options.max_hourly_cost)
 
 
-def plan_stored(names: Sequence[str], mode: Mode, address: str | None, *, refresh: bool) -> Plan:
+def plan_stored(
+    names: Sequence[str], mode: Mode, address: str | None, *, refresh: bool, logins: Logins | None = None
+) -> Plan:
     """Makes the plan of destroy, stop and start, which read no spec."""
-    return gather.plan_stored(names, mode, address, _live_view if refresh else None)
+    return gather.plan_stored(names, mode, address, _observer(logins, repair=False) if refresh else None)
 
 
 def _store_and_cap(
@@ -161,15 +166,16 @@ def _store_and_cap(
     return next(iter(addresses), None), guards.cap_of((), *(each.max_hourly_cost for each in settings))
 
 
-def _live_view(store: Store, state: ClusterState) -> tuple[ClusterState, Sequence[Diagnostic]]:
+def _observer(logins: Logins | None, *, repair: bool) -> gather.Refresh:
     from muster.engine.observe.live import observe
-
-    return observe(store, state).state, ()
-
-
-def _surveyed(store: Store, state: ClusterState) -> tuple[ClusterState, Sequence[Diagnostic]]:
-    """Looks for drift. A node that cannot be seen is only a warning, since the repair may bring it back."""
     from muster.engine.observe.survey import survey
 
-    found = survey(store, state)
-    return found.state, [msgspec.structs.replace(diagnostic, severity="warning") for diagnostic in found.diagnostics]
+    def look(store: Store, state: ClusterState) -> Observed:
+        if not repair:
+            return Observed(observe(store, state, logins).state)
+        found = survey(store, state, logins)
+        # A node that cannot be seen is only a warning, since the repair may bring it back.
+        warnings = [msgspec.structs.replace(diagnostic, severity="warning") for diagnostic in found.diagnostics]
+        return msgspec.structs.replace(found, diagnostics=warnings)
+
+    return look

@@ -9,12 +9,13 @@ from muster.engine.api.reports import StatusReport
 from muster.engine.api.targets import PathLike, cost_cap, store_address
 from muster.engine.apply import bills
 from muster.engine.apply.options import Options
+from muster.engine.apply.refresh import refreshed
 from muster.engine.events import Report
 from muster.engine.nodes.fleet import in_parallel, succeeded
-from muster.engine.observe import recording
+from muster.engine.nodes.logins import Logins
 from muster.engine.plan import gather, guards
-from muster.engine.plan.model import Plan
 from muster.engine.plan.recovery import OutOfRetries, plan_recovery, plan_stopping_survivors
+from muster.engine.plans import Plan
 from muster.engine.state.lock import Locked
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -37,14 +38,16 @@ def recover(
     states = [*map(store.require, names)] if names else store.states()
     on_spot = [stored.name for stored in states if stored.spec.may_use_spot]
 
+    logins = Logins()
+
     def prepare(name: str, report: Report) -> Plan | list[Diagnostic]:
         try:
             store.wait_until_free(name, lock_timeout)
         except Locked as held:  # whoever has it is looking after it
             return [note("Left alone", held.diagnostics[0].detail)]
-        seen = recording.refreshed(store, store.require(name))
-        if seen.warnings:
-            raise MusterError(*(replace(diagnostic, severity="error") for diagnostic in seen.warnings))
+        seen = refreshed(store, store.require(name), logins)
+        if seen.diagnostics:
+            raise MusterError(*(replace(diagnostic, severity="error") for diagnostic in seen.diagnostics))
         try:
             found = plan_recovery(seen.state, registry.open_catalog(seen.state.cloud), budget)
         except OutOfRetries as problem:
@@ -58,10 +61,10 @@ def recover(
         with bills.reported_on_failure(store, [name], live=True):
             if not isinstance(plan := prepare(name, report), Plan):
                 return plan
-            run_plan(plan, Options(detach=True, keep_unreachable=keep_unreachable), report)
+            run_plan(plan, Options(detach=True, keep_unreachable=keep_unreachable, logins=logins), report)
         return [note("Recovered", f"The job of {name} is running again.")]
 
-    with bills.reported_on_failure(store, on_spot):
+    with logins, bills.reported_on_failure(store, on_spot):
         with callbacks.events(len(on_spot)) as report:
             results = in_parallel(on_spot, lambda name: recover_one(name, report))
         diagnostics = [diagnostic for result in results if isinstance(result, list) for diagnostic in result]

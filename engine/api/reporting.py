@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from muster.engine.api import reports
-from muster.engine.plan.model import Change, ClusterPlan, Plan
+from muster.engine.changes import Change
+from muster.engine.plans import ClusterPlan, Plan
 from muster.engine.state.lock import now
 from muster.engine.state.model import ClusterState, Job, Member, members_of
 from muster.engine.state.store import Store

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from muster.engine.plan.model import Action, Risk
+from muster.engine.changes import Action, Risk
 from muster.engine.state.model import JobStatus
 
 

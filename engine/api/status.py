@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from muster.engine.api import reporting
 from muster.engine.api.reports import ClusterStatus, StatusReport
 from muster.engine.api.targets import PathLike, open_store
-from muster.engine.observe.recording import refreshed
+from muster.engine.apply.refresh import refreshed
 from muster.engine.state import known_clusters, locations, projects, set_aside, tracking
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
@@ -90,5 +90,5 @@ def _status(store: Store, state: ClusterState, diagnostics: list[Diagnostic], *,
     if refresh or not registry.open_catalog(state.cloud).is_billed:
         seen = refreshed(store, state)
         state = seen.state
-        diagnostics += seen.warnings
+        diagnostics += seen.diagnostics
     return reporting.cluster_status(state, locked_by)

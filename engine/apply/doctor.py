@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from muster.engine.plan.model import ClusterPlan, Plan
+from muster.engine.plans import ClusterPlan, Plan
 from muster.engine.state import known_clusters, locations, tracking
 from muster.engine.state.blueprints import blueprint_of
 from muster.engine.state.machine_settings import edit_shapes

@@ -12,7 +12,7 @@ from muster.engine.apply.provisioning import provision
 from muster.engine.apply.static_hosts import StaticHosts
 from muster.engine.cluster import Cluster
 from muster.engine.events import Progress, Report
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.plans import ClusterPlan
 from muster.engine.state.transaction import Transaction
 from muster.stacks import retry
 from muster.stacks.errors import Interrupted

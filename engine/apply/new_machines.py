@@ -10,7 +10,7 @@ from muster.engine.cluster import Cluster
 from muster.engine.nodes.environment import Environment
 from muster.engine.nodes.fleet import in_parallel
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.plans import ClusterPlan
 from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.model import Machine
 from muster.engine.state.transaction import Transaction

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.engine.events import Progress, Report
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.plans import ClusterPlan
 from muster.engine.state.blueprints import blueprint_of, wanted_machines
 from muster.engine.state.keys import create_keys, read_keys
 from muster.engine.state.live_machines import with_live_machines
@@ -170,7 +170,6 @@ class ApplyOperation(Operation):
         emptied = [off.value for off in self.deviations if off.kind == "bucket_gone"]
         result = replace(
             done,
-            deviations=(),
             uploaded={url: hashed for url, hashed in state.uploaded.items() if url.split("/")[2] not in emptied},
             resources=self.plan.resources,
             in_progress=dict.fromkeys(wrong, "node"),

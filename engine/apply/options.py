@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from muster.engine.nodes.logins import Logins
+
 
 @dataclass(frozen=True)
 class Options:
@@ -11,3 +13,4 @@ class Options:
     lock_timeout: float = 0.0
     allow_overwrite: bool = False
     keep_unreachable: bool = False
+    logins: Logins | None = None  # those that planning has opened

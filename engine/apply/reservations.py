@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from muster.engine.apply.bills import billable_machines
 from muster.engine.plan import costs, guards
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.plans import ClusterPlan
 from muster.engine.state import documents
 from muster.engine.state.blobs import Conflict
 from muster.engine.state.live_machines import with_live_machines

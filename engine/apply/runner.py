@@ -4,16 +4,18 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from muster.engine.apply import bills, reservations
 from muster.engine.apply.cluster import ClusterApply
 from muster.engine.apply.options import Options
+from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.nodes.fleet import ensure_open_files, in_parallel, succeeded
-from muster.engine.plan.model import ClusterPlan, Plan, StalePlan
+from muster.engine.nodes.logins import Logins
 from muster.engine.plan.saved import tree_for
-from muster.engine.state.model import JobStatus, members_of
+from muster.engine.plans import ClusterPlan, Plan
+from muster.engine.state.model import JobStatus, StalePlan, members_of
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError, note
@@ -40,6 +42,7 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
     begun: dict[str, ClusterApply] = {}
     locking: dict[str, Future[None]] = {cluster.name: Future() for cluster in plan.clusters}
     with _reporting_bills(store, begun), contextlib.ExitStack() as cleanup:
+        logins = options.logins or cleanup.enter_context(Logins())
         # After an interrupt, a lock that is being taken just then is waited for, and freed with the others.
         cleanup.callback(wait, locking.values(), _LOCKING_GRACE)
 
@@ -50,12 +53,13 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
                 with contextlib.ExitStack() as afterwards:
                     afterwards.callback(locking[cluster.name].set_result, None)
                     tree, spec_path = tree_for(plan, cluster), plan.spec_paths.get(cluster.name)
-                    lock_timeout = 0 if is_bystander else options.lock_timeout
-                    work = ClusterApply(cluster, store, tree, spec_path, report, lock_timeout)
+                    handle = Cluster(store, cluster.name, cluster.cloud, logins)
+                    own_options = replace(options, lock_timeout=0) if is_bystander else options
+                    work = ClusterApply(cluster, handle, spec_path, report, own_options)
                     cleanup.callback(work.close)
                 with contextlib.ExitStack() as on_failure:
                     on_failure.callback(work.close)
-                    work.check(plan.given_secrets.get(cluster.name, {}), options)
+                    work.check(tree, plan.given_secrets.get(cluster.name, {}))
                     on_failure.pop_all()
                 works[cluster.name] = work
             except MusterError as problem:
@@ -68,8 +72,8 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
                 return Outcome(cluster.name, None)
             with gate:
                 begun[cluster.name] = work
-                work.converge(options)
-            job = work.follow() if work.waits(options) else work.job
+                follows = work.converge()
+            job = work.follow() if follows else work.state.job if work.state else None
             return Outcome(cluster.name, job.status if job else None)
 
         checked = in_parallel(plan.clusters, check)
@@ -111,4 +115,4 @@ def _summary_line(cluster: ClusterPlan, result: Outcome | MusterError) -> str:
     if isinstance(result, MusterError):
         return f"{cluster.name}: failed ({result.diagnostics[0].summary})"
     done = "destroyed" if cluster.mode == "destroy" else "done" if cluster.changes else "no changes"
-    return f"{cluster.name}: {done}" + f", job {result.job}" * bool(result.job)
+    return f"{cluster.name}: {done}" + (f", job {result.job}" if result.job else "")

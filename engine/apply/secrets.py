@@ -6,8 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.engine.changes import StepChange
 from muster.engine.nodes.node import Node
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.plans import ClusterPlan
+from muster.engine.steps import step_of
 from muster.schemas.credentials import is_common_word
 from muster.schemas.diagnostics import Diagnostic, error, raise_errors
 from muster.schemas.env_file import read_env_file
@@ -26,7 +28,7 @@ def secret_values(plan: ClusterPlan, spec_path: Path | None, given: Mapping[str,
     One that the spec lists comes from --env-file, the environment or the spec, in that order. An inferred one comes
     from where the plan found it, or else the environment.
     """
-    if not _needs_secrets(plan):
+    if not _needs_secrets(plan, plan.step_changes):
         return {}
     spec = plan.spec
     names = sorted({*spec.secrets, *spec.inferred_secrets})
@@ -41,10 +43,10 @@ def secret_values(plan: ClusterPlan, spec_path: Path | None, given: Mapping[str,
     return {name: values[name] for name in names if name in values}
 
 
-def with_those_on(head: Node, plan: ClusterPlan, values: dict[str, str]) -> dict[str, str]:
+def with_those_on(head: Node, plan: ClusterPlan, changes: list[StepChange], values: dict[str, str]) -> dict[str, str]:
     """Adds the inferred secrets that `start` was not given. The head's disk has those of the last run."""
     missing = [name for name in plan.spec.inferred_secrets if name not in values]
-    if not (missing and _needs_secrets(plan)):
+    if not (missing and _needs_secrets(plan, changes)):
         return values
     printed = head.call("last_secrets", *missing).split(b"\0")
     found = {name: os.fsdecode(value) for name, value in zip(missing, printed, strict=False) if value}
@@ -60,14 +62,11 @@ def for_masking(spec: ClusterSpec, values: Mapping[str, str]) -> dict[str, str]:
     return {name: f"{name}={value}" if name in common else value for name, value in values.items()}
 
 
-def _needs_secrets(plan: ClusterPlan) -> bool:
+def _needs_secrets(plan: ClusterPlan, changes: list[StepChange]) -> bool:
     probe = plan.spec.probe if plan.mode == "apply" else None
     if probe and "$" in "".join([*probe.headers.values(), probe.body or ""]):
         return True
-    users = {"initialize", "container", "setup", "start", "run"}
-    if any(PREFIX in check.target for check in plan.spec.ready):
-        users.add("ready")
-    return any(change.type in users and change.after for change in plan.changes)
+    return any(change.after and step_of(change).needs_secrets(plan.spec) for change in changes)
 
 
 def _is_musters_own(plan: ClusterPlan, name: str) -> bool:

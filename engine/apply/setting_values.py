@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.plans import ClusterPlan
 from muster.engine.state.keys import add_setting_values, read_keys
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import error, raise_errors

@@ -10,7 +10,7 @@ from muster.engine.nodes import footprint
 from muster.engine.nodes.fleet import in_parallel, succeeded
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
 from muster.engine.nodes.node import Node, Unreachable
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.plans import ClusterPlan
 from muster.engine.state.model import Host
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError, error, listed, note

@@ -72,7 +72,7 @@ def drop_unused(transaction: Transaction) -> None:
 
 def restore(store: Store, state: ClusterState, keys: ClusterKeys, scratch: Path) -> FileTree:
     """What goes to buckets is there already, so it is listed and has no source."""
-    manifest = state.manifests.get(state.files or "", {})
+    manifest = state.applied_files
     tree = FileTree({path: Entry("", signature, True, ()) for path, signature in manifest.items() if in_bucket(path)})
     try:
         if state.files:

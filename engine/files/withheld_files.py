@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from muster.engine.files.credential_names import is_written_by_ci
 from muster.engine.files.file_tree import FileTree, in_bucket
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.plans import ClusterPlan
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import ClusterState, Manifest
 from muster.schemas.patterns import Patterns
@@ -18,7 +18,7 @@ from muster.schemas.spec import ClusterSpec
 
 def leftovers(spec: ClusterSpec, files: Manifest, withheld: Collection[str], state: ClusterState | None) -> Manifest:
     """Returns the part of the applied manifest that is to count as unchanged."""
-    applied = state.manifests.get(state.files or "", {}) if state else {}
+    applied = state.applied_files if state else {}
     if applied == files:
         return {}
     # CI names its file anew for each run, so the one that was sent is no longer here.

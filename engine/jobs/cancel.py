@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from muster.engine.jobs.connect import connected
 from muster.engine.jobs.gang import Gang
+from muster.engine.jobs.records import save_outcome
 from muster.engine.nodes.fleet import in_parallel, succeeded
 from muster.engine.nodes.node import Node
-from muster.engine.observe import recording
 from muster.engine.state.model import Job
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
@@ -38,5 +38,5 @@ def cancel(store: Store, name: str) -> Job | None:
         seen = gang.inspect()
         # A job that is lost or stopped is cancelled too, or `recover` or `start` would bring it back.
         job = replace(seen.job, status="cancelled" if seen.job.status == "lost" else seen.job.status, interrupted=False)
-        recording.store_job(transaction, job, seen.tails if any(seen.tails) else [])  # a stopped node tells nothing
+        save_outcome(transaction, job, seen.tails if any(seen.tails) else [])  # a stopped node tells nothing
         return job if job.status == "cancelled" else None

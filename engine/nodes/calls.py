@@ -60,11 +60,11 @@ class Caller:
     def __init__(self, link: Link, folder: str) -> None:
         self.link, self._folder = link, folder
         self._idle: Session | None = None
-        self._is_closed = False
+        self.is_closed = False
         self._swapping = threading.Lock()
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         self.link.close()
         if idle := self._swap(None):
             idle.close()
@@ -105,7 +105,7 @@ class Caller:
     def _swap(self, session: Session | None) -> Session | None:
         """Keeps this one for the next call, and returns the one that is not kept."""
         with self._swapping:
-            if session and self._is_closed:
+            if session and self.is_closed:
                 return session
             self._idle, other = session, self._idle
             return other

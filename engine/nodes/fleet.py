@@ -90,6 +90,7 @@ class Fleet:
         ensure_open_files(len(state.members))
         self.state, self.keys, self.catalog, self._provisioner = state, keys, catalog, provisioner
         self._running: tuple[float, set[str]] | None = None
+        self._own_logins = Logins()
         self._looking = threading.Lock()
         self._closed = threading.Event()
         login_timeout = login_timeout or state.spec.seconds("MUSTER_SSH_TIMEOUT", int(provisioner.login_timeout))
@@ -108,7 +109,7 @@ class Fleet:
             inferred,
             on_login,
             keys.reveal,
-            logins,
+            logins or self._own_logins,
         )
         self.nodes = [Node(member, access, catalog.capabilities(member.machine.shape)) for member in state.members]
 
@@ -116,6 +117,11 @@ class Fleet:
         self._closed.set()
         for node in self.nodes:
             node.release()
+        self._own_logins.close()
+
+    def disconnect(self) -> None:
+        for node in self.nodes:
+            node.disconnect()
 
     @property
     def is_closed(self) -> bool:

@@ -1,8 +1,8 @@
-"""Keeps SSH connections open between the stages of one command."""
+"""Shares SSH connections between the stages of one command, so that it logs in to each node once."""
 
 import threading
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from muster.engine.nodes.calls import Caller
@@ -12,26 +12,30 @@ QUICK_LOGIN_TIMEOUT = 10.0
 
 
 class Logins:
-    """The connections that no stage is using. One that is put back after `close` is closed instead."""
+    """One connection to each node. A stage that finds one broken closes it, and the next call opens another."""
 
     def __init__(self) -> None:
-        self._idle: dict[Hashable, Caller] = {}
+        self._open: dict[Hashable, Caller] = {}
         self._is_closed = False
         self._lock = threading.Lock()
 
-    def take(self, key: Hashable) -> "Caller | None":
-        with self._lock:
-            return self._idle.pop(key, None)
+    def __enter__(self) -> Self:
+        return self
 
-    def put_back(self, key: Hashable, connection: "Caller") -> None:
+    def __exit__(self, *problem: object) -> None:
+        self.close()
+
+    def get(self, key: Hashable) -> "Caller | None":
+        connection = self._open.get(key)
+        return connection if connection and not connection.is_closed else None
+
+    def share(self, key: Hashable, connection: "Caller") -> None:
         with self._lock:
-            is_kept = not self._is_closed and self._idle.setdefault(key, connection) is connection
-        if not is_kept:
-            connection.close()
+            if not (self._is_closed or self.get(key)):
+                self._open[key] = connection
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            idle, self._idle = self._idle, {}
-        for connection in idle.values():
+        for connection in self._open.values():
             connection.close()

@@ -8,10 +8,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
-
-import tenacity
 
 from muster.engine.nodes.calls import Caller
 from muster.engine.nodes.logins import Logins
@@ -22,6 +20,7 @@ from muster.schemas.diagnostics import MusterError, error, failure
 from muster.schemas.machine_settings import Edit
 from muster.stacks.machines import Endpoint
 from muster.stacks.provider import Capabilities
+from muster.stacks.retry import Retry, full_jitter
 from muster.stacks.transport.link import ConnectionFailed, Link, Sink
 from muster.stacks.transport.openssh_connection import OwnConnection
 
@@ -76,7 +75,7 @@ class Access:
     inferred_secrets: tuple[str, ...] = ()
     on_login: Callable[[Member], None] = lambda member: None  # called before anything is sent
     reveal: Edit = lambda key, text: text  # gives a proxy command its credentials
-    logins: Logins | None = None
+    logins: Logins = field(default_factory=Logins)
 
 
 class Node:
@@ -85,7 +84,7 @@ class Node:
         self.host_key = member.host.host_key
         self.folder = private_folder(access.lineage, member.id)
         self.upload_timeout = access.upload_timeout
-        self._access = access
+        self._access, self._login_key = access, (self.folder, member.host.endpoint)
         self._connection: Caller | None = None
         self._facts: Facts | None = None
         self._connecting = threading.RLock()
@@ -109,16 +108,17 @@ class Node:
         return Masker({*self._secrets, *self.facts.secrets})
 
     def release(self) -> None:
-        """Leaves an idle connection open for the command's next stage, and closes any other."""
+        """Closes the connection, unless it is idle and the command's later stages share it."""
         with self._counting:
-            if self._access.logins and self._connection and not self._users:
-                self._access.logins.put_back(self._login_key, self._connection)
+            if not self._users and self._connection is self._access.logins.get(self._login_key):
                 self._connection = None
         self.close()
 
-    @property
-    def _login_key(self) -> tuple[object, ...]:
-        return self.folder, self.member.host.endpoint
+    def disconnect(self) -> None:
+        """Closes the connection, whichever stage has opened it."""
+        if shared := self._access.logins.get(self._login_key):
+            shared.close()
+        self.close()
 
     def close(self) -> None:
         with self._counting:
@@ -138,12 +138,16 @@ class Node:
 
         return self.persist(once)
 
+    def call_for_list(self, function: str, *arguments: str, stdin: Iterable[bytes] | None = None) -> list[str]:
+        """Calls a function that ends each item with a NUL."""
+        return [os.fsdecode(item) for item in self.call(function, *arguments, stdin=stdin).split(b"\0")[:-1]]
+
     def call_in_turn(self, calls: Iterable[Call]) -> None:
         """In one round trip, up to the first that fails."""
         self.call("in_turn", *map(shlex.join, calls))
 
     def stream(self, function: str, *arguments: str, on_stdout: Sink, on_stderr: Sink) -> int:
-        """One try. Raises ConnectionFailed on a drop, which `persist` mends. A heartbeat is empty stderr."""
+        """One try. Raises ConnectionFailed on a drop, which `persist` retries. A heartbeat is empty stderr."""
         with self._link() as link:
             return link.invoke(function, arguments, None, on_stdout, on_stderr)
 
@@ -184,12 +188,11 @@ class Node:
         with self._connecting:
             if not (connection := self._connection):
                 login_timeout = min(login_timeout or self._access.login_timeout, self._access.login_timeout)
-                deadline = time.monotonic() + login_timeout
-                retrying = tenacity.Retrying(
-                    retry=tenacity.retry_if_exception(lambda e: isinstance(e, ConnectionFailed) and not e.final),
-                    stop=lambda _: time.monotonic() >= deadline or not self._access.is_running(self.member),
-                    wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
-                    reraise=True,
+                retrying = Retry(
+                    ConnectionFailed,
+                    full_jitter(0.2, 5),
+                    when=lambda problem: not problem.final and self._access.is_running(self.member),
+                    timeout=login_timeout,
                 )
                 try:
                     self._connection = connection = retrying(self._connect, login_timeout)
@@ -203,16 +206,23 @@ class Node:
         if not (self.member.running and (endpoint := self.member.host.endpoint)):
             raise ConnectionFailed("Node has no address", "Run `muster apply` again.", final=True)
         with self._access.handshakes:
-            idle = self._access.logins.take(self._login_key) if self._access.logins else None
-            caller = idle or Caller(self._dial(endpoint, login_timeout), self.folder)
-            try:
-                self._access.on_login(self.member)
-                self.host_key = caller.link.host_key
-                greeting = self._collect(caller, "hello", self._access.inferred_secrets, None)
-                home, uid, gid, *words = greeting.split(b"\0")
-            except BaseException:
-                caller.close()
-                raise
+            if shared := self._access.logins.get(self._login_key):
+                with contextlib.suppress(ConnectionFailed):  # it has broken since the last stage
+                    return self._greet(shared)
+            caller = self._greet(Caller(self._dial(endpoint, login_timeout), self.folder))
+        self._access.logins.share(self._login_key, caller)
+        return caller
+
+    def _greet(self, caller: Caller) -> Caller:
+        """Reads the node's facts, which another command may have changed since this connection was last used."""
+        try:
+            self._access.on_login(self.member)
+            self.host_key = caller.link.host_key
+            greeting = self._collect(caller, "hello", self._access.inferred_secrets, None)
+            home, uid, gid, *words = greeting.split(b"\0")
+        except BaseException:
+            caller.close()
+            raise
         boot, configured, synced, half_synced = (word.decode(errors="replace") for word in words[:4])
         account = (os.fsdecode(home), int(uid), int(gid))
         self._facts = Facts(*account, boot, configured, synced, bool(half_synced), tuple(words[4:]))
@@ -237,7 +247,7 @@ class Node:
         endpoint = self.member.host.endpoint
         where = f" at {endpoint.user}@{endpoint.address}:{endpoint.port}" if endpoint else ""
         console = "\n".join(Masker(self._secrets).text(self._access.console(self.member).encode()).splitlines()[-10:])
-        detail = f"cannot be reached{where}." + f" Its console ends:\n{console}" * bool(console)
+        detail = f"cannot be reached{where}." + (f" Its console ends:\n{console}" if console else "")
         return Unreachable(self.member, problem.summary, detail, problem.advice, down=False)
 
     def _collect(self, caller: Caller, function: str, arguments: Iterable[str], stdin: Iterable[bytes] | None) -> bytes:
@@ -246,6 +256,6 @@ class Node:
         if status:
             masker = Masker({*self._secrets, *(self._facts.secrets if self._facts else ())})
             said = masker.text(stderr.getvalue()).strip()[-2000:] or f"{function} exited {status}."
-            fix = f"Mend that on the node (`muster ssh NAME --rank {self.rank}`), and apply again."
+            fix = f"Fix that on the node (`muster ssh NAME --rank {self.rank}`), and apply again."
             raise failure("A node refused a step", f"Rank {self.rank}: {said}", fix)
         return stdout.getvalue()

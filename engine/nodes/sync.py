@@ -67,20 +67,20 @@ class Sync:
             sync_records.write_cached(self._lineage, self._encoded)
         self._scratch.cleanup()
 
-    def difference_for(self, node: Node) -> Difference:
+    def difference_for(self, node: Node, edited: tuple[str, ...] = ()) -> Difference:
         facts = node.facts
         last = _SyncId.parse(facts.synced)
         # A node that is new, or was cut off in mid-sync, must say for itself what it holds.
         record = sync_records.read_from(node) if facts.half_synced or not last.digest else None
         holds = (last.digest, last.changes) if record is None else fingerprint(record)
-        key = (holds, facts.home, facts.uid, facts.gid, node.member.host.edited)
+        key = (holds, facts.home, facts.uid, facts.gid, edited)
         lock = self._record_locks.setdefault(key, threading.Lock())
         has_lock = lock.acquire(timeout=_LOCK_TIMEOUT)  # one node's record serves all, unless that node has died
         try:
             if key not in self._differences:
                 old = self._record_of(node, last) if record is None else record
                 appended = int(last.changes) if record is None and old else None
-                self._differences.setdefault(key, Difference(self._tree, node, old, appended, self._resent))
+                self._differences.setdefault(key, Difference(self._tree, node, old, appended, self._resent, edited))
             return self._differences[key]
         finally:
             if has_lock:

@@ -17,12 +17,20 @@ class Difference:
     `appended` counts the changes that were appended to the node's record, and is None if that is written anew.
     """
 
-    def __init__(self, tree: FileTree, node: Node, old: Record, appended: int | None, resent: Collection[str]) -> None:
+    def __init__(
+        self,
+        tree: FileTree,
+        node: Node,
+        old: Record,
+        appended: int | None,
+        resent: Collection[str],
+        edited: Collection[str],
+    ) -> None:
         absolute = node.facts.absolute
         entries = {absolute(path): entry for path, entry in tree.for_nodes.items()}
         new = {path: entry.signature for path, entry in entries.items()}
         self.old, self.new, self.roots = old, new, [absolute(root) for root in tree.roots]
-        self.repaired = set(map(absolute, node.member.host.edited))
+        self.repaired = set(map(absolute, edited))
         self.changes = sync_records.changes_between(old, new)
         forced = self.repaired.union(map(absolute, resent))
         self.sent = {path: entry for path, entry in entries.items() if path in forced or path in self.changes}

@@ -4,7 +4,7 @@ import contextlib
 
 from msgspec.structs import replace
 
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.plans import ClusterPlan
 from muster.engine.state.model import ClusterState, Machine, hourly_cost
 from muster.schemas.diagnostics import MusterError
 from muster.stacks import registry

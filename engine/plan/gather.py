@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from muster.engine.files.file_tree import FileTree
 from muster.engine.files.scanning import scan
+from muster.engine.observed import Drift, Observed
 from muster.engine.plan import default_store, guards, origins
 from muster.engine.plan.cloud_choice import choose_cloud, lacking_clouds
 from muster.engine.plan.duplicate_names import Namesakes, refuse_repeated_destroy
-from muster.engine.plan.model import ClusterPlan, Mode, Plan
-from muster.engine.plan.planner import STEPS, Request, make_plan
+from muster.engine.plan.planner import Request, make_plan
+from muster.engine.plans import ClusterPlan, Mode, Plan
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import (
@@ -27,7 +28,8 @@ from muster.schemas.loader import SpecFile, specs_in
 from muster.schemas.spec import ClusterSpec
 from muster.stacks import registry
 
-Refresh = Callable[[Store, ClusterState], tuple[ClusterState, Sequence[Diagnostic]]]
+Refresh = Callable[[Store, ClusterState], Observed]
+_RERUNNABLE = ("sync", "setup", "run")
 
 
 def plan_specs(
@@ -51,8 +53,11 @@ def plan_specs(
     for file, stored in zip(specs, store.blobs.map(store.read, [file.spec.name for file in specs]), strict=True):
         found = list(file.warnings)
         try:
-            state, said = refresh(store, stored) if refresh and stored else (stored and stored.without_drift(), ())
-            found += said
+            state, drift = stored, Drift()
+            if refresh and stored:
+                observed = refresh(store, stored)
+                state, drift = observed.state, observed.drift
+                found += observed.diagnostics
             path = file.path.resolve()
             is_among = path.parent in whole
             origin = origins.origin_of(file.path, file.claimed_name, state.origin.among_specs if state else is_among)
@@ -76,7 +81,8 @@ def plan_specs(
             existing = {machine.address(state.name) for machine in state.machines} if state else set()
             unmatched -= {text for text, full in named.items() if full in existing}
             request = Request(spec, origin, tree.manifest, "apply", frozenset(named.values()), frozenset(rerun))
-            cluster, warnings = make_plan(replace(request, withheld=frozenset(tree.withheld)), state, chosen.cloud)
+            request = replace(request, withheld=frozenset(tree.withheld), drift=drift)
+            cluster, warnings = make_plan(request, state, chosen.cloud)
             clusters.append(replace(cluster, other_clouds=chosen.others))
             found += warnings
         except MusterError as problem:
@@ -111,12 +117,13 @@ def plan_stored(names: Sequence[str], mode: Mode, address: str | None, refresh: 
         state = store.require(name)
         if mode == "destroy" and not address:
             refuse_repeated_destroy(store, state)
-        state = refresh(store, state)[0] if refresh else state.without_drift()
+        observed = refresh(store, state) if refresh else Observed(state)
+        state = observed.state
         spec = (
             state.spec if mode == "destroy" else replace(state.spec, power="stopped" if mode == "stop" else "running")
         )
         cluster, warnings = make_plan(
-            Request(spec, state.origin, None, mode), state, registry.open_catalog(state.cloud)
+            Request(spec, state.origin, None, mode, drift=observed.drift), state, registry.open_catalog(state.cloud)
         )
         clusters.append(cluster)
         diagnostics += warnings
@@ -139,7 +146,9 @@ def _has_step(spec: ClusterSpec, step: str) -> bool:
 
 def _option_errors(specs: Sequence[SpecFile], rerun: Collection[str]) -> Iterator[Diagnostic]:
     for step in rerun:
-        if step not in STEPS:
-            yield error("Unknown step", f'"{step}" is no step.', did_you_mean(step, STEPS) or "Use sync, setup or run.")
+        if step not in _RERUNNABLE:
+            yield error(
+                "Unknown step", f'"{step}" is no step.', did_you_mean(step, _RERUNNABLE) or "Use sync, setup or run."
+            )
         elif not any(_has_step(file.spec, step) for file in specs):
             yield error("Nothing to rerun", f"The spec has no {step}.", f"Leave out --rerun {step}.")

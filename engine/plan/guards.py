@@ -7,8 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.engine.plan import costs
-from muster.engine.plan.model import ClusterPlan, Plan
 from muster.engine.plan.origins import project_root
+from muster.engine.plans import ClusterPlan, Plan
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, error, listed, raise_errors

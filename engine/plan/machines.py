@@ -6,12 +6,15 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from muster.engine.plan.model import Action, Change, Mode, Risk
+from muster.engine.changes import Action, CloudChange, Risk
+from muster.engine.observed import Drift
+from muster.engine.plans import Mode
+from muster.engine.state.blueprints import live_shape
 from muster.engine.state.model import ClusterState, Host, Machine
 from muster.schemas.diagnostics import listed
 from muster.schemas.spec import ClusterSpec
 from muster.stacks.machines import Deviation, Resource, Shape
-from muster.stacks.provider import Candidate, Catalog
+from muster.stacks.provider import Catalog, Proposal
 
 _UNFINISHED = "the last apply did not finish changing it"
 
@@ -19,13 +22,23 @@ _UNFINISHED = "the last apply did not finish changing it"
 class MachinePlanner(Struct, frozen=True):
     spec: ClusterSpec
     state: ClusterState | None
-    cloud: Catalog
-    candidate: Candidate
+    catalog: Catalog
+    proposal: Proposal
     mode: Mode
     to_replace: Collection[str]
+    drift: Drift
 
-    def plan(self) -> tuple[tuple[Machine, ...], list[Change]]:
-        """Survivors keep their order, a replacement takes its predecessor's place, and new machines come last."""
+    def plan(self) -> tuple[tuple[Machine, ...], list[CloudChange]]:
+        """Returns the machines as they will be, and all the changes that the provisioner is to make."""
+        machines, changes = self._machines()
+        others = list(_resource_changes(self.spec.name, self.state, self.proposal.resources))
+        changes = changes + others if self.mode == "destroy" else others + changes
+        if self.state and self.mode != "destroy":
+            changes += _repairs(self.state, self.drift, changes)
+        return machines, changes + _unfinished_changes(self.state, changes)
+
+    def _machines(self) -> tuple[tuple[Machine, ...], list[CloudChange]]:
+        """Plans the machines. Survivors keep their order, a replacement keeps the rank, and new ones come last."""
         stored = {(m.group, m.index): m for m in (self.state.machines if self.state else ())}
         groups = () if self.mode == "destroy" else self.spec.groups
         wanted = dict.fromkeys((group.name, index) for group in groups for index in range(group.count))
@@ -34,21 +47,23 @@ class MachinePlanner(Struct, frozen=True):
         slots = dict.fromkeys(
             [*list(wanted)[:1], *(s for s in stored if s in wanted and not stored[s].standby), *wanted]
         )
-        if any(self.cloud.capabilities(shape).ranks_follow_spec for shape in self.candidate.shapes.values()):
+        if any(
+            self.catalog.capabilities(shape).ranks_follow_spec for shape in self.proposal.candidates[0].shapes.values()
+        ):
             slots = wanted
-        planned: list[tuple[Machine | None, Change | None]] = [
+        planned: list[tuple[Machine | None, CloudChange | None]] = [
             self._machine(group, index, stored.get((group, index))) for group, index in slots
         ]
         planned += [self._removal(old) for slot, old in stored.items() if slot not in wanted]
         return tuple(machine for machine, _ in planned if machine), [change for _, change in planned if change]
 
-    def _removal(self, old: Machine) -> tuple[Machine | None, Change | None]:
-        if self.cloud.capabilities(old.shape).is_shared:
+    def _removal(self, old: Machine) -> tuple[Machine | None, CloudChange | None]:
+        if self.catalog.capabilities(old.shape).is_shared:
             return None, self._change("delete", "muster leaves the host, and removes only what it put there", old, None)
         if self.mode == "destroy":
             return None, self._change("delete", "the cluster is being destroyed", old, None)
         if self.mode == "apply" and not (
-            self.spec.keeps_standby and old.id and not old.fault and self.cloud.capabilities(old.shape).can_stop
+            self.spec.keeps_standby and old.id and not old.fault and self.catalog.capabilities(old.shape).can_stop
         ):
             return None, self._change("delete", "the cluster is shrinking", old, None)
         if old.standby and old.power == "stopped":
@@ -56,10 +71,10 @@ class MachinePlanner(Struct, frozen=True):
         standby = replace(old, standby=True, power="stopped", hosts=tuple(host.rebooted() for host in old.hosts))
         return standby, self._change("stop", "the cluster is shrinking, and keeps its disk for later", old, standby)
 
-    def _machine(self, group: str, index: int, old: Machine | None) -> tuple[Machine, Change | None]:
+    def _machine(self, group: str, index: int, old: Machine | None) -> tuple[Machine, CloudChange | None]:
         if old and (old.id is None or old.fault) and self.mode == "stop":
             return old, None
-        shape = old.shape if old and self.mode != "apply" else self.candidate.shapes[group]
+        shape = old.shape if old and self.mode != "apply" else self.proposal.candidates[0].shapes[group]
         generation = (self.state.generation if self.state else 0) + 1
         fresh = Machine(group, index, generation, shape, self.spec.power, (Host(),) * shape.hosts)
         if old is None:
@@ -72,12 +87,12 @@ class MachinePlanner(Struct, frozen=True):
             return fresh, self._change("replace", f"it was {old.fault}, and cannot run again", old, fresh)
         if old.address(self.spec.name) in self.to_replace:
             return fresh, self._change("replace", "asked for with --replace", old, fresh)
-        drift = self.state.drift_at(old.address(self.spec.name)) if self.state else []
+        drift = self.drift.at(old.address(self.spec.name))
         is_unready = any(off.kind == "not_ready" for off in drift) and self.spec.power == old.power == "running"
-        if is_unready and not self.cloud.capabilities(old.shape).can_stop:
+        if is_unready and not self.catalog.capabilities(old.shape).can_stop:
             return fresh, self._change("replace", f"{_drifted(drift)}, and it cannot restart", old, fresh)
-        old = replace(old, shape=self.state.live_shape(old)) if self.state else old
-        effects = self.cloud.effects(old.shape, shape)
+        old = replace(old, shape=live_shape(self.spec.name, old, drift))
+        effects = self.catalog.effects(old.shape, shape)
         if not effects:  # its type's GPUs may have become known since it was made
             old = _with_accelerators(old, shape)
         if forcing := [name for name, effect in effects.items() if effect == "replace"]:
@@ -95,18 +110,18 @@ class MachinePlanner(Struct, frozen=True):
             return kept, self._change("update", changed if effects or drift else _UNFINISHED, old, kept)
         return (kept, self._change("update", "it is wanted again", old, kept)) if old.standby else (old, None)
 
-    def _change(self, action: Action, reason: str, before: Machine | None, after: Machine | None) -> Change:
+    def _change(self, action: Action, reason: str, before: Machine | None, after: Machine | None) -> CloudChange:
         subject = after or before
         assert subject
         risks: list[Risk] = []
-        has_disk = before and before.id and not before.fault and self.cloud.capabilities(before.shape).has_disk
+        has_disk = before and before.id and not before.fault and self.catalog.capabilities(before.shape).has_disk
         if has_disk and action in ("replace", "delete"):
             risks.append("loses_disk")
         if after and after.power == "running" and action in ("create", "replace", "start"):
             is_billed = after.shape.hourly_cost != 0
             risks += ["never_stops"] if is_billed and after.shape.accelerators and not self.spec.autostop else []
         address = subject.address(self.spec.name)
-        return Change(address, "node", action, reason, _shown(before), _shown(after), risks=tuple(risks))
+        return CloudChange(address, "node", action, reason, _shown(before), _shown(after), risks=tuple(risks))
 
 
 def _with_accelerators(machine: Machine, shape: Shape) -> Machine:
@@ -123,7 +138,7 @@ def _shown(machine: Machine | None) -> dict[str, Any] | None:
     return {**machine.shape.fields, "power": machine.power} if machine else None
 
 
-def resource_changes(cluster: str, state: ClusterState | None, wanted: tuple[Resource, ...]) -> Iterator[Change]:
+def _resource_changes(cluster: str, state: ClusterState | None, wanted: tuple[Resource, ...]) -> Iterator[CloudChange]:
     stored = {resource.name: resource for resource in (state.resources if state else ())}
     for new in wanted:
         old = stored.pop(new.name, None)
@@ -131,11 +146,11 @@ def resource_changes(cluster: str, state: ClusterState | None, wanted: tuple[Res
         risks: tuple[Risk, ...] = ("opens_to_world",) if opened else ()
         address = f"{cluster}.{new.name}"
         if old is None:
-            yield Change(address, new.type, "create", "the spec needs it", None, new.attributes, risks=risks)
+            yield CloudChange(address, new.type, "create", "the spec needs it", None, new.attributes, risks=risks)
         elif old.attributes != new.attributes:
             names = sorted(old.attributes.keys() | new.attributes.keys())
             reason = f"{listed(n for n in names if old.attributes.get(n) != new.attributes.get(n))} changed"
-            yield Change(address, new.type, "update", reason, old.attributes, new.attributes, risks=risks)
+            yield CloudChange(address, new.type, "update", reason, old.attributes, new.attributes, risks=risks)
     for old in stored.values():
         reason = (
             "muster lets go of it, and it stays with all that it holds"
@@ -143,29 +158,33 @@ def resource_changes(cluster: str, state: ClusterState | None, wanted: tuple[Res
             else "it is no longer needed"
         )
         risks = ("loses_disk",) if old.on_delete == "lose_data" else ()
-        yield Change(f"{cluster}.{old.name}", old.type, "delete", reason, old.attributes, None, risks=risks)
+        yield CloudChange(f"{cluster}.{old.name}", old.type, "delete", reason, old.attributes, None, risks=risks)
 
 
 def _drifted(found: list[Deviation]) -> str:
     return "it has drifted (" + listed((f"{off.kind.replace('_', ' ')}: {off.actual}" for off in found), most=3) + ")"
 
 
-def repairs(state: ClusterState, planned: list[Change]) -> Iterator[Change]:
-    """For drift in anything but the cluster's own machines."""
+def _repairs(state: ClusterState, drift: Drift, planned: list[CloudChange]) -> Iterator[CloudChange]:
+    """Plans the repair of drift in anything but the cluster's own machines."""
     covered = {change.address for change in planned} | {machine.address(state.name) for machine in state.machines}
-    for address in dict.fromkeys(off.subject for off in state.deviations if off.subject not in covered):
-        found, kind = state.drift_at(address), address.removeprefix(f"{state.name}.").partition("[")[0]
+    for address in dict.fromkeys(off.subject for off in drift.deviations if off.subject not in covered):
+        found, kind = drift.at(address), address.removeprefix(f"{state.name}.").partition("[")[0]
         if kind == "stray":
-            yield Change(address, kind, "delete", found[0].actual, {"id": found[0].value}, None, risks=("loses_disk",))
+            yield CloudChange(
+                address, kind, "delete", found[0].actual, {"id": found[0].value}, None, risks=("loses_disk",)
+            )
         elif kind == "bucket":
-            yield Change(address, kind, "create", "it has gone", None, {"name": found[0].value})
+            yield CloudChange(address, kind, "create", "it has gone", None, {"name": found[0].value})
         else:
             before, after = ({"found": [getattr(off, side) for off in found]} for side in ("actual", "expected"))
-            yield Change(address, kind, "update", "it has drifted", before, after)
+            yield CloudChange(address, kind, "update", "it has drifted", before, after)
 
 
-def unfinished_changes(state: ClusterState | None, planned: list[Change]) -> list[Change]:
-    """Whatever an interrupted apply was changing is owed, even if the spec has gone back since."""
+def _unfinished_changes(state: ClusterState | None, planned: list[CloudChange]) -> list[CloudChange]:
+    """Plans whatever an interrupted apply was changing, even if the spec has gone back since."""
     covered = {change.address for change in planned}
     in_progress = state.in_progress if state else {}
-    return [Change(at, kind, "update", _UNFINISHED, {}, {}) for at, kind in in_progress.items() if at not in covered]
+    return [
+        CloudChange(at, kind, "update", _UNFINISHED, {}, {}) for at, kind in in_progress.items() if at not in covered
+    ]

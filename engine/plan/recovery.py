@@ -5,8 +5,8 @@ import contextlib
 from msgspec.structs import replace
 
 from muster.engine.plan import costs
-from muster.engine.plan.model import ClusterPlan
 from muster.engine.plan.planner import Request, make_plan
+from muster.engine.plans import ClusterPlan
 from muster.engine.state.model import ClusterState
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, error, note
 from muster.stacks.provider import Catalog, Proposal
@@ -32,7 +32,7 @@ def plan_recovery(state: ClusterState, cloud: Catalog, budget: int) -> ClusterPl
     if job.recoveries >= budget:
         detail = f"{state.name} has been brought back {counted(job.recoveries, 'time')}."
         raise OutOfRetries(error("Out of retries", detail, "Raise --budget, or apply its spec, or destroy it."))
-    request = Request(state.spec, state.origin, state.manifests.get(state.files or "", {}), recovers=True)
+    request = Request(state.spec, state.origin, state.applied_files, recovers=True)
     plan = make_plan(request, state, cloud)[0]
     if any(machine.id for machine in plan.machines):
         return plan

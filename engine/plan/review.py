@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from muster.engine.plan.model import ON_HOSTS, Change, ClusterPlan, Plan
+from muster.engine.changes import Change, StepChange
+from muster.engine.plans import ClusterPlan, Plan
+from muster.engine.steps import step_of
 from muster.schemas.diagnostics import error, listed, raise_errors, warning
 
-_HARMLESS = ("sync", "access", "ready")
 _FIX = "Nothing was changed. Have the new plan reviewed, and apply that."
 
 
@@ -46,21 +47,28 @@ def _differences(fresh: ClusterPlan, old: ClusterPlan | None) -> Iterator[str]:
         changed = [key for key in old.spec.__struct_fields__ if getattr(old.spec, key) != getattr(fresh.spec, key)]
         yield f"its spec has changed since ({listed(key.replace('groups', 'resources') for key in changed)})"
     elif not _places(fresh) <= _places(old):
-        yield "it may land in other places, or on other machines"
+        yield "it may be made in other places, or on other machines"
     shown = {change.address: change for change in old.changes}
     # Machines that autostop has powered off come back for a reviewed change. Those that it deleted are set up anew.
     is_rebuilt = any(change.type == "node" and change.action == "create" for change in fresh.changes)
-    excused = (*_HARMLESS, *(("node", "mount", "start", *ON_HOSTS * is_rebuilt) if fresh.wakes and old.changes else ()))
+    wakes = fresh.wakes and bool(old.changes)
+
+    def is_excused(change: Change) -> bool:
+        if not isinstance(change, StepChange):
+            return wakes and change.type == "node"
+        step = step_of(change)
+        return not step.needs_review or (wakes and (is_rebuilt or step.repeats_after_boot))
+
     for change in fresh.changes:
         before = shown.get(change.address)
         if risks := [risk for risk in change.risks if not before or risk not in before.risks]:
             yield f"{change.address} now {listed(risks).replace('_', ' ')}"
-        elif not (change.type in excused or (before and _same(change, before))):
+        elif not (is_excused(change) or (before and _same(change, before))):
             yield f"{change.address} ({change.action}) " + ("differs" if before else "was not shown")
 
 
 def _same(change: Change, shown: Change) -> bool:
-    """A resource that has changed since would have someone else's work undone."""
+    """Compares two changes. One to a resource that has changed since would have someone else's work undone."""
     starts_alike = change.before == shown.before or change.action in ("setup", "run")
     return (change.action, change.after) == (shown.action, shown.after) and starts_alike
 

@@ -2,18 +2,19 @@
 
 import os
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from msgspec import Struct, convert, json
 
+from muster.engine.changes import StepChange
 from muster.engine.files import file_tree
 from muster.engine.files.scanning import scan
-from muster.engine.plan.model import ClusterPlan, Plan
-from muster.engine.plan.saved_credentials import migrate_plan
+from muster.engine.plans import ClusterPlan, Plan
 from muster.engine.state import documents, validation
+from muster.engine.steps import STEPS
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _SavedPlan(Struct, frozen=True, tag_field="kind", tag="muster-plan", forbid_unknown_fields=True):
@@ -34,8 +35,10 @@ def _check(saved: _SavedPlan) -> None:
     validation.require("\0" not in "".join((saved.state or "", *saved.spec_paths.values())), "A path holds a NUL")
     for cluster in saved.clusters:
         validation.check_cluster(cluster.spec, cluster.origin, cluster.machines)
-        validation.require(cluster.candidates, f"{cluster.name} has no `candidates`")
+        validation.require(cluster.candidates, f"{cluster.name} has no `placements`")
         for change in cluster.changes:
+            is_known = not isinstance(change, StepChange) or any(step.name == change.type for step in STEPS)
+            validation.require(is_known, f"There is no step called {change.type}")
             for side in filter(None, (change.before, change.after)):
                 convert(side.get("accelerators", {}), dict[str, int])
             if change.type == "sync":
@@ -58,14 +61,19 @@ def write_plan(plan: Plan, path: Path) -> None:
 
 
 def read_plan(path: Path) -> Plan:
-    fix = "Make a new one with `muster plan --out`."
-    saved = documents.decode(
-        path.read_bytes(), _SavedPlan, newest=FORMAT_VERSION, file=str(path), what="plan", fix=fix, check=_check
-    )
+    file, fix = str(path), "Make a new one with `muster plan --out`."
+    fields = documents.decode(path.read_bytes(), dict[str, Any], newest=FORMAT_VERSION, file=file, what="plan", fix=fix)
+    with documents.explained(file=file, what="plan", fix=fix):
+        given: dict[str, dict[str, str]] = {}
+        if fields["format_version"] == 1:
+            from muster.engine.plan.format_1 import migrate_plan
+
+            migrated = [migrate_plan(old) for old in convert(fields.get("clusters"), list[dict[str, Any]])]
+            fields["clusters"], given = [plan for plan, _ in migrated], {plan.name: values for plan, values in migrated}
+        saved = convert(fields, _SavedPlan)
+        _check(saved)
     paths = {name: Path(spec) for name, spec in saved.spec_paths.items()}
-    migrated = [migrate_plan(plan) for plan in saved.clusters]
-    clusters, given = tuple(plan for plan, _ in migrated), {plan.name: values for plan, values in migrated}
-    return Plan(clusters, saved.diagnostics, saved.state, paths, given_secrets=given)
+    return Plan(saved.clusters, saved.diagnostics, saved.state, paths, given_secrets=given)
 
 
 def tree_for(plan: Plan, cluster: ClusterPlan) -> file_tree.FileTree | None:

@@ -72,9 +72,7 @@ def migrate_state(state: ClusterState) -> tuple[ClusterState, dict[str, str]]:
         return state, {}
     machines = migration.machines(hidden.machines)
     clean = replace(hidden, spec=migration.spec, setups=setups, job=job, machines=machines, former_basis={})
-    # A plan is made from the state without its drift.
-    bases = {clean.basis(): state.basis(), clean.without_drift().basis(): state.without_drift().basis()}
-    return replace(clean, former_basis=bases), migration.values | in_settings
+    return replace(clean, former_basis={clean.basis(): state.basis()}), migration.values | in_settings
 
 
 def masked_tails(tails: list[str], values: Iterable[str]) -> list[str]:

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from muster.engine.state.fingerprints import fingerprint
 from muster.schemas.diagnostics import MusterError
 from muster.schemas.spec import ClusterSpec, Power, Value
-from muster.stacks.machines import Blueprint, Deviation, Endpoint, Identity, Resource, Shape, Site, WantedMachine
+from muster.stacks.machines import Endpoint, Identity, Resource, Shape, Site
 from muster.stacks.provider import Candidate
 
 FORMAT_VERSION = 3  # 2 is the marker of a cluster that has moved
 
 Manifest = dict[str, str]
-"""Each synced file's path on the nodes, and a signature of its content and execute bit."""
+"""Each synced file's path on the nodes, and a hash of its content and execute bit."""
 
 HostScript = Literal["initialize", "setup", "start"]
 HOST_SCRIPTS: tuple[HostScript, ...] = ("initialize", "setup", "start")
@@ -61,13 +61,12 @@ class Host(Value, frozen=True):
     files: str | None = None  # a key of ClusterState.manifests
     buckets: str | None = None
     setup: SetupRecord | None = None
-    edited: tuple[str, ...] = ()  # these two are drift that is still to be repaired
-    unmounted: tuple[str, ...] = ()
     container: str | None = None
     checkout: str | None = None
     initialize: SetupRecord | None = None  # these two are a service's
     start: SetupRecord | None = None
-    serving: bool = False  # the daemons of some start are up, though a later one may be owed
+    serving: bool = False  # the daemons of some start are up, though a later one may be pending
+    steps: dict[str, str] = {}  # by name, for the steps that have no field of their own
 
     @property
     def records(self) -> list[SetupRecord]:
@@ -114,7 +113,7 @@ class Job(StartedJob, frozen=True):
     ended_at: str | None = None
     failed_rank: int | None = None
     exit_code: int | None = None
-    interrupted: bool = False  # by a change that muster applied, which owes it another run
+    interrupted: bool = False  # by a change that muster applied, so it is to run again
     recoveries: int = 0  # of its task
     reported: bool = False  # an apply was there to tell how it ended
 
@@ -130,7 +129,7 @@ class Job(StartedJob, frozen=True):
         return self.status in ("starting", "running")
 
     @property
-    def owed(self) -> bool:
+    def must_run_again(self) -> bool:
         return self.interrupted or self.status in ("starting", "failed", "lost", "stopped")
 
     @property
@@ -177,10 +176,10 @@ def members_of(machines: tuple[Machine, ...]) -> Iterator[Member]:
         for number, host in enumerate(machine.hosts)
     )
     for rank, (machine, number, host) in enumerate(hosts):
-        yield Member(rank, _member_id(machine.key, number), machine, host)
+        yield Member(rank, member_id(machine.key, number), machine, host)
 
 
-def _member_id(machine_key: str, number: int) -> str:
+def member_id(machine_key: str, number: int) -> str:
     return f"{machine_key}-h{number}"
 
 
@@ -207,13 +206,14 @@ class ClusterState(Value, frozen=True):
     machines: tuple[Machine, ...] = ()  # in rank order
     resources: tuple[Resource, ...] = ()
     generation: int = 0
-    established: bool = False  # its machines have all been up; until then it may still land elsewhere
+    established: bool = False  # its machines have all been up; until then it may still fail over
     # Address to type, for what the provisioner was changing when last heard of.
     in_progress: dict[str, str] = msgspec.field(default_factory=dict, name="unsettled")
     checkpoint_is_stale: bool = False
     files: str | None = None  # a key of manifests: what the last sync set out to send
     manifests: dict[str, Manifest] = {}
     uploaded: Manifest = {}  # what has been put in buckets
+    uploaded_hash: str | None = None  # stands for `uploaded` in the document
     setups: dict[str, StepInputs] = {}
     job: Job | None = None
     run: StartedJob | None = None
@@ -223,10 +223,9 @@ class ClusterState(Value, frozen=True):
     spent: float = 0.0  # US dollars, estimated, up to updated_at
     applied: Applied | None = None
     project: str = ""  # the git remote's path, if it had one
-    reviewed: tuple[Candidate, ...] = ()  # where its first plan let it land
+    reviewed: tuple[Candidate, ...] = ()  # where its first plan let it be made
     commits: dict[str, str] = {}  # what the checkout, by its fingerprint, was found to be
     autostopped: bool = msgspec.field(default=False, name="dozing")
-    deviations: tuple[Deviation, ...] = ()  # drift that is still to be repaired
     former_basis: dict[str, str] = {}  # by basis: what it was while the document held credentials, for saved plans
 
     @property
@@ -251,52 +250,31 @@ class ClusterState(Value, frozen=True):
     def members(self) -> list[Member]:
         return list(members_of(self.machines))
 
-    def live_shape(self, machine: Machine) -> Shape:
-        resized = (off.value for off in self.drift_at(machine.address(self.name)) if off.kind == "resized")
-        return replace(machine.shape, instance_type=next(resized, None) or machine.shape.instance_type)
-
-    def without_drift(self) -> "ClusterState":
-        """What one survey found is for that survey's repair alone: it may have been mended since."""
-        marked = {m.id: m.host for m in self.members if m.host.edited or m.host.unmounted}
-        sound = self.with_hosts({name: replace(host, edited=(), unmounted=()) for name, host in marked.items()})
-        return replace(sound, deviations=())
-
-    def drift_at(self, address: str) -> list[Deviation]:
-        return [off for off in self.deviations if off.subject == address]
-
-    def blueprint(self, machines: tuple[Machine, ...], resources: tuple[Resource, ...], key: str = "") -> Blueprint:
-        live = {machine.key: (machine.power, self.live_shape(machine)) for machine in self.machines if machine.id}
-        wanted = tuple(WantedMachine(m.key, m.shape, m.power, *live.get(m.key, (None, None))) for m in machines)
-        buckets = tuple(sorted({bucket.name for bucket in self.spec.own_buckets}))
-        keys = {machine.address(self.name): machine.key for machine in self.machines}
-        repairs = (keys.get(off.subject, off.subject.removeprefix(f"{self.name}.")) for off in self.deviations)
-        return Blueprint(self.identity, wanted, resources, key, buckets, frozenset(repairs), self.spec.buckets)
-
     def with_hosts(self, hosts: dict[str, Host]) -> "ClusterState":
         """Swaps hosts, by member id."""
 
         def swapped(machine: Machine) -> Machine:
             key = machine.key
-            new = tuple([hosts.get(_member_id(key, number), host) for number, host in enumerate(machine.hosts)])
+            new = tuple([hosts.get(member_id(key, number), host) for number, host in enumerate(machine.hosts)])
             return machine if machine.standby or new == machine.hosts else replace(machine, hosts=new)
 
         machines = tuple(map(swapped, self.machines)) if hosts else self.machines
         return replace(self, machines=machines)
-
-    def with_stopped_job(self) -> "ClusterState":
-        """Renames the status of a job that a stop cut short, which release 0.1.0 stored as lost."""
-        job = self.job
-        if job and job.status == "lost" and job.interrupted and job.failed_rank is None:
-            return replace(self, job=replace(job, status="stopped"))
-        return self
 
     @property
     def manifest_hashes(self) -> set[str]:
         hashes = [self.files, *(host.files for machine in self.machines for host in machine.hosts)]
         return set(filter(None, hashes))
 
+    @property
+    def applied_files(self) -> Manifest:
+        return self.manifests.get(self.files or "", {})
+
     def as_document(self) -> "ClusterState":
-        return replace(self, job=None, run=self.job.as_started() if self.job else None, manifests={})
+        """Puts references in place of the job's record and the manifests."""
+        run = self.job.as_started() if self.job else None
+        uploaded_hash = fingerprint(self.uploaded) if self.uploaded else self.uploaded_hash
+        return replace(self, job=None, run=run, manifests={}, uploaded={}, uploaded_hash=uploaded_hash)
 
     def pruned(self) -> "ClusterState":
         """Drops the manifests and the scripts' inputs that nothing names."""
@@ -305,18 +283,22 @@ class ClusterState(Value, frozen=True):
         manifests = {key: manifest for key, manifest in self.manifests.items() if key in used}
         return replace(self, manifests=manifests, setups={k: v for k, v in self.setups.items() if k in used})
 
-    def basis(self) -> str:
-        """What a plan depends on. It is no change that a job has finished well, or that a host key was met."""
-        job = replace(self.job, ended_at=None, reported=False) if self.job else None  # only who looked, and when
+    def plan_inputs(self) -> "ClusterState":
+        """Blanks what no plan depends on, such as that a job has finished well, or that a host key was met.
+
+        The result is hashed into saved plans, so it has the form that it had in format 1.
+        """
+        job = replace(self.job, ended_at=None, reported=False) if self.job else None
         if job and job.status == "succeeded":
             job = replace(job, status="running", exit_code=None)
-        elif job and job.status == "stopped":  # saved plans of release 0.1.0 know it as lost
+        elif job and job.status == "stopped":
             job = replace(job, status="lost")
         bare = self.pruned().with_hosts({member.id: replace(member.host, host_key=None) for member in self.members})
-        bare = replace(bare, deviations=tuple(replace(off, actual="") for off in self.deviations))  # whose words vary
-        machines = tuple(replace(m, pending=None) if m.pending else m for m in bare.machines)
-        bare = replace(bare, format_version=1, machines=machines, former_basis={})
-        basis = fingerprint(
-            replace(bare, job=job, serial=0, updated_at="", updated_by="", spent=0.0, project="", manifests={})
-        )
+        machines = tuple(replace(machine, pending=None) if machine.pending else machine for machine in bare.machines)
+        bare = replace(bare, format_version=1, job=job, machines=machines, manifests={}, former_basis={})
+        return replace(bare, serial=0, updated_at="", updated_by="", spent=0.0, project="")
+
+    def basis(self) -> str:
+        """Hashes what a plan depends on."""
+        basis = fingerprint(self.plan_inputs())
         return self.former_basis.get(basis, basis)

@@ -1,10 +1,12 @@
 """What stands in place of a cluster's document in a store that the cluster has left, or is on its way to."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from muster.engine.state.credentials import migrate_state
+from muster.engine.state import documents
+from muster.engine.state.decoding import decode_state
 from muster.engine.state.model import ClusterState
 from muster.schemas.diagnostics import MusterError, error
 
@@ -23,10 +25,12 @@ class MovedMarker(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True)
 
 def moved_marker_in(content: bytes | None) -> MovedMarker | None:
     try:
-        found = msgspec.json.decode(content or b"", type=MovedMarker)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        fields = msgspec.json.decode(content or b"", type=dict[str, Any])
+        state = fields.pop("state", None)
+        marker = msgspec.convert(fields, MovedMarker)
+        return replace(marker, state=decode_state(documents.encode(state), "", "")) if state else marker
+    except (msgspec.DecodeError, UnicodeError, RecursionError, MusterError):
         return None
-    return msgspec.structs.replace(found, state=found.state and migrate_state(found.state)[0])
 
 
 class StateMoved(MusterError):

@@ -89,14 +89,17 @@ class Store:
 
     def with_manifests(self, state: ClusterState) -> ClusterState:
         """Reads the manifests that a document names. A lost one is left out, and the next sync stores it again."""
-        manifests = dict(state.manifests)
-        for name in state.manifest_hashes - manifests.keys():
-            key = key_of(state.name, manifest_item(name))
+        named = {key: self._manifest(state.name, key) for key in state.manifest_hashes - state.manifests.keys()}
+        manifests = state.manifests | {key: found for key, found in named.items() if found is not None}
+        uploaded = self._manifest(state.name, state.uploaded_hash) if state.uploaded_hash else state.uploaded
+        return replace(state, manifests=manifests, uploaded=uploaded or {}, uploaded_hash=None)
+
+    def _manifest(self, cluster: str, name: str) -> Manifest | None:
+        key = key_of(cluster, manifest_item(name))
+        if key not in self._manifests:
             with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                if key not in self._manifests:
-                    self._manifests[key] = msgspec.json.decode(self.blobs.read(key) or b"", type=Manifest)
-                manifests[name] = self._manifests[key]
-        return replace(state, manifests=manifests)
+                self._manifests[key] = msgspec.json.decode(self.blobs.read(key) or b"", type=Manifest)
+        return self._manifests.get(key)
 
     def was_destroyed(self, name: str) -> bool:
         return self.read(name) is None and bool(self.history(name))

@@ -52,7 +52,7 @@ class Transaction:
         store = self.store
         self.document = store.blobs.read(key_of(self.name, "state.json"))
         if decode and (document := store.decode_document(self.name, self.document)):
-            self._is_inline = bool(document.job or document.manifests)
+            self._is_inline = bool(document.job or document.manifests or document.uploaded)
             self.current = self._written = store.with_manifests(store.with_job(document))
 
     def __enter__(self) -> Self:
@@ -146,13 +146,15 @@ class Transaction:
 
     def write(self, state: ClusterState) -> None:
         """Writes the manifests and the job's record, and then the document that names them."""
-        apart = None if self._is_inline else self._written
+        document, apart = state.as_document(), None if self._is_inline else self._written
         for name, manifest in state.manifests.items():
             if not (apart and name in apart.manifests):
                 self.put(manifest_item(name), msgspec.json.encode(manifest))
+        if state.uploaded and document.uploaded_hash and not (apart and apart.uploaded == state.uploaded):
+            self.put(manifest_item(document.uploaded_hash), msgspec.json.encode(state.uploaded))
         if state.job and not (apart and apart.job == state.job):
             self.put(job_records.item_of(state.job), job_records.encode(state.job))
-        self.swap_document(documents.encode(state.as_document()))
+        self.swap_document(documents.encode(document))
         self.current = self._written = state
         self._is_inline = False
 

@@ -13,7 +13,7 @@ import yaml
 from msgspec.structs import replace
 
 from muster.engine.api.reporting import plan_report
-from muster.engine.plan.model import Plan
+from muster.engine.plans import Plan
 from tests.support.github.hub import WORKFLOWS, GitHub
 from tests.support.lab import MUSTER
 from tests.support.mirror import CHECKOUT, CI_TOOLS

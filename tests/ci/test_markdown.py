@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from muster.engine.api.reporting import plan_report
 from muster.engine.api.reports import Cost, Difference, DriftReport, Finding, Message, Report
-from muster.engine.plan.model import Plan
+from muster.engine.plans import Plan
 from muster.engine.views.markdown import drift_markdown, messages_markdown, plan_markdown
 from muster.engine.views.markdown_page import MOST_BYTES
 from tests.support.github.api import LONGEST_COMMENT

@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from muster.engine.api.applying import missing_consent
-from muster.engine.plan.model import Plan
-from muster.engine.plan.scripts import NOT_MADE
+from muster.engine.plans import Plan
 from muster.engine.state.step_fingerprints import container_fingerprint
+from muster.engine.steps.container import NOT_MADE
 from tests.support.model import plan_for, state_after
 
 pytestmark = pytest.mark.unit

@@ -10,8 +10,8 @@ from muster import MusterError
 from muster.engine.apply import bills
 from muster.engine.cli import commands
 from muster.engine.plan import guards
-from muster.engine.plan.model import Plan
 from muster.engine.plan.recovery import plan_recovery, plan_stopping_survivors
+from muster.engine.plans import Plan
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import failure

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 import muster
 from muster import MusterError
-from muster.engine.plan.model import Plan
 from muster.engine.plan.review import as_reviewed
+from muster.engine.plans import Plan
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.stacks import registry

@@ -11,7 +11,6 @@ import muster
 from muster.engine.api import reporting, reports
 from muster.engine.apply.setting_values import secure_setting_values
 from muster.engine.plan import review, saved
-from muster.engine.plan.model import Plan
 from muster.engine.plan.planner import Request, make_plan
 from muster.engine.state import documents, moving, repair
 from muster.engine.state.keys import create_keys, read_keys
@@ -25,6 +24,7 @@ from muster.stacks import registry
 from muster.stacks.machines import Endpoint
 from tests.support.model import ORIGIN, carried_out
 from tests.support.proxy_token import MARKER, files_with_marker
+from tests.support.released_credentials import save_as_released
 
 pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("here")]
 NETWORK = {"ssh_proxy_command": f"tunnel --token {MARKER} %h"}
@@ -107,7 +107,7 @@ def test_a_plan_hides_them_and_a_saved_one_takes_them_from_the_spec_the_environm
 
 def test_an_older_state_plans_no_change_and_its_next_write_seals_them(cloud, here):
     store, old = store_as_released(cloud, here / "store")
-    saved.write_plan(Plan((plan_as_released(cloud, old),), (), None), Path("saved"))
+    save_as_released(plan_as_released(cloud, old), Path("saved"))
     (reviewed,) = saved.read_plan(Path("saved")).clusters
     assert as_typed(store) == (old.spec, old.machines)
     with Transaction(store, "train", "apply") as transaction:

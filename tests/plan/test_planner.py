@@ -87,7 +87,7 @@ def test_held_files_go_when_the_job_is_restarted(edit, request_):
 def test_which_jobs_leave_the_run_pending(status, is_pending):
     plan = plan_for(BASE, FILES, state_after(BASE, FILES, status))
     assert summary(plan) == ("run" if is_pending else "")
-    assert plan.resumes_job == (status == "starting")
+    assert (getattr(plan.change("run"), "start", None) == "resume") == (status == "starting")
     assert not any(change.risks for change in plan.changes)
 
 

@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from msgspec.structs import replace
 
+from muster.engine.observed import Drift
 from muster.engine.plan import saved
-from muster.engine.plan.model import Plan
 from muster.engine.plan.planner import Request, make_plan
+from muster.engine.plans import Plan
 from muster.engine.state import documents
 from muster.engine.state.decoding import decode_state
-from muster.engine.state.model import HOST_SCRIPTS, Host
+from muster.engine.state.model import HOST_SCRIPTS, Host, member_id
 from muster.stacks import registry
 from tests.support.faults.trial_size import sized
 from tests.support.model import LOCAL, ORIGIN, carried_out, manifest, spec_from
@@ -113,6 +114,7 @@ class Planner(RuleBasedStateMachine):
     @initialize(dialect=st.sampled_from([task, ray]), cloud=st.sampled_from(sorted(CLOUDS)), data=st.data())
     def write(self, dialect, cloud, data):
         self.dialect, self.cloud, self.state = dialect, CLOUDS[cloud], None
+        self.edited = {}
         self.knobs = data.draw(st.fixed_dictionaries(KNOBS))
 
     @property
@@ -121,10 +123,13 @@ class Planner(RuleBasedStateMachine):
 
     def plan(self, state, **options):
         spec = spec_written(json.dumps(self.dialect(**self.knobs))).in_store(self.cloud.store)
-        return make_plan(Request(spec, ORIGIN, self.files, **options), state, self.cloud)[0]
+        return make_plan(
+            Request(spec, ORIGIN, self.files, drift=Drift(paths=self.edited), **options), state, self.cloud
+        )[0]
 
     def carry_out(self, plan, failing=None):
         before, self.state = self.state, carried_out(plan, self.state, self.files, failing)
+        self.edited = {}
         if failing is None:
             assert self.plan(self.state).changes == ()
         elif any(failing in change.ranks for change in plan.changes if change.type in (*HOST_SCRIPTS, "run")):
@@ -167,8 +172,10 @@ class Planner(RuleBasedStateMachine):
         fields = {
             "gone": {"id": None, "hosts": (Host(),)},
             "stopped": {"power": "stopped", "hosts": (host.rebooted(),)},
-            "edited": {"hosts": (replace(host, edited=("~/sky_workdir/f",) if host.files else ()),)},
+            "edited": {},
         }
+        if fate == "edited" and host.files:
+            self.edited[member_id(victim.key, 0)] = {"file_changed": ("~/sky_workdir/f",)}
         machines = tuple(replace(m, **fields[fate]) if m is victim else m for m in self.state.machines)
         job = self.state.job
         job = replace(job, status="lost") if job and job.live and fate != "edited" else job

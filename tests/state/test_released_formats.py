@@ -30,5 +30,13 @@ def test_a_state_opens_whole_and_a_newer_muster_makes_no_diff(folder):
 def test_a_saved_plan_opens_whole_and_still_fits_its_state(folder, here):
     plan = saved.read_plan(folder / "plan.json")
     saved.write_plan(plan, here / "again.json")
-    assert json.loads((here / "again.json").read_bytes()) == json.loads((folder / "plan.json").read_bytes())
+    assert saved.read_plan(here / "again.json").clusters == plan.clusters
+    (released,), (again,) = (
+        json.loads(path.read_bytes())["clusters"] for path in (folder / "plan.json", here / "again.json")
+    )
+    for change in again["changes"]:  # format 2 has moved the scripts' inputs into their changes
+        del change["kind"]
+        if "inputs" in change:
+            assert change.pop("inputs") == released[change["type"]]
+    assert again == {name: value for name, value in released.items() if name not in ("setup", "run")}
     assert plan.clusters[0].basis == Store(None).decode("train", (folder / "state.json").read_bytes()).basis()

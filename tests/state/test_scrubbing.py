@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from muster.engine.observe.recording import store_job
+from muster.engine.jobs.records import save_outcome
 from muster.engine.state import documents
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
@@ -53,5 +53,5 @@ def test_a_job_that_ends_after_the_scrub_does_not_bring_its_typed_token_back(her
     with Transaction(store, "train", "apply") as transaction:
         transaction.update(generation=9)
     with Transaction(store, "train", "refresh") as transaction:
-        store_job(transaction, transaction.state.job, [f"+ {TYPED}"])
+        save_outcome(transaction, transaction.state.job, [f"+ {TYPED}"])
     assert MARKER not in stored_text(here) and store.log_tails(store.require("train")) == ["+ login ***"]

@@ -271,7 +271,7 @@ def test_a_torn_or_newer_document_is_never_overwritten(store):
     whole = store.blobs.read(key)
     cuts = random.Random(7).sample(range(len(whole) - 1), sized(2, 12))
     newer = (
-        whole.replace(b'"format_version": 1', b'"format_version": 2'),
+        whole.replace(b'"format_version": 3', b'"format_version": 4'),
         whole.replace(b'"power"', b'"x": 1, "power"'),
     )
     cases = {**{whole[:cut]: "Cannot read the state" for cut in cuts}, **dict.fromkeys(newer, "from a newer muster")}

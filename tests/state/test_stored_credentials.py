@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from muster.engine.plan import review, saved
-from muster.engine.plan.model import Plan
+from muster.engine.plans import Plan
 from muster.engine.state import documents
 from muster.engine.state.decoding import decode_state
 from tests.support.released_credentials import (
@@ -16,6 +16,7 @@ from tests.support.released_credentials import (
     TYPED,
     plan_as_released,
     plan_today,
+    save_as_released,
     state_as_released,
 )
 
@@ -42,7 +43,7 @@ def read_back(state):
 
 
 def saved_and_read(cluster):
-    saved.write_plan(Plan((cluster,), (), None), Path("saved"))
+    save_as_released(cluster, Path("saved"))
     return saved.read_plan(Path("saved"))
 
 

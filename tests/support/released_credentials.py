@@ -3,11 +3,14 @@
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import yaml
 
 import muster
 from muster.engine.plan.planner import Request, make_plan
 from muster.engine.state import documents
+from muster.engine.state.model import HOST_SCRIPTS, members_of
+from muster.engine.steps.planning import Planning
 from muster.stacks import registry
 from tests.support.model import ORIGIN, carried_out
 
@@ -26,6 +29,23 @@ def plan_today(keys, state):
 def plan_as_released(keys, state):
     with mock.patch("muster.schemas.loader.without_credentials", lambda spec: (spec, {})):
         return plan_today(keys, state)
+
+
+def save_as_released(cluster, path):
+    """Writes a plan of format 1, which had the scripts' inputs beside its changes."""
+    fields, spec = msgspec.to_builtins(cluster), cluster.spec
+    for change in fields["changes"]:
+        for name in ("kind", "inputs"):
+            change.pop(name, None)
+    if cluster.mode != "destroy" and spec.power == "running":
+        planning = Planning(spec, None, list(members_of(cluster.machines)), {})
+        if spec.is_service:
+            scripts = {f"{g.name}/{kind}": planning.inputs(g.name, kind) for g in spec.groups for kind in HOST_SCRIPTS}
+            fields["scripts"] = {name: inputs for name, inputs in scripts.items() if inputs}
+        else:
+            fields |= {"setup": planning.inputs(spec.groups[0].name, "setup"), "run": planning.run_inputs}
+    saved = {"kind": "muster-plan", "format_version": 1, "state": None, "spec_paths": {}, "diagnostics": []}
+    path.write_bytes(documents.encode(saved | {"clusters": [fields]}))
 
 
 def state_as_released(keys):

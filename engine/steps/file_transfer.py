@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterable
 
+from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.files.file_tree import FileTree, is_in_git
 from muster.engine.files.git_heads import head_paths
@@ -16,7 +17,8 @@ from muster.engine.nodes.node import Node, Unreachable
 from muster.engine.nodes.overwrites import Overwrites
 from muster.engine.nodes.sync import Sync, in_the_way
 from muster.engine.nodes.sync_review import Review, review
-from muster.engine.plan.model import ClusterPlan
+from muster.engine.observed import Drift
+from muster.engine.plans import ClusterPlan
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, members_of
 from muster.engine.state.transaction import Transaction
@@ -26,12 +28,20 @@ _TRIES = 4
 
 
 class FileTransfer:
-    """`check` may be called before the machines change, and again after. Nodes are known by member id."""
+    """One apply's files. `check` may be called before the machines change, and again after."""
 
     def __init__(
-        self, plan: ClusterPlan, transaction: Transaction, tree: FileTree | None, allow_overwrite: bool, report: Report
+        self,
+        cluster: Cluster,
+        plan: ClusterPlan,
+        transaction: Transaction,
+        tree: FileTree | None,
+        drift: Drift,
+        allow_overwrite: bool,
+        report: Report,
     ) -> None:
-        self._plan, self._transaction, self._tree, self._report = plan, transaction, tree or FileTree(), report
+        self._plan, self._transaction, self._drift, self._report = plan, transaction, drift, report
+        self.tree, self._tree = tree, tree or FileTree()
         self.overwrites = Overwrites(plan.name, allow_overwrite)
         self._footprint = Footprint(plan.spec, report)
         self._syncing, self._checking_out = self._members_with("sync"), self._members_with("checkout")
@@ -40,13 +50,13 @@ class FileTransfer:
         sends_git = reads_files and any(map(is_in_git, self._tree.entries))
         self._scripted = self._members_with(*HOST_SCRIPTS, "run") if sends_git else set()
         # A machine that this apply makes has nothing to lose yet.
-        used = {m.id for m in members_of(plan.machines) if m.machine.id or m.machine.shape.borrowed}
+        capabilities = cluster.catalog.capabilities
+        used = {m.id for m in members_of(plan.machines) if m.machine.id or capabilities(m.machine.shape).is_shared}
         self._unchecked = (self._syncing | self._checking_out | self._scripted) & used
         self._old_mounts = transaction.current.spec.inner_mounts if transaction.current else []
         self._reviews: dict[str, Review] = {}
         self._sync: Sync | None = None
         self._lock = threading.Lock()
-        self._pinning = threading.Lock()
 
     @property
     def needs_check(self) -> bool:
@@ -83,19 +93,6 @@ class FileTransfer:
                 detail = f"Something on rank {node.rank} keeps writing to files that the sync would replace."
                 raise failure("The node's files keep changing", detail, "End it, or ignore those files.")
 
-    def check_out(self, node: Node) -> None:
-        """A branch moves, so the first node's commit is pinned for all the others, and for later ones."""
-        spec, transaction = self._plan.spec, self._transaction
-        key = fingerprint(spec.checkout)
-        with self._pinning:
-            if not (pinned := transaction.state.commits.get(key)):
-                transaction.update(commits={key: checkout.fetch(node, spec, None)})
-        commit = checkout.fetch(node, spec, pinned) if pinned else transaction.state.commits[key]
-        replaced, kept = checkout.changed_files(node, spec, commit, spec.inner_mounts)
-        self.overwrites.move_aside(node, replaced)
-        checkout.check_out(node, spec, commit, kept)
-        self.overwrites.record(node, kept=kept)
-
     def finish(self) -> None:
         self.close()
         for note in self.overwrites.notes(self._transaction.state.lineage):
@@ -122,11 +119,12 @@ class FileTransfer:
         return head_paths(self._tree) if self._scripted else []
 
     def _review(self, node: Node, again: bool = False) -> Review:
-        """An earlier review stands until the node objects that its files have changed since."""
+        """Decides what the sync may do on a node. An earlier review stands until the node's files have changed."""
         earlier = self._reviews.get(node.member.id)
         if earlier and not again:
             return earlier
-        difference = earlier.difference if earlier else self._opened().difference_for(node)
+        edited = self._drift.paths_on(node.member, "file_changed")
+        difference = earlier.difference if earlier else self._opened().difference_for(node, edited)
         seen = inspect(node, difference.request)
         from_git = checkout.unchanged_files(node, self._plan.spec) if node.member.host.checkout else set()
         result = review(difference, seen, earlier.matching if earlier else (), from_git - difference.old.keys())

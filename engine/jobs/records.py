@@ -1,0 +1,51 @@
+"""Stores how a job has ended, with the ends of its logs."""
+
+import contextlib
+
+import msgspec
+
+from muster.engine.state import job_records
+from muster.engine.state.blobs import Conflict
+from muster.engine.state.lock import RECORDING, Locked
+from muster.engine.state.model import Job
+from muster.engine.state.store import Store, key_of
+from muster.engine.state.transaction import Transaction
+from muster.schemas.credentials import redacted
+from muster.schemas.placeholders import PREFIX
+
+
+def save_outcome(transaction: Transaction, job: Job, tails: list[str]) -> None:
+    """Stores the outcome, for a command that holds the cluster's lock."""
+    if tails:
+        transaction.put(*_stored_tails(job, tails))
+    transaction.save_job(job)
+
+
+def record_outcome(store: Store, name: str, job: Job, tails: list[str]) -> None:
+    """Stores the outcome without the cluster's lock, unless the record already has a later word on the job."""
+    key = key_of(name, job_records.item_of(job))
+    document = store.decode_document(name, store.blobs.read(key_of(name, "state.json")))
+    if document and document.job:  # as in format 1, so the document itself must be written
+        with contextlib.suppress(Locked), Transaction(store, name, RECORDING) as transaction:
+            if transaction.current and _is_news(job, transaction.state.job):
+                save_outcome(transaction, job, tails)
+    elif document and document.run and document.run == job.as_started():
+        content = store.blobs.read(key)
+        stored = job_records.decode(content, document.run, store.blobs.describe(key))
+        if not stored or _is_news(job, stored):
+            item, logs = _stored_tails(job, tails)
+            store.blobs.write(key_of(name, item), logs)
+            with contextlib.suppress(Conflict):  # the nodes keep the outcome too
+                store.blobs.swap(key, content, job_records.encode(job))
+
+
+def _is_news(job: Job, stored: Job | None) -> bool:
+    if not stored or stored.as_started() != job.as_started():
+        return False
+    return stored.live or stored.status == "ended" or (stored.may_have_exited and job.has_exited)
+
+
+def _stored_tails(job: Job, tails: list[str]) -> tuple[str, bytes]:
+    if PREFIX in job.inputs.script:  # a job that release 0.1.0 started has no mask for what was typed
+        tails = [redacted(tail) for tail in tails]
+    return f"logs/{job.step_id}.json", msgspec.json.encode(tails)

@@ -1,0 +1,64 @@
+"""Logs in to a host, and gives it the cluster's keys, variables, peers and autostop timer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from muster.engine.changes import StepChange
+from muster.engine.state.step_fingerprints import (
+    access_fingerprint,
+    autostop_summary,
+)
+from muster.engine.steps.planning import Planning, ranks_of
+from muster.engine.steps.step import Step
+from muster.schemas.spec import ClusterSpec
+
+if TYPE_CHECKING:
+    from muster.engine.steps.applying import HostApply
+
+
+class Access(Step):
+    name = "access"
+    is_work = needs_review = False
+
+    def plan(self, planning: Planning) -> Iterator[StepChange]:
+        """Plans a change only if it has something to tell, since every visit renews access."""
+        spec, applied = planning.spec, planning.state.spec if planning.state else None
+        wanted = access_fingerprint(spec, planning.members)
+        ranks = ranks_of(member for member in planning.members if member.host.access != wanted)
+        before, after = _fields(applied), _fields(spec)
+        if before["ssh_keys"] != after["ssh_keys"]:
+            reason = "ssh_keys changed"
+        elif before != after:
+            reason = "autostop changed" if "autostop" in before else "idle nodes power themselves off"
+        elif ranks and not planning.later_changes:
+            reason = "logins need the current envs, keys and peers"
+        else:
+            return
+        yield StepChange(planning.address(self.name), self.name, "update", reason, before, after, ranks)
+
+    def apply(self, change: StepChange, host: HostApply) -> None:
+        self.prepare(host)
+
+    def prepare(self, host: HostApply) -> None:
+        from muster.engine.nodes.autostop import HOLD_SECONDS
+
+        node, applying = host.node, host.applying
+        with host.progress("connect"):
+            calls = applying.environment.calls_for(node)
+            if host.spec.autostop:
+                calls.append(["hold_autostop", str(HOLD_SECONDS)])
+            if "ready" not in host.changes:  # in the same round trip
+                calls += host.calls_to_end_old_scripts()
+            node.call_in_turn(calls)
+            host.record = replace(host.record, host_key=node.host_key, access=applying.access_fingerprint)
+
+
+def _fields(spec: ClusterSpec | None) -> dict[str, Any]:
+    fields: dict[str, Any] = {"ssh_keys": list(spec.ssh_keys) if spec else []}
+    if spec and (timer := autostop_summary(spec)):
+        fields["autostop"] = timer
+    return fields

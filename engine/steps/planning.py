@@ -1,0 +1,138 @@
+"""What the steps plan from, and the inputs that decide whether a script runs again."""
+
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from typing import Any
+
+from msgspec import Struct
+
+from muster.engine.changes import StepChange
+from muster.engine.observed import Drift
+from muster.engine.state.fingerprints import fingerprint
+from muster.engine.state.model import ClusterState, HostScript, Manifest, Member, StepInputs
+from muster.engine.state.step_fingerprints import container_fingerprint
+from muster.schemas.diagnostics import listed
+from muster.schemas.patterns import Patterns
+from muster.schemas.spec import ClusterSpec, Script
+
+
+def changed_keys(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    changed = [key for key, value in after.items() if before.get(key) != value]
+    return sorted([*changed, *before.keys() - after.keys()])
+
+
+def script_of(spec: ClusterSpec, group: str, kind: HostScript) -> Script | None:
+    if role := spec.group(group).role:
+        return {"initialize": role.initialize, "setup": role.setup, "start": role.start}[kind]
+    return spec.setup if kind == "setup" else None
+
+
+def shown(inputs: StepInputs | None) -> dict[str, Any] | None:
+    return {"script": inputs.script, "envs": inputs.envs, "secrets": list(inputs.secrets)} if inputs else None
+
+
+def ranks_of(members: Iterable[Member]) -> tuple[int, ...]:
+    return tuple(member.rank for member in members)
+
+
+class Planning(Struct, dict=True):
+    """`members` are the hosts as they will be once the machines have changed."""
+
+    spec: ClusterSpec
+    state: ClusterState | None
+    members: list[Member]
+    files: Manifest
+    rerun: Collection[str] = ()
+    drift: Drift = Drift()
+    later_changes: list[StepChange] = []  # of the steps after the one that is being planned
+    _inputs: dict[tuple[str, HostScript], StepInputs | None] = {}
+    _watched: dict[object, str] = {}
+
+    def address(self, step: str) -> str:
+        return f"{self.spec.name}.{step}"
+
+    def by_role(self, step: str) -> dict[str, list[Member]]:
+        """Groups the hosts by the address of their change, such as train.setup[head]."""
+        roles = {group.name: f"[{group.role.name}]" for group in self.spec.groups if group.role}
+        found: dict[str, list[Member]] = {}
+        for member in self.members:
+            found.setdefault(self.address(step) + roles.get(member.machine.group, ""), []).append(member)
+        return found
+
+    def short(self, path: str) -> str:
+        return path.removeprefix(self.spec.script_folder + "/")
+
+    @cached_property
+    def files_fingerprint(self) -> str:
+        return fingerprint(self.files)
+
+    def inputs(self, group: str, kind: HostScript) -> StepInputs | None:
+        if (group, kind) not in self._inputs:
+            self._inputs[group, kind] = self._find_inputs(group, kind)
+        return self._inputs[group, kind]
+
+    def _find_inputs(self, group: str, kind: HostScript) -> StepInputs | None:
+        spec, head = self.spec, self.members[0]
+        if not (script := script_of(spec, group, kind)):
+            return None
+        if kind == "initialize":
+            return StepInputs(script.text, spec.envs, spec.secrets, items=script.items)
+        earlier = self.inputs(group, "initialize" if kind == "setup" else "setup")
+        role, envs, led_by = spec.group(group).role, spec.envs, ""
+        if kind == "start" and role:
+            envs = role.variables | envs
+            led_by = "" if group == head.machine.group else fingerprint([head.id, spec.head_files])
+        rest = (fingerprint(earlier) if earlier else "", led_by, container_fingerprint(spec, group) or "")
+        return StepInputs(script.text, envs, spec.secrets, self.watched(script), *rest, script.items)
+
+    @cached_property
+    def run_inputs(self) -> StepInputs | None:
+        spec, group = self.spec, self.spec.groups[0].name
+        if not spec.run:
+            return None
+        setup = self.inputs(group, "setup")
+        members = fingerprint([member.id for member in self.members])
+        rest = (fingerprint(setup) if setup else "", members, container_fingerprint(spec, group) or "")
+        return StepInputs(spec.run.text, spec.envs, spec.secrets, self.watched(spec.run), *rest)
+
+    @property
+    def repeats_job(self) -> bool:
+        """Whether a run would be the last job's once more."""
+        job = self.state.job if self.state else None
+        return bool(job and job.inputs == self.run_inputs and not self.rerun)
+
+    def watched(self, script: Script) -> str:
+        """Hashes the files that the script watches."""
+        if script.watch is None and not self.spec.checkout:
+            return self.files_fingerprint
+        if script.watch not in self._watched:
+            files = {path: self.files[path] for path in self._matching(script, self.files)}
+            self._watched[script.watch] = fingerprint([files, self.spec.checkout] if self.spec.checkout else files)
+        return self._watched[script.watch]
+
+    def watches_nothing(self, script: Script) -> bool:
+        return bool(script.watch) and not self.spec.checkout and not self._matching(script, self.files)
+
+    def _matching(self, script: Script, paths: Iterable[str]) -> list[str]:
+        if script.watch is None:
+            return list(paths)
+        patterns = Patterns(line[1:] if line.startswith("./") else line for line in script.watch)
+        return [path for path in paths if patterns.cover(self.short(path))]
+
+    def explain(self, before: StepInputs, after: StepInputs, script: Script) -> str:
+        """Says which of a script's inputs have changed."""
+        causes = ["the script"] if (before.script, before.items) != (after.script, after.items) else []
+        if envs := changed_keys(before.envs, after.envs):
+            causes.append(f"envs ({listed(envs)})")
+        if before.secrets != after.secrets:
+            causes.append("the secrets' names")
+        if before.files != after.files:
+            paths = self._matching(script, changed_keys(self.state.applied_files if self.state else {}, self.files))
+            causes.append(listed(map(self.short, paths), most=3) or "the watched files")
+        if before.container != after.container:
+            causes.append("the container")
+        if before.setup != after.setup:
+            causes.append("setup")
+        if before.members != after.members:
+            causes.append("the head" if self.spec.is_service else "the set of nodes")
+        return f"{', '.join(causes)} changed"

@@ -1,0 +1,107 @@
+"""Sends the local files to the hosts."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from muster.engine.changes import StepChange
+from muster.engine.files.file_tree import in_bucket
+from muster.engine.state.fingerprints import fingerprint
+from muster.engine.state.model import ClusterState, Manifest, Member
+from muster.engine.steps.planning import Planning, changed_keys, ranks_of
+from muster.engine.steps.step import Finding, Step, on_rank
+from muster.schemas.diagnostics import counted, listed
+
+if TYPE_CHECKING:
+    from muster.engine.nodes.node import Node
+    from muster.engine.steps.applying import Applying, HostApply
+
+
+class Sync(Step):
+    name = "sync"
+    needs_review = False  # other commits are merged between a review and its apply
+
+    def plan(self, planning: Planning) -> Iterator[StepChange]:
+        files, wanted, forced = planning.files, planning.files_fingerprint, "sync" in planning.rerun
+        manifests = planning.state.manifests if planning.state else {}
+        edited = {member.id: planning.drift.paths_on(member, "file_changed") for member in planning.members}
+        pending = [member for member in planning.members if forced or member.host.files != wanted or edited[member.id]]
+        if not pending or not (planning.spec.mounts or any(manifests.get(m.host.files or "") for m in pending)):
+            return
+        # New nodes get everything. The difference worth showing is that of the others.
+        outdated = next((m.host.files for m in pending if m.host.files not in (None, wanted)), None)
+        old = manifests.get(outdated or "", {})
+        paths: dict[str, list[str]] = {"added": [], "changed": [], "removed": []}
+        for path in changed_keys(old, files):
+            paths["added" if path not in old else "changed" if path in files else "removed"].append(path)
+        if outdated:
+            reason = ", ".join(f"{len(found):,} {kind}" for kind, found in paths.items() if found)
+        elif names := sorted({planning.short(path) for found in edited.values() for path in found}):
+            reason = f"{listed(names)} changed on the node"
+        else:
+            reason = "asked for with --rerun" if forced else f"{counted(len(files), 'file')} to send"
+        before, after = {"files": len(old)} if outdated else None, {"files": len(files), **paths}
+        address = planning.address(self.name)
+        yield StepChange(address, self.name, "sync", reason, before, after, ranks_of(pending), forced=forced)
+
+    def with_intent(self, state: ClusterState, applying: Applying) -> ClusterState:
+        if applying.change(self.name) and (tree := applying.transfer.tree):
+            key = fingerprint(tree.manifest)
+            state = replace(state, files=key, manifests=state.manifests | {key: tree.manifest})
+        # Until its sync has ended a host holds no known set of files, even if the local ones go back.
+        pending = (member for member in state.members if self.name in applying.changes_on(member))
+        return state.with_hosts({member.id: replace(member.host, files=None) for member in pending})
+
+    def apply(self, change: StepChange, host: HostApply) -> None:
+        self.prepare(host)
+        host.record = replace(host.record, files=host.applying.transaction.state.files)
+
+    def prepare(self, host: HostApply) -> None:
+        """Sends the files. Without a change that is only .git, which goes along whenever a script starts."""
+        applying, node = host.applying, host.node
+        if applying.transfer.syncs_to(node):
+            with host.progress(self.name) as detail:
+                detail.append(counted(applying.transfer.send(node), "file") + " sent")
+                if any(mount.target == "~" or mount.target.startswith("~/.ssh") for mount in host.spec.mounts):
+                    applying.environment.configure(node)  # its lines in ~/.ssh may just have been overwritten
+
+    def after_hosts(self, applying: Applying) -> None:
+        if applying.change(self.name):
+            from muster.engine.files import snapshots
+
+            snapshots.drop_unused(applying.transaction)
+
+    def check(self, node: Node, state: ClusterState) -> Finding | None:
+        if not (edited := _edited(node, state.manifests.get(node.member.host.files or "", {}))):
+            return None
+        files = listed((f"{path} {how}" for path, how in edited.items()), most=10)
+        return Finding("file_changed", "the files as they were synced", files + on_rank(node), tuple(edited))
+
+    def is_unfinished(self, state: ClusterState, member: Member) -> bool:
+        return bool(state.files) and member.host.files is None
+
+
+def _edited(node: Node, manifest: Manifest) -> dict[str, str]:
+    """Returns each synced path that differs on the node, and how."""
+    from muster.engine.nodes import sync_records
+
+    paths = {node.facts.absolute(path): path for path in manifest if not in_bucket(path)}
+    if not paths:
+        return {}
+    links = [at for at, path in paths.items() if manifest[path].startswith("link")]
+    arrays = f"files=({shlex.join(paths.keys() - {*links})})\nlinks=({shlex.join(links)})\n"
+    found = {}
+    for line in node.call_for_list("sign_files", stdin=[os.fsencode(arrays)]):
+        kind, digest, at = line.split(maxsplit=2)
+        found[at] = f"{kind}:{digest[:32]}"
+    differing = [at for at, path in paths.items() if found.get(at) != manifest[path]]
+    if differing and (sent := sync_records.read_from(node)):  # a file that is now withheld may still be in the manifest
+        differing = [at for at in differing if sent.get(at) == manifest[paths[at]]]
+    listing = os.fsencode("".join(f"{at}\0" for at in differing))
+    excused = set(node.call_for_list("changed_by_steps", stdin=[listing])) if differing else set()
+    return {paths[at]: "edited" if at in found else "gone" for at in differing if at not in excused}
