@@ -66,7 +66,7 @@ def cluster_on_shared_sshds(count):
                 folder.mkdir(parents=True)
                 (folder / "boot.json").write_bytes(msgspec.json.encode(replace(boot, endpoint=endpoint)))
                 machines.append(replace(machine, id=str(folder), hosts=(Host(endpoint),)))
-            transaction.update(machines=tuple(machines))
+            transaction.save(replace(transaction.state, machines=tuple(machines)))
         try:
             write_small_files(lab.project / "work", 99)
             lab.spec(num_nodes=count, workdir="work", setup="bash job.sh")

@@ -100,3 +100,7 @@ def _locate_keys(document: Document, path: FieldPath, value: object, lines: list
 def _line_of(key: str, lines: list[str], start: int) -> int:
     written = re.compile(rf"^[^#]*(?<![\w-]){re.escape(key[:100])}[\"']?\s*[=.\]]")
     return next((n for n in range(start, len(lines)) if key in lines[n] and written.match(lines[n])), start)
+
+
+def in_ci() -> bool:
+    return os.environ.get("CI", "").lower() not in ("", "0", "false")

@@ -13,11 +13,12 @@ from muster.engine.api.targets import PathLike, store_address
 from muster.engine.nodes.fleet import in_parallel
 from muster.engine.observe.survey import survey
 from muster.engine.observed import Observed
-from muster.engine.plan import gather, guards, origins
+from muster.engine.plan import gather, origins
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, error, failure, note, warning
 from muster.schemas.loader import claimed_name, load_specs, specs_in
+from muster.schemas.settings import in_ci
 from muster.schemas.spec import Overrides
 
 _MAX_PARALLEL = 8
@@ -28,7 +29,7 @@ def drift(*targets: PathLike, state: PathLike | None = None) -> DriftReport:
     address = store_address(state, targets)
     store = Store(address)
     states = store.states()
-    if guards.in_ci() and not (address or states):
+    if in_ci() and not (address or states):
         raise failure("No store named", "A new runner's default store is always empty.", "Set MUSTER_STATE.")
     given = [os.fspath(target) for target in targets]
     paths = [Path(target) for target in given if not store.read(target)]

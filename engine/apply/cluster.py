@@ -95,7 +95,7 @@ class ClusterApply:
     def _as_planned(self, tree: FileTree) -> FileTree:
         """Returns the local files, or raises if they are not those that the plan was made from."""
         raise_errors(tree.diagnostics)
-        tree = withheld_files.as_planned(tree, self.plan, self.state)
+        tree = withheld_files.as_planned(tree, self.plan.spec, self.plan.files, self.state)
         if fingerprint(tree.manifest) != self.plan.files:
             detail = f"The files that {self.plan.name} syncs have changed since it was made."
             raise failure("The plan is stale", detail, "Plan again, or apply from the folder that it was made in.")

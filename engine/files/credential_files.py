@@ -9,8 +9,8 @@ from pathlib import Path
 from muster.engine.files import credential_names
 from muster.engine.files.file_tree import in_bucket
 from muster.engine.files.git_ignores import GitIgnores
-from muster.engine.plan.guards import in_ci
 from muster.schemas.patterns import Patterns
+from muster.schemas.settings import in_ci
 from muster.schemas.spec import Mount
 
 _LOGIN_VARIABLES = (

@@ -9,7 +9,6 @@ from collections.abc import Collection
 
 from muster.engine.files.credential_names import is_written_by_ci
 from muster.engine.files.file_tree import FileTree, in_bucket
-from muster.engine.plans import ClusterPlan
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import ClusterState, Manifest
 from muster.schemas.patterns import Patterns
@@ -29,11 +28,11 @@ def leftovers(spec: ClusterSpec, files: Manifest, withheld: Collection[str], sta
     return {path: signature for path, signature in found.items() if in_bucket(path) or _is_watched(spec, path)}
 
 
-def as_planned(tree: FileTree, plan: ClusterPlan, state: ClusterState | None) -> FileTree:
+def as_planned(tree: FileTree, spec: ClusterSpec, planned: str | None, state: ClusterState | None) -> FileTree:
     """Returns the tree with the manifest that the plan was made from, if only withheld files set them apart."""
     # A saved plan may be from a release that withheld nothing.
-    for counted in (leftovers(plan.spec, tree.manifest, tree.withheld, state), tree.withheld):
-        if counted and fingerprint(tree.manifest | counted) == plan.files:
+    for counted in (leftovers(spec, tree.manifest, tree.withheld, state), tree.withheld):
+        if counted and fingerprint(tree.manifest | counted) == planned:
             return FileTree(tree.entries, tree.roots, tree.diagnostics, tree.withheld, counted)
     return tree
 

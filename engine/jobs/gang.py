@@ -9,22 +9,17 @@ from msgspec.structs import replace
 
 from muster.engine.events import Output, Progress, Report
 from muster.engine.nodes import node_scripts
-from muster.engine.nodes.fleet import Fleet, in_parallel, succeeded
+from muster.engine.nodes.fleet import Fleet, in_parallel, peer_timeout, succeeded
 from muster.engine.nodes.node import Node, Unreachable
 from muster.engine.nodes.node_scripts import StepStatus
 from muster.engine.state.lock import now
-from muster.engine.state.model import ClusterState, Job
+from muster.engine.state.model import Job
 from muster.schemas.diagnostics import MusterError
 
 _FAN_OUT = 32
-_PEER_TIMEOUT = 300
 # For these seconds a client that follows a job watches over it alone, and the nodes do not log in to each other.
 _PEER_DELAY = 2
 _SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
-
-
-def peer_timeout(state: ClusterState) -> int:
-    return state.spec.seconds("MUSTER_PEER_TIMEOUT", _PEER_TIMEOUT)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ import shlex
 import threading
 from collections.abc import Callable, Iterator
 
-from muster.engine.jobs.gang import peer_timeout
-from muster.engine.nodes.fleet import Fleet, in_parallel
+from muster.engine.nodes.fleet import Fleet, in_parallel, peer_timeout
 from muster.engine.nodes.node import Node
 from muster.engine.state.model import ClusterState
 from muster.schemas.diagnostics import MusterError

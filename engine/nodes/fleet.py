@@ -20,10 +20,15 @@ Item = TypeVar("Item")
 
 PARALLEL = 32
 _UPLOAD_TIMEOUT = 600
+_PEER_TIMEOUT = 300
 _LEAST_SILENCE = 3  # nodes send a heartbeat every two seconds
 _FILES_PER_NODE = 4
 _FILES_BESIDES = 128
 _LOOK_FOR_SIGNALS = 0.2
+
+
+def peer_timeout(state: ClusterState) -> int:
+    return state.spec.seconds("MUSTER_PEER_TIMEOUT", _PEER_TIMEOUT)
 
 
 def ensure_open_files(nodes: int) -> None:

@@ -12,12 +12,9 @@ from muster.engine.plans import ClusterPlan, Plan
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, error, listed, raise_errors
+from muster.schemas.settings import in_ci
 from muster.schemas.spec import ClusterSpec
 from muster.stacks.provider import Catalog
-
-
-def in_ci() -> bool:
-    return os.environ.get("CI", "").lower() not in ("", "0", "false")
 
 
 def spec_problems(spec: ClusterSpec, path: Path, cloud: Catalog, store: Store, is_named: bool) -> Iterator[Diagnostic]:

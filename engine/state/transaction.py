@@ -158,9 +158,6 @@ class Transaction:
         self.current = self._written = state
         self._is_inline = False
 
-    def update(self, **fields: object) -> None:
-        self.save(replace(self.state, **fields))
-
     def put(self, item: str, content: bytes | None) -> None:
         self.confirm()
         self.store.blobs.write(key_of(self.name, item), content)

@@ -19,7 +19,7 @@ from muster.engine.state.keys import create_keys
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError
-from tests.support.model import state_after
+from tests.support.model import save_fields, state_after
 from tests.support.trees import lay_out, tree
 
 
@@ -30,7 +30,7 @@ class Keeper:
 
     def record(self, found):
         name = fingerprint(found.manifest)
-        self.transaction.update(files=name, manifests={name: found.manifest})
+        save_fields(self.transaction, files=name, manifests={name: found.manifest})
         return name
 
     def keep(self, **options):

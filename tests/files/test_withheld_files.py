@@ -118,5 +118,5 @@ def test_a_plan_that_counted_one_still_fits_and_does_not_send_it(here):
     lay_out(here, {"src/.env": "A=marker", "src/a.py": ""})
     plan = replace(plan_for(SPEC, {}), files=fingerprint(tree(workdir="src").manifest))
     lay_out(here, {".gitignore": ".env"})
-    found = as_planned(tree(workdir="src"), plan, None)
+    found = as_planned(tree(workdir="src"), plan.spec, plan.files, None)
     assert fingerprint(found.manifest) == plan.files and names(found.for_nodes) == {"a.py"}

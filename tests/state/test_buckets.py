@@ -13,6 +13,7 @@ from muster.stacks import registry
 from muster.stacks.errors import CloudError, NoAccess
 from muster.stacks.state_bucket import Unanswered
 from tests.support.lab import eventually
+from tests.support.model import save_fields
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +56,7 @@ def test_runners_that_share_only_the_bucket_apply_plan_and_destroy(place, lab):
         latest = pending["checkpoint"]["latest"]
         latest["pending_operations"] = [{"resource": latest["resources"][-1], "type": "creating"}]
         transaction.put("pulumi/.pulumi/stacks/muster/cluster.json", json.dumps(pending).encode())
-        transaction.update(in_progress={"train.node[0]": "node"})
+        save_fields(transaction, in_progress={"train.node[0]": "node"})
     lab.run("destroy", "train", "-y", env=runner("third"))
     assert not node.exists() and not (lab.project / ".muster").exists()
     assert [key for key in place.stored_keys() if "/train/history/" not in key] == ["ml/muster/muster-store"]
@@ -153,7 +154,7 @@ def test_a_write_whose_reply_was_lost_is_no_conflict_with_itself(shared, monkeyp
     for name in ("put", "delete"):
         monkeypatch.setattr(service, name, losing_first_reply(getattr(service, name)))
     with Transaction(shared, "train", "apply") as transaction:
-        transaction.update(jobs_started=5)
+        save_fields(transaction, jobs_started=5)
         assert Store(shared.address).read("train").serial == 2
         transaction.forget()
     assert shared.blobs.walk("clusters") == ["train/history/00000001.json", "train/history/00000002.json"]
@@ -163,10 +164,10 @@ def test_a_document_that_cannot_be_stored_is_rescued_and_can_be_pushed(shared, p
     with Transaction(shared, "train", "apply") as transaction:
         keys.create_keys(transaction)
         place.fail("write", 503, times=2, key="state.json")
-        transaction.update(jobs_started=4)
+        save_fields(transaction, jobs_started=4)
         place.fail("write", 503, key="state.json")
         with pytest.raises(MusterError, match="Cannot reach the state store"):
-            transaction.update(jobs_started=5)
+            save_fields(transaction, jobs_started=5)
     place.cloud.faults.clear()
     assert shared.read("train").jobs_started == 4
     (rescued,) = (lab.root / "state/muster/rescue").iterdir()
@@ -193,7 +194,7 @@ def test_a_holder_that_cannot_renew_is_told_before_its_lock_expires(shared, plac
         eventually(lambda: seen)
         ended.set()
         with pytest.raises(MusterError, match="could not be renewed"):
-            transaction.update(jobs_started=9)
+            save_fields(transaction, jobs_started=9)
     assert (seen, other.read("train").serial) == ([False], 1)
 
 
@@ -204,7 +205,7 @@ def test_saving_and_listing_take_few_requests(shared, place):
         return place.requests() - before
 
     with Transaction(shared, "train", "apply") as transaction:
-        transaction.update(jobs_started=1)
-        assert requests_for(lambda: transaction.update(jobs_started=2)) == 3
+        save_fields(transaction, jobs_started=1)
+        assert requests_for(lambda: save_fields(transaction, jobs_started=2)) == 3
         assert requests_for(lambda: transaction.put("files/1", b"x")) == 2
     assert requests_for(Store(place.address).states) == 3  # the marker, the list, and one for each cluster

@@ -15,6 +15,7 @@ from muster.engine.state.lock import Locked
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
 from tests.support.lab import eventually
+from tests.support.model import save_fields
 
 LOCK = key_of("train", "lock.json")
 
@@ -58,7 +59,7 @@ def test_a_write_that_another_came_before_is_refused(shared):
     with Transaction(shared, "train", "apply") as transaction:
         Store(shared.address).blobs.write(key_of("train", "state.json"), transaction.document + b" ")
         with pytest.raises(MusterError, match="State changed underneath"):
-            transaction.update(jobs_started=9)
+            save_fields(transaction, jobs_started=9)
 
 
 RACER = """
@@ -66,13 +67,14 @@ import os, sys
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 store = Store(sys.argv[1])
+from msgspec.structs import replace
 store.passphrase.check(store.blobs)
 print(flush=True)
 sys.stdin.read()
 for _ in range(2):
     with Transaction(store, "train", "apply", lock_timeout=900) as transaction:
         os.mkdir("inside")  # fails if another holder is in here too
-        transaction.update(jobs_started=transaction.state.jobs_started + 1)
+        transaction.save(replace(transaction.state, jobs_started=transaction.state.jobs_started + 1))
         os.rmdir("inside")
 """
 
@@ -124,7 +126,7 @@ def test_a_heartbeat_keeps_a_lock_past_its_lease(shared, monkeypatch):
         eventually(lambda: shared.lock("train").holder().renewals >= 8)
         with pytest.raises(Locked):
             Transaction(Store(shared.address), "train", "apply")
-        transaction.update(jobs_started=1)
+        save_fields(transaction, jobs_started=1)
     assert shared.lock("train").holder() is None
 
 
@@ -137,7 +139,7 @@ def test_a_holder_hears_that_its_lock_was_taken_and_leaves_the_new_one_alone(sha
         assert other.lock("train").force(other.lock("train").holder().id)
         with Transaction(other, "train", "destroy"):
             assert told.wait(120)
-            for write in (lambda: first.update(jobs_started=9), lambda: first.put("files/1", b"x"), first.forget):
+            for write in (lambda: save_fields(first, jobs_started=9), lambda: first.put("files/1", b"x"), first.forget):
                 with pytest.raises(MusterError, match="Lock lost"):
                     write()
             first.close()

@@ -20,7 +20,7 @@ from muster.engine.state.model import Applied, Origin
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from tests.support.lab import eventually, read_until
-from tests.support.model import state_after
+from tests.support.model import save_fields, state_after
 
 SPEC = "resources: {cloud: local}\n"
 
@@ -225,7 +225,7 @@ def test_a_copied_checkout_catches_up_before_it_writes(project, here):
     original = put_cluster(project / ".muster")
     copy = Store(str(shutil.copytree(project, here / "copy") / ".muster"))
     with Transaction(copy, "train", "apply") as transaction:
-        transaction.update(jobs_started=7)
+        save_fields(transaction, jobs_started=7)
         with pytest.raises(MusterError, match="Cluster is locked"):
             Transaction(original, "train", "apply")
     with Transaction(original, "train", "apply") as transaction:
@@ -311,7 +311,7 @@ def test_a_repeated_destroy_does_not_go_on_to_a_namesake_in_another_store(projec
     with contextlib.chdir(project / "b"):
         assert planning.plan_stored(["train"], "destroy", other.address, refresh=False).changes
         with Transaction(other, "train", "apply") as transaction:
-            transaction.update(applied=replace(applied, at="2999-01-01T00:00:00Z"))
+            save_fields(transaction, applied=replace(applied, at="2999-01-01T00:00:00Z"))
         assert planning.plan_stored(["train"], "destroy", None, refresh=False).changes
 
 
@@ -343,7 +343,7 @@ def test_a_store_that_comes_back_learns_what_was_done_through_the_safe_copy(proj
     project.rename(here / "unmounted")
     (lost,) = muster.status(all_stores=True).clusters
     with Transaction(Store(lost.destroy_command.split()[-1]), "train", "apply") as transaction:
-        transaction.update(jobs_started=7)
+        save_fields(transaction, jobs_started=7)
     (here / "unmounted").rename(project)
     with Transaction(store, "train", "apply") as transaction:
         assert transaction.state.jobs_started == 7
@@ -364,7 +364,7 @@ def test_status_brings_a_safe_copy_up_to_what_another_home_has_written(project, 
     with monkeypatch.context() as container:
         container.setenv("XDG_STATE_HOME", str(here / "container"))
         with Transaction(store, "train", "apply") as transaction:
-            transaction.update(jobs_started=7)
+            save_fields(transaction, jobs_started=7)
     muster.status(state=store.address)
     git(project, "clean", "-xfd")
     assert store.require("train").jobs_started == 7

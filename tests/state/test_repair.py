@@ -11,7 +11,7 @@ from muster.engine.state import documents, keys, moving, repair
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
 from tests.support.mirror import CHECKOUT
-from tests.support.model import state_after
+from tests.support.model import save_fields, state_after
 
 DOCUMENT = key_of("train", "state.json")
 on_a_folder = pytest.mark.parametrize("place", ["folder"], indirect=True)
@@ -24,13 +24,13 @@ def store(shared):
         keys.create_keys(transaction)
         for item in ("logs/run-1.json", "files/1", "pulumi/.pulumi/stacks/muster/cluster.json"):
             transaction.put(item, item.encode())
-        transaction.update(generation=7, jobs_started=5, uploaded={"a": "b"})
+        save_fields(transaction, generation=7, jobs_started=5, uploaded={"a": "b"})
     return shared
 
 
 def change(store, **fields):
     with Transaction(store, "train", "apply") as transaction:
-        transaction.update(**fields)
+        save_fields(transaction, **fields)
 
 
 def restore(store, which, force=False):
@@ -72,7 +72,7 @@ def test_restore_says_why_it_cannot(store, lab):
     with Transaction(store, "train", "apply") as transaction:
         keys.create_keys(transaction)
         transaction.save(replace(state_after({"run": "r"}, {}), lineage="second", established=False))
-        transaction.update(established=True)
+        save_fields(transaction, established=True)
     for which, reason in (("00000001", "Another lineage"), ("1", "Too early")):
         with pytest.raises(MusterError, match=reason):
             restore(store, which, force=True)

@@ -7,6 +7,7 @@ from muster.engine.jobs.records import save_outcome
 from muster.engine.state import documents
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
+from tests.support.model import save_fields
 from tests.support.released_credentials import ENVS, MARKER, TASK, TYPED, state_as_released
 
 pytestmark = pytest.mark.unit
@@ -37,7 +38,7 @@ def test_a_write_scrubs_the_history_and_the_logs_and_leaves_a_saved_plan_fresh(s
     assert MARKER not in stored_text(here)
     assert (state.basis(), store.history("train"), store.log_tails(state)) == (basis, [1, 2, 3], ["token ***"])
     with Transaction(store, "train", "apply") as transaction:
-        transaction.update(generation=9)
+        save_fields(transaction, generation=9)
     assert store.require("train").former_basis == {}
 
 
@@ -51,7 +52,7 @@ def test_a_job_that_ends_after_the_scrub_does_not_bring_its_typed_token_back(her
     store = Store(str(here / "store"))
     store.blobs.write(key_of("train", "state.json"), documents.encode(state_as_released(TASK | {"run": TYPED})))
     with Transaction(store, "train", "apply") as transaction:
-        transaction.update(generation=9)
+        save_fields(transaction, generation=9)
     with Transaction(store, "train", "refresh") as transaction:
         save_outcome(transaction, transaction.state.job, [f"+ {TYPED}"])
     assert MARKER not in stored_text(here) and store.log_tails(store.require("train")) == ["+ login ***"]

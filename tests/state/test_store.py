@@ -17,7 +17,7 @@ from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from tests.support.lab import hold_file_lock
-from tests.support.model import state_after
+from tests.support.model import save_fields, state_after
 
 STATE = state_after({"workdir": ".", "setup": "s", "run": "r"}, {"a": 1})
 
@@ -48,7 +48,7 @@ def test_each_write_has_a_serial_and_the_newest_stay_in_history(stored, here, mo
     monkeypatch.setattr("muster.engine.state.history.HISTORY_LENGTH", 3)
     with Transaction(stored, "train", "apply") as transaction:
         for number in (1, 2, 2, 3, 4):
-            transaction.update(jobs_started=number)
+            save_fields(transaction, jobs_started=number)
         transaction.forget()
     history = sorted((here / ".muster/clusters/train/history").iterdir())
     assert [json.loads(path.read_text())["serial"] for path in history] == [3, 4, 5]
@@ -63,7 +63,7 @@ def test_a_failed_write_leaves_the_old_document(stored, monkeypatch):
     with Transaction(stored, "train", "apply") as transaction, monkeypatch.context() as patch:
         patch.setattr("os.fsync", full)
         with pytest.raises(MusterError, match="No space"):
-            transaction.update(jobs_started=9)
+            save_fields(transaction, jobs_started=9)
     assert stored.read("train").jobs_started == 0
 
 
@@ -77,10 +77,10 @@ def test_a_process_suspended_in_mid_write_is_a_named_cause_and_no_hang(stored, h
                 with pytest.raises(MusterError, match="may be suspended"):
                     write()
             with pytest.raises(MusterError, match="may be suspended") as refused:
-                transaction.update(jobs_started=9)
+                save_fields(transaction, jobs_started=9)
             assert refused.value.diagnostics[-1].summary == "State not stored"
             assert stored.read("train").jobs_started == 0
-        transaction.update(jobs_started=9)
+        save_fields(transaction, jobs_started=9)
     assert stored.read("train").jobs_started == 9
 
 
@@ -111,7 +111,7 @@ def test_the_lock_names_its_holder_who_stops_once_it_is_forced(stored):
         assert not stored.lock("train").force("another id")
         assert stored.lock("train").force(holder.id)
         with pytest.raises(MusterError, match="Lock lost"):
-            first.update(jobs_started=9)
+            save_fields(first, jobs_started=9)
 
 
 @pytest.mark.unit
@@ -134,11 +134,12 @@ RACER = """
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.engine.state.lock import Locked
+from msgspec.structs import replace
 done = 0
 while done < 5:
     try:
         with Transaction(Store(None), "train", "apply") as transaction:
-            transaction.update(jobs_started=transaction.state.jobs_started + 1)
+            transaction.save(replace(transaction.state, jobs_started=transaction.state.jobs_started + 1))
         done += 1
     except Locked:
         pass

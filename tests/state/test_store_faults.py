@@ -19,6 +19,7 @@ from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
 from muster.stacks.aws import state_bucket as s3
 from tests.support.faults.trial_size import sized
+from tests.support.model import save_fields
 
 on_buckets = pytest.mark.parametrize("place", ["s3", "gs"], indirect=True)
 
@@ -121,7 +122,7 @@ def save_twice(store, start):
     try:
         with Transaction(store, "train", "apply") as transaction:
             for tried in (start + 1, start + 2):
-                transaction.update(jobs_started=tried)
+                save_fields(transaction, jobs_started=tried)
                 stored = tried
     except MusterError as problem:
         return stored, tried, problem
@@ -161,10 +162,10 @@ def test_a_write_whose_reply_was_lost_does_not_block_the_next(store, place, monk
     with Transaction(store, "train", "apply") as transaction:
         faults.arm("reply lost", 1, 10**9)
         with pytest.raises(MusterError, match="Cannot reach"):
-            transaction.update(jobs_started=1)
+            save_fields(transaction, jobs_started=1)
         faults.arm(None, 0, 0)
         assert store.read("train").jobs_started == 1
-        transaction.update(jobs_started=2)
+        save_fields(transaction, jobs_started=2)
     assert store.read("train").jobs_started == 2
 
 
@@ -190,7 +191,7 @@ def test_a_write_that_is_sent_again_with_a_new_token_is_whole(store, place, monk
     monkeypatch.setattr("google.oauth2.credentials.Credentials.refresh", lambda credentials, request: None)
     place.fail("write", 401, times=1, key="state.json")
     with Transaction(store, "train", "apply") as transaction:
-        transaction.update(jobs_started=1)
+        save_fields(transaction, jobs_started=1)
     assert Store(place.address).read("train").jobs_started == 1
 
 
@@ -249,7 +250,7 @@ def test_with_the_home_full_too_the_document_is_kept_elsewhere(store, place, lab
     with Transaction(store, "train", "apply") as transaction:
         faults.arm("full", 3, 1)
         with pytest.raises(MusterError, match="No space"):
-            transaction.update(jobs_started=9)
+            save_fields(transaction, jobs_started=9)
     (file,) = (lab.root / "tmp").iterdir()
     assert file.stat().st_mode & 0o777 == 0o600 and not Path(place.address, ".draft").exists()
     lab.run("state", "push", file)
@@ -261,7 +262,7 @@ def test_a_holder_that_could_not_renew_keeps_its_document_and_one_that_was_ouste
     for loss, files in (("was taken away", 0), ("could not be renewed", 1)):
         with Transaction(store, "train", "apply") as transaction, pytest.raises(MusterError, match=loss):
             transaction._lock._heartbeat.lose(loss)
-            transaction.update(jobs_started=9)
+            save_fields(transaction, jobs_started=9)
         assert len(rescued(lab)) == files
 
 

@@ -104,3 +104,7 @@ def carried_out(plan, state, files, failing):
         members = tuple(member.id for member in state.members)
         job = Job(1, "task", plan.change("run").inputs, members, "running" if failing is None else "failed", "then")
     return replace(state.with_hosts(hosts), setups=setups, job=job).pruned()
+
+
+def save_fields(transaction, **fields):
+    transaction.save(replace(transaction.state, **fields))
