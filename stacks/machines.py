@@ -25,7 +25,7 @@ class Shape(Value, frozen=True):
     hosts: int = 1
     hourly_cost: float | None = None  # US dollars; None when unknown
     stopped_hourly_cost: float | None = None
-    borrowed: bool = False  # only stored and hashed: ask Capabilities
+    is_static: bool = field(default=False, name="borrowed")  # only stored and hashed: ask Capabilities
 
     @property
     def fields(self) -> dict[str, Any]:

@@ -16,7 +16,6 @@ class Program(Struct, frozen=True):
 
     declare: Callable[[], None]
     plugins: Mapping[str, Sequence[str]] = {}  # the command for each provider of our own
-    environment: Mapping[str, str] = {}
 
 
 class Backend(Provisioner):

@@ -208,7 +208,6 @@ class Driver:
                 launcher = self._folder / "bin" / f"pulumi-resource-{package}"  # the SDK puts this folder on PATH
                 launcher.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
                 launcher.chmod(0o700)
-            self._environment |= program.environment
             yield self._open(), on_event
 
     @contextlib.contextmanager

@@ -77,7 +77,7 @@ def _shape(wanted: Resources, network: Network, rank: int) -> Shape:
         "rank": rank,
     }
     attributes = {name: value for name, value in given.items() if value is not None}
-    return Shape("own", wanted.accelerators, attributes, hourly_cost=0, stopped_hourly_cost=0, borrowed=True)
+    return Shape("own", wanted.accelerators, attributes, hourly_cost=0, stopped_hourly_cost=0, is_static=True)
 
 
 def _diagnostics(spec: ClusterSpec) -> Iterator[Diagnostic]:
