@@ -10,7 +10,7 @@ from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.engine.state.unreached import UnreachedMarks
 from muster.stacks import registry
-from muster.stacks.provider import Backend, Catalog
+from muster.stacks.provider import Catalog, Provisioner
 
 if TYPE_CHECKING:
     from muster.engine.nodes.fleet import Fleet
@@ -34,7 +34,7 @@ class Cluster:
         return registry.open_catalog(self.cloud)
 
     @cached_property
-    def provisioner(self) -> Backend:
+    def provisioner(self) -> Provisioner:
         return registry.open_provisioner(self.cloud)
 
     def read_keys(self) -> ClusterKeys:

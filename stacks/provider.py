@@ -148,9 +148,6 @@ class Provisioner(ABC):
                 yield from problem.diagnostics
 
 
-Backend = Provisioner
-
-
 @runtime_checkable
 class HasBuckets(Protocol):
     """What a provisioner also has if its catalog accepts buckets."""

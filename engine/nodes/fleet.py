@@ -12,7 +12,7 @@ from muster.engine.nodes.node import Access, Node
 from muster.engine.state.keys import ClusterKeys
 from muster.engine.state.model import ClusterState, Member
 from muster.schemas.diagnostics import MusterError, failure
-from muster.stacks.provider import Backend, Catalog
+from muster.stacks.provider import Catalog, Provisioner
 from muster.stacks.transport.link import SILENCE_TIMEOUT
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class Fleet:
         state: ClusterState,
         keys: ClusterKeys,
         catalog: Catalog,
-        provisioner: Backend,
+        provisioner: Provisioner,
         login_timeout: float | None,
         logins: Logins | None,
         on_login: Callable[[Member], None],

@@ -58,7 +58,8 @@ def test_editing_run_plans_the_run_alone_and_starts_no_pulumi(lab):
     assert lab.planned() == {"train.run": "run"}
     result = lab.apply(env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert result.by_rank() == {0: ["2"]}
-    assert "paramiko" in result.err and "pulumi" not in result.err
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.err.splitlines()}
+    assert "paramiko" in imported and not any(package.startswith("pulumi") for package in imported)
 
 
 def test_editing_one_file_sends_that_file_alone(lab):
