@@ -149,9 +149,9 @@ class Transaction:
         document, apart = state.as_document(), None if self._is_inline else self._written
         for name, manifest in state.manifests.items():
             if not (apart and name in apart.manifests):
-                self.put(manifest_item(name), msgspec.json.encode(manifest))
+                self.put(manifest_item(name), msgspec.json.encode(manifest, order="sorted"))
         if state.uploaded and document.uploaded_hash and not (apart and apart.uploaded == state.uploaded):
-            self.put(manifest_item(document.uploaded_hash), msgspec.json.encode(state.uploaded))
+            self.put(manifest_item(document.uploaded_hash), msgspec.json.encode(state.uploaded, order="sorted"))
         if state.job and not (apart and apart.job == state.job):
             self.put(job_records.item_of(state.job), job_records.encode(state.job))
         self.swap_document(documents.encode(document))
