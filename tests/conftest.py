@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.lab import Lab
 
-pytest_plugins = ["tests.support.stores", "tests.support.tiers"]
+pytest_plugins = ["tests.support.clouds", "tests.support.stores", "tests.support.tiers"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

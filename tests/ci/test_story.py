@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.stacks.aws.conftest import aws  # noqa: F401
 from tests.support.github.hub import GitHub
 from tests.support.lab import eventually
 
@@ -52,7 +51,7 @@ def specs(proxy_command, greeting):
     }
 
 
-def tamper_with_the_cloud(aws, machine_of):  # noqa: F811
+def tamper_with_the_cloud(aws, machine_of):
     ec2, s3 = aws.client("ec2"), aws.client("s3")
     pool = [machine_of("pool", rank) for rank in range(4)]
     ec2.terminate_instances(InstanceIds=[pool[0].id, machine_of("spot", 0).id])
@@ -73,7 +72,7 @@ def tamper_with_the_cloud(aws, machine_of):  # noqa: F811
     return launched["Instances"][0]["InstanceId"]
 
 
-def test_review_apply_drift_repair_and_delete(lab, aws):  # noqa: F811
+def test_review_apply_drift_repair_and_delete(lab, aws):
     aws.client("s3").create_bucket(Bucket="team-state")
     began, sealed = aws.inventory(), {"MUSTER_PASSPHRASE": "known to apply and drift, and not to plan"}
     with GitHub(lab, {"muster.toml": 'state = "s3://team-state/ml"', "src/app.py": "print()"}) as hub:

@@ -35,7 +35,7 @@ def _balanced(items):
     """
     waiting, working, quick = [], [], []
     for item in items:
-        if item.get_closest_marker("slow") and {"aws", "gcp"} & set(item.fixturenames):
+        if item.get_closest_marker("slow") and {"aws", "gcp"} & {*item.fixturenames, *item.keywords}:
             waiting.append(item)
         elif item.get_closest_marker("unit"):
             quick.append(item)
