@@ -5,9 +5,6 @@ from msgspec.structs import replace
 
 import muster
 from muster.stacks import registry
-from tests.stacks.aws.conftest import aws  # noqa: F401
-from tests.stacks.gcp.conftest import gcp  # noqa: F401
-from tests.stacks.ssh.conftest import own  # noqa: F401
 from tests.stacks.test_queue_provisioner import CLOUD as QUEUE
 from tests.stacks.test_queue_provisioner import QueueCatalog, QueueProvisioner
 from tests.support.operations import operation_for
