@@ -46,7 +46,7 @@ def canonical_name(typed: str, at: FieldPath) -> str:
     raise failure("Unknown GPU type", f'muster knows no accelerator called "{typed}".', fix, at=at)
 
 
-def respelled(accelerators: Mapping[str, float]) -> dict[str, float]:
+def normalize_names(accelerators: Mapping[str, float]) -> dict[str, float]:
     """Gives one name to a GPU that the clouds' catalogs spell in two ways."""
     return {_OTHER_SPELLINGS.get(name, name): count for name, count in accelerators.items()}
 

@@ -24,7 +24,7 @@ class Patterns:
     def __bool__(self) -> bool:
         return any(map(_compiled, self._lines))
 
-    def verdicts(self, prefix: str, names: Collection[str], folders: Collection[str]) -> dict[str, bool]:
+    def match_names(self, prefix: str, names: Collection[str], folders: Collection[str]) -> dict[str, bool]:
         """Matches one folder's names, and omits those that no pattern matches. A substring rules most lines out."""
         found: dict[str, bool] = {}
         joined = "/".join(names) if self._filters else ""
@@ -35,7 +35,7 @@ class Patterns:
                 found |= dict.fromkeys(named, pattern.is_exclude)
         return found
 
-    def verdict(self, path: str, is_folder: bool) -> bool | None:
+    def match(self, path: str, is_folder: bool) -> bool | None:
         """Whether the last pattern that matches this very path selects it. None if no pattern matches."""
         name = _encoded(path)
         for line in reversed(self._lines):
@@ -43,10 +43,10 @@ class Patterns:
                 return pattern.is_exclude
         return None
 
-    def cover(self, file: str) -> bool:
+    def selects(self, file: str) -> bool:
         """Whether a file is selected, by itself or else by the nearest folder around it."""
         path, is_folder = file.removeprefix("/"), False
-        while path and (verdict := self.verdict(path, is_folder)) is None:
+        while path and (verdict := self.match(path, is_folder)) is None:
             path, is_folder = path.rpartition("/")[0], True
         return bool(path and verdict)
 

@@ -55,7 +55,7 @@ def check_public_source(mount: BucketMount, warn: Warn) -> None:
     fix = "Add `config: {mount: {read_only: true}}` to it, and keep checkpoints in a bucket of your own."
     if mount.mode == "MOUNT_CACHED":  # which accepts every write, and fails to upload it later
         raise failure("Cannot write to the bucket", detail, fix)
-    warn(warning("The bucket is for reading only", detail, fix))
+    warn(warning("The bucket is read-only", detail, fix))
 
 
 def no_such_bucket(store: str, name: str) -> MusterError:

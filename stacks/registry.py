@@ -51,7 +51,7 @@ def open_catalog(name: str) -> Catalog:
 
 def is_region(name: str, region: str) -> bool:
     """Whether it looks like a region of this priced cloud. No price is read, so a damaged table can be replaced."""
-    return bool(importlib.import_module(_module(name, "catalog")).PLACE.match(region))
+    return bool(importlib.import_module(_module(name, "catalog")).LOCATION.match(region))
 
 
 def open_provisioner(name: str) -> Provisioner:

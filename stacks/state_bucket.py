@@ -16,11 +16,11 @@ class StoredObject(NamedTuple):
     version: str
 
 
-class WrongVersion(Exception):
+class VersionMismatch(Exception):
     """A conditional write was refused."""
 
 
-class Unanswered(MusterError):
+class StoreUnavailable(MusterError):
     """A failure that is worth a retry. A write may or may not have happened."""
 
     def __init__(self, url: str, cause: object) -> None:
@@ -34,10 +34,10 @@ class StateBucket(Protocol):
     def get(self, key: str) -> StoredObject: ...
 
     def put(self, key: str, content: bytes, version: str | None) -> str:
-        """Writes the object and returns its new version. Raises WrongVersion if `version` is given and differs."""
+        """Writes the object and returns its new version. Raises VersionMismatch if `version` is given and differs."""
 
     def delete(self, key: str, version: str | None) -> None:
-        """Deletes the object. Raises WrongVersion as `put` does."""
+        """Deletes the object. Raises VersionMismatch as `put` does."""
 
     def age(self, key: str) -> float:
         """Returns the object's age in seconds by the service's clock, rounded down. 0 if there is no object."""
@@ -48,8 +48,8 @@ class StateBucket(Protocol):
     def pulumi_url(self, prefix: str) -> str: ...
 
 
-def not_the_service(url: str) -> Unanswered:
-    return Unanswered(url, "The reply is not one that this service gives. A proxy may have answered instead.")
+def unexpected_reply(url: str) -> StoreUnavailable:
+    return StoreUnavailable(url, "The reply is not one that this service gives. A proxy may have answered instead.")
 
 
 def no_such_bucket(url: str) -> MusterError:

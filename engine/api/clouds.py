@@ -36,7 +36,7 @@ def offers(*, spot: bool = False, **resources: str | float | None) -> OffersRepo
         raise MusterError(*refusals)
     if not found:
         nearest = " ".join(f"{cloud.title}: {cloud.nearest(wanted)}" for cloud in asked)
-        raise failure("Nothing fits", "No machine meets this request.", nearest)
+        raise failure("No matching machine", "No machine meets this request.", nearest)
     rows = []
     for name, offer in sorted(found, key=lambda pair: pair[1].ceiling):
         hardware = (offer.machine.accelerators, offer.machine.cpus, offer.machine.memory)

@@ -59,7 +59,7 @@ def validate(*paths: PathLike, env_file: PathLike | None = None, **overrides: An
     specs, diagnostics = load_specs([Path(path) for path in paths], Overrides(env_file=file, **given))
     clusters = []
     for each in specs:
-        diagnostics += map(each.document.locate, cloud_choice.lacking_clouds(each))
+        diagnostics += map(each.document.locate, cloud_choice.unknown_clouds(each))
         cloud = cloud_choice.named_cloud(each) or each.settings.cloud
         first, *others = (choice.accelerators for choice in each.spec.groups[0].choices)
         clusters.append(ValidatedCluster(each.spec.name, cloud, each.spec.num_nodes, first, others))

@@ -6,7 +6,7 @@ from pathlib import Path
 from muster.engine.api.reporting import cluster_status, lock_holder
 from muster.engine.api.reports import ClusterStatus, HistoryEntry, HistoryReport, StatusReport, StoredDocument
 from muster.engine.api.targets import PathLike, open_store
-from muster.engine.state import documents, moving, repair, set_aside
+from muster.engine.state import documents, moving, purged_clusters, repair
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
@@ -93,7 +93,7 @@ def state_forget(name: str, *, state: PathLike | None = None, force: bool = Fals
 
     store = open_store(state)
     stored = store.require(name)
-    if force and set_aside.holds(store, stored):
+    if force and purged_clusters.holds(store, stored):
         with Transaction(store, name, "forget") as transaction:
             purge.forget_cluster(transaction)
         return None

@@ -9,7 +9,7 @@ from muster.engine.api import reporting
 from muster.engine.api.reports import ClusterStatus, StatusReport
 from muster.engine.api.targets import PathLike, open_store
 from muster.engine.apply.refresh import refreshed
-from muster.engine.state import known_clusters, locations, projects, set_aside, tracking
+from muster.engine.state import known_clusters, locations, projects, purged_clusters, tracking
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -75,7 +75,7 @@ def _of_known(known: KnownCluster, diagnostics: list[Diagnostic], *, refresh: bo
         report,
         store=known.store if found.standing == "store_gone" else address,
         standing=found.standing,
-        destroy_command=set_aside.destroy_command(known.name, address),
+        destroy_command=purged_clusters.destroy_command(known.name, address),
     )
 
 

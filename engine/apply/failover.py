@@ -60,7 +60,7 @@ class Failover:
                     raise
                 self._skip(candidate.site, problem)
         tried = listed(dict.fromkeys(str(candidate.site) for candidate in candidates), most=10)
-        closing = error("No place would do", f"muster tried {tried}, and left nothing there.")
+        closing = error("No zone has capacity", f"muster tried {tried}, and left nothing there.")
         raise CloudError("capacity", *dict.fromkeys(self._refusals), closing)
 
     def _try(self, site: Site, machines: tuple[Machine, ...]) -> bool:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from muster.engine.nodes import footprint, openssh, sync_records
-from muster.engine.state import set_aside
+from muster.engine.state import purged_clusters
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, warning
@@ -16,7 +16,7 @@ from muster.stacks.transient_errors import may_be_transient
 def forget_cluster(transaction: Transaction, *, purged: bool = False) -> None:
     """Removes the cluster from the store, and what this machine keeps for it."""
     openssh.remove_config(transaction.state.lineage)
-    sync_records.forget(transaction.state.lineage)
+    sync_records.delete_cached(transaction.state.lineage)
     transaction.forget(purged=purged)
 
 
@@ -31,12 +31,12 @@ def forget(store: Store, name: str, cause: MusterError, planned: ClusterSpec | N
         state = transaction.current
         if not state or (planned and state.spec != planned):
             raise failure("The plan is stale", f"{name} has changed since it was made.", "Plan again.")
-        if set_aside.holds(store, state):
-            fix = f"Fix that and destroy it, or drop its keys for good: {set_aside.forget_command(name, store)}"
+        if purged_clusters.holds(store, state):
+            fix = f"Fix that and destroy it, or drop its keys for good: {purged_clusters.forget_command(name, store)}"
             raise MusterError(*cause.diagnostics, error("Not forgotten", f"This is the last copy of {name}.", fix))
-        kept_in = set_aside.keep(store, state)
+        kept_in = purged_clusters.keep(store, state)
         forget_cluster(transaction, purged=True)
-    later = f"Its keys are kept. To destroy it later: {set_aside.destroy_command(name, kept_in)}"
+    later = f"Its keys are kept. To destroy it later: {purged_clusters.destroy_command(name, kept_in)}"
     catalog = registry.open_catalog(state.cloud)
     if shared := [member for member in state.members if catalog.capabilities(member.machine.shape).is_shared]:
         left_behind = footprint.left_behind(state, shared, cause)

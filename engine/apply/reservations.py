@@ -46,7 +46,7 @@ def reserve(store: Store, clusters: Sequence[ClusterPlan]) -> None:
         stored = store.blobs.read(_KEY)
         held = {name: found for name, found in _decode(store, stored).items() if _lock_id(store, name) == found.lock}
         states = {state.name: state for state in store.states()}
-        planned = {cluster.name: costs.dearest(cluster, states.get(cluster.name)) for cluster in changing}
+        planned = {cluster.name: costs.highest_cost(cluster, states.get(cluster.name)) for cluster in changing}
         growing = guards.growing(changing, planned, states)
         if not growing:
             return

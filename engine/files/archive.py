@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from muster.engine.files.file_tree import Entry, signature_of, stamp_of
+from muster.engine.files.file_tree import Entry, hash_of, stamp_of
 from muster.schemas.diagnostics import MusterError, failure
 from muster.stacks.transport.link import CHUNK
 
@@ -24,7 +24,7 @@ def changed_since_plan(source: str) -> MusterError:
 def is_unchanged(entry: Entry) -> bool:
     try:
         status = os.lstat(entry.source)
-        return stamp_of(status) == entry.stamp or signature_of(entry.source, status) == entry.signature
+        return stamp_of(status) == entry.stamp or hash_of(entry.source, status) == entry.hash
     except OSError:
         return False
 
@@ -80,7 +80,7 @@ class Archive:
         header = tarfile.TarInfo(name)
         header.uid, header.gid = self._owner
         if entry.content is not None:
-            header.mode = 0o755 if entry.signature.startswith("program") else 0o644
+            header.mode = 0o755 if entry.hash.startswith("program") else 0o644
             header.size = len(entry.content)
             packed.write(header.tobuf(tarfile.GNU_FORMAT) + entry.content + bytes(-header.size % tarfile.BLOCKSIZE))
             return

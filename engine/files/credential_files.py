@@ -77,7 +77,7 @@ def _resolved(path: str) -> Path:
 def _names(pattern: str, path: str) -> bool:
     patterns, last = Patterns([pattern]), pattern.rstrip("*/").rpartition("/")[2]
     if credential_names.is_credential_folder(last):
-        return patterns.cover(path)
+        return patterns.selects(path)
     plain = re.sub(r"[*?]", "", last)
     is_specific = plain == pattern.rpartition("/")[2] or bool(credential_names.suspect_names([plain]))
-    return is_specific and bool(patterns.verdict(path, False))
+    return is_specific and bool(patterns.match(path, False))

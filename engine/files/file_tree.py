@@ -32,7 +32,7 @@ class Entry(Struct, frozen=True, gc=False):
     """
 
     source: str
-    signature: str  # such as "file:DIGEST", "program:DIGEST", "link:DIGEST" or FOLDER
+    hash: str  # such as "file:DIGEST", "program:DIGEST", "link:DIGEST" or FOLDER
     counts: bool
     stamp: Stamp
     content: bytes | None = None  # what is sent, if that is not to be read from the source
@@ -59,7 +59,7 @@ class FileTree(Struct, dict=True):
 
     @cached_property
     def manifest(self) -> Manifest:
-        counted = {path: entry.signature for path, entry in self.entries.items() if entry.counts}
+        counted = {path: entry.hash for path, entry in self.entries.items() if entry.counts}
         counted.update(self.leftovers)
         return counted
 
@@ -82,7 +82,7 @@ def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:DIGEST_LENGTH]
 
 
-def signature_of(source: str, status: os.stat_result) -> str | None:
+def hash_of(source: str, status: os.stat_result) -> str | None:
     """Returns the hash of a file, link or folder, or None for a saved plan."""
     if stat.S_ISDIR(status.st_mode):
         return FOLDER

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from muster.engine.files import git_config
 from muster.engine.files.credential_names import is_credential_name
-from muster.engine.files.file_tree import FOLDER, Entry, entry_holding, signature_of, stamp_of, starts_a_saved_plan
+from muster.engine.files.file_tree import FOLDER, Entry, entry_holding, hash_of, stamp_of, starts_a_saved_plan
 from muster.engine.files.git_heads import unpacked_branch
 from muster.engine.state.blobs import STORE_MARKER
 
@@ -68,7 +68,7 @@ class _Reader:
                 self._add_folder(path, source)
             elif stat.S_ISREG(status.st_mode):
                 self._add_file(path, source, status)
-            elif stat.S_ISLNK(status.st_mode) and (file_hash := signature_of(source, status)):
+            elif stat.S_ISLNK(status.st_mode) and (file_hash := hash_of(source, status)):
                 self.entries[path] = Entry(source, file_hash, False, stamp_of(status))
 
     def add_from_elsewhere(self, own: Path) -> None:
@@ -113,7 +113,7 @@ class _Reader:
         if _OBJECT.search(path):  # named by its content, so it need not be read
             self.entries[path] = Entry(source, f"file:{status.st_size}", False, stamp_of(status))
         elif status.st_size > _MAX_BYTES_HELD and not _may_hold_urls(path):
-            if file_hash := signature_of(source, status):
+            if file_hash := hash_of(source, status):
                 self.entries[path] = Entry(source, file_hash, False, stamp_of(status))
         elif not starts_a_saved_plan(content := Path(source).read_bytes()):
             content = git_config.without_credentials(content)
@@ -124,7 +124,7 @@ class _Reader:
 
 def without_credentials(path: str, entry: Entry) -> Entry | None:
     """Returns what to send in place of a git folder's file that was listed as it is, if it holds credentials."""
-    if not (entry.signature.startswith(("file:", "program:")) and _may_hold_urls(path)):
+    if not (entry.hash.startswith(("file:", "program:")) and _may_hold_urls(path)):
         return None
     source = Path(entry.source)
     content = source.read_bytes()

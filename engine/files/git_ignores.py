@@ -45,7 +45,7 @@ class GitIgnores:
         verdicts: dict[str, bool] = {}
         for start, patterns in self._layers(folder):
             prefix = "".join(f"{part}/" for part in folder.parts[len(start.parts) :])
-            verdicts |= patterns.verdicts(prefix, names, folders)
+            verdicts |= patterns.match_names(prefix, names, folders)
         return {name for name, is_ignored in verdicts.items() if is_ignored}
 
     def _read_layers(self, folder: Path) -> _Layers:

@@ -48,6 +48,6 @@ class IgnoreRules(Struct, frozen=True):
         """Returns which of one folder's names are ignored. `prefix` is that folder's path from the source."""
         verdicts: dict[str, bool] = {}
         for start, patterns in self.layers:
-            verdicts |= patterns.verdicts(prefix[len(start) :], names, folders)
-        excluded = self.excluded.verdicts(prefix, names, folders)
+            verdicts |= patterns.match_names(prefix[len(start) :], names, folders)
+        excluded = self.excluded.match_names(prefix, names, folders)
         return {name for name in verdicts | excluded if verdicts.get(name) or excluded.get(name)}

@@ -15,9 +15,9 @@ from muster.engine.files.file_tree import (
     Entry,
     FileTree,
     Listing,
+    hash_of,
     in_bucket,
     read_file,
-    signature_of,
     stamp_of,
 )
 from muster.engine.files.git_folders import git_entries, without_credentials
@@ -82,7 +82,7 @@ class _Scanner:
             self._tree.roots.append(root)
         above = root
         while above not in ("", "/"):  # an earlier mount may have a file or a link in the way
-            if above in self._tree.entries and self._tree.entries[above].signature != FOLDER:
+            if above in self._tree.entries and self._tree.entries[above].hash != FOLDER:
                 del self._tree.entries[above]
             above = posixpath.dirname(above)
         if is_folder:
@@ -162,7 +162,7 @@ class _Scanner:
     def _clean_bare_files(self, base: str, names: Collection[str]) -> None:
         for path in (base + name for name in names):
             if (entry := self._tree.entries.get(path)) and (cleaned := without_credentials(path, entry)):
-                self._tree.entries[path], self._tree.withheld[path] = cleaned, entry.signature
+                self._tree.entries[path], self._tree.withheld[path] = cleaned, entry.hash
 
     def _add_files(self, base: str, files: Listing, cache: StatCache) -> bool:
         """Adds a folder's files much faster than `_add` would. Returns False if they must be added one by one."""
@@ -195,13 +195,13 @@ class _Scanner:
         if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             self._special.append(os.path.relpath(source))
             return
-        if file_hash := signature_of(source, status):
+        if file_hash := hash_of(source, status):
             self._put({path: Entry(source, file_hash, counts, stamp_of(status))})
 
     def _put(self, found: dict[str, Entry]) -> None:
         entries = self._tree.entries
         for path in found.keys() & entries.keys():  # an earlier mount's folder may become a file
-            if entries[path].signature == FOLDER and found[path].signature != FOLDER:
+            if entries[path].hash == FOLDER and found[path].hash != FOLDER:
                 for inner in [inner for inner in entries if inner.startswith(path + "/")]:
                     del entries[inner]
         entries.update(found)

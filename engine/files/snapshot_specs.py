@@ -13,7 +13,7 @@ def without_secret_specs(entries: dict[str, Entry]) -> dict[str, Entry]:
 
 
 def _is_spec(path: str, entry: Entry) -> bool:
-    return not entry.counts and entry.signature != FOLDER and not is_in_git(path)
+    return not entry.counts and entry.hash != FOLDER and not is_in_git(path)
 
 
 def _holds_a_secret(entry: Entry) -> bool:

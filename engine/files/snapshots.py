@@ -29,7 +29,7 @@ from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import failure
 
 _HEADER_START = b"muster-files "  # format 1 has no header, and starts with a random nonce
-_Listed = tuple[str, str, bool]  # path, signature, and whether it counts
+_Listed = tuple[str, str, bool]  # path, hash, and whether it counts
 
 
 class _Bundle(msgspec.Struct):
@@ -55,7 +55,7 @@ def keep(transaction: Transaction, keys: ClusterKeys, tree: FileTree, scratch: P
     seal, index = snapshot_parts.Seal(keys), _Index(2, tree.roots)
     stored = set() if anew else set(_stored(transaction))
     for entries in _bundles(without_secret_specs(tree.for_nodes)):
-        listed = [(path, entry.signature, entry.counts) for path, entry in entries.items()]
+        listed = [(path, entry.hash, entry.counts) for path, entry in entries.items()]
         name = seal.name_for(msgspec.json.encode(listed))
         if not (parts := _whole_bundle(name, stored)):
             parts = _store_bundle(transaction, seal, name, entries.values(), scratch)
@@ -73,7 +73,7 @@ def drop_unused(transaction: Transaction) -> None:
 def restore(store: Store, state: ClusterState, keys: ClusterKeys, scratch: Path) -> FileTree:
     """What goes to buckets is there already, so it is listed and has no source."""
     manifest = state.applied_files
-    tree = FileTree({path: Entry("", signature, True, ()) for path, signature in manifest.items() if in_bucket(path)})
+    tree = FileTree({path: Entry("", file_hash, True, ()) for path, file_hash in manifest.items() if in_bucket(path)})
     try:
         if state.files:
             _unpack(store, state.name, state.files, snapshot_parts.Seal(keys), scratch, tree)
@@ -81,7 +81,7 @@ def restore(store: Store, state: ClusterState, keys: ClusterKeys, scratch: Path)
         detail = f"The store has no sound copy of the files that {state.name} was last applied with."
         raise failure("The files are not kept", detail, "Apply its spec with --rerun sync.") from None
     sent = {path for path, entry in tree.entries.items() if entry.counts}
-    tree.leftovers = {path: signature for path, signature in manifest.items() if path not in sent}
+    tree.leftovers = {path: file_hash for path, file_hash in manifest.items() if path not in sent}
     return tree
 
 
@@ -160,10 +160,10 @@ def _extract(stream: IO[bytes], listed: list[_Listed], folder: Path) -> dict[str
         archive.extraction_filter = lambda member, _: member  # muster's own, and flat, so links may point anywhere
         archive.extractall(folder)
     entries = {}
-    for number, (path, signature, counts) in enumerate(listed):
+    for number, (path, file_hash, counts) in enumerate(listed):
         with contextlib.suppress(FileNotFoundError):  # git had tidied it away before it was packed
             source = str(folder / str(number))
-            entries[path] = Entry(source, signature, counts, stamp_of(os.lstat(source)))
+            entries[path] = Entry(source, file_hash, counts, stamp_of(os.lstat(source)))
     return entries
 
 

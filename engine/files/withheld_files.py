@@ -1,6 +1,6 @@
 """Keeps a file that was once synced, and is now withheld, from making a script run again.
 
-Such a file stays in the manifest with the signature that it had, until other edits repeat the scripts anyway. It is
+Such a file stays in the manifest with the hash that it had, until other edits repeat the scripts anyway. It is
 never sent again, and the next sync takes it off the nodes.
 """
 
@@ -25,7 +25,7 @@ def leftovers(spec: ClusterSpec, files: Manifest, withheld: Collection[str], sta
     found = {path: applied[path] for path in gone if path in withheld or is_written_by_ci(posixpath.basename(path))}
     if not found or files | found == applied:
         return found
-    return {path: signature for path, signature in found.items() if in_bucket(path) or _is_watched(spec, path)}
+    return {path: file_hash for path, file_hash in found.items() if in_bucket(path) or _is_watched(spec, path)}
 
 
 def as_planned(tree: FileTree, spec: ClusterSpec, planned: str | None, state: ClusterState | None) -> FileTree:
@@ -41,5 +41,5 @@ def _is_watched(spec: ClusterSpec, path: str) -> bool:
     watches = (script.watch for script in (spec.setup, spec.run) if script and script.watch)
     short = path.removeprefix(spec.script_folder + "/")
     return any(
-        Patterns(line[1:] if line.startswith("./") else line for line in watch).cover(short) for watch in watches
+        Patterns(line[1:] if line.startswith("./") else line for line in watch).selects(short) for watch in watches
     )

@@ -56,7 +56,7 @@ def set_container(node: Node, spec: ClusterSpec, targets: Sequence[str], secrets
     node.call("set_container", settings, server.partition("/")[0] or _DOCKER_HUB[0], username, password)
 
 
-def report_kept_edits(node: Node, report: Report) -> None:
+def report_replaced_edits(node: Node, report: Report) -> None:
     """Says which single files had been edited inside the container, and were replaced by a sync or a bucket's copy."""
     if not node.member.host.container:
         return

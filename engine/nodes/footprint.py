@@ -63,9 +63,9 @@ class Footprint:
 
     def _entries(self, node: Node, tree: FileTree) -> dict[str, str]:
         absolute = node.facts.absolute
-        sent = {absolute(path): entry.signature for path, entry in tree.for_nodes.items()}
+        sent = {absolute(path): entry.hash for path, entry in tree.for_nodes.items()}
         around = [*_always_needed(node, self._spec), *with_parents([*map(absolute, tree.roots), *sent])]
-        files = {path: _comparable(signature) for path, signature in sent.items() if signature != FOLDER}
+        files = {path: _comparable(file_hash) for path, file_hash in sent.items() if file_hash != FOLDER}
         return dict.fromkeys(around, _MADE) | files
 
 
@@ -73,12 +73,12 @@ def _always_needed(node: Node, spec: ClusterSpec) -> list[str]:
     return with_parents(map(node.facts.absolute, (spec.script_folder, "~/.ssh/config", "~/.ssh/authorized_keys")))
 
 
-def _comparable(signature: str) -> str:
-    return signature if is_hashed(signature) else "file:any"
+def _comparable(file_hash: str) -> str:
+    return file_hash if is_hashed(file_hash) else "file:any"
 
 
 def _claim(node: Node, entries: dict[str, str]) -> list[str]:
-    return _call(node, "claim_paths", (f"{signature} {path}" for path, signature in entries.items()))
+    return _call(node, "claim_paths", (f"{file_hash} {path}" for path, file_hash in entries.items()))
 
 
 def _call(node: Node, function: str, items: Iterable[str]) -> list[str]:

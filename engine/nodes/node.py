@@ -22,7 +22,7 @@ from muster.stacks.machines import Endpoint
 from muster.stacks.provider import Capabilities
 from muster.stacks.retry import Retry, full_jitter
 from muster.stacks.transport.link import ConnectionFailed, Link, Sink
-from muster.stacks.transport.openssh_connection import OwnConnection
+from muster.stacks.transport.openssh_connection import OpenSshConnection
 
 T = TypeVar("T")
 Call = Sequence[str]
@@ -236,10 +236,10 @@ class Node:
             raise ConnectionFailed(cause.summary, f"{cause.detail} {cause.fix}", final=True) from None
         limits = (login_timeout, self._access.silence)
         if endpoint.route:
-            return OwnConnection(endpoint.route, *limits)
-        from muster.stacks.transport.fabric_connection import Connection  # imports Fabric
+            return OpenSshConnection(endpoint.route, *limits)
+        from muster.stacks.transport.fabric_connection import FabricConnection  # imports Fabric
 
-        return Connection(endpoint, self._access.private_key, self.host_key, *limits)
+        return FabricConnection(endpoint, self._access.private_key, self.host_key, *limits)
 
     def _unreachable(self, problem: ConnectionFailed) -> Unreachable:
         if not self._access.is_running(self.member):

@@ -107,7 +107,7 @@ class Sync:
 
     @cached_property
     def _encoded(self) -> bytes:
-        return msgspec.json.encode({path: entry.signature for path, entry in self._tree.for_nodes.items()})
+        return msgspec.json.encode({path: entry.hash for path, entry in self._tree.for_nodes.items()})
 
     def _record_of(self, node: Node, last: _SyncId) -> Record:
         if (cached := sync_records.read_cached(self._lineage, last.digest)) is None:

@@ -28,7 +28,7 @@ class Difference:
     ) -> None:
         absolute = node.facts.absolute
         entries = {absolute(path): entry for path, entry in tree.for_nodes.items()}
-        new = {path: entry.signature for path, entry in entries.items()}
+        new = {path: entry.hash for path, entry in entries.items()}
         self.old, self.new, self.roots = old, new, [absolute(root) for root in tree.roots]
         self.repaired = set(map(absolute, edited))
         self.changes = sync_records.changes_between(old, new)

@@ -46,7 +46,7 @@ def write_cached(lineage: str, encoded: bytes) -> None:
         _cache_file(lineage).write_bytes(encoded)
 
 
-def forget(lineage: str) -> None:
+def delete_cached(lineage: str) -> None:
     with contextlib.suppress(OSError):
         _cache_file(lineage).unlink()
 

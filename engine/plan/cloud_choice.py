@@ -26,7 +26,7 @@ def named_cloud(file: SpecFile) -> str | None:
     return next((name for name in named if name in registry.cloud_names()), named[0] if named else None)
 
 
-def lacking_clouds(file: SpecFile) -> list[Diagnostic]:
+def unknown_clouds(file: SpecFile) -> list[Diagnostic]:
     """Reports the clouds that the spec names and muster lacks: a warning, or an error if it names no other."""
     named, known = dict.fromkeys(choice.cloud for choice in file.spec.choices), registry.cloud_names()
     if not (unknown := [name for name in named if name and name not in known]):
@@ -47,7 +47,7 @@ def choose_cloud(file: SpecFile, state: ClusterState | None, open_catalog: Calla
         raise failure("Cluster is on another cloud", detail, fix, at=("resources", "cloud"))
     if state:
         return CloudChoice(open_catalog(state.cloud))
-    raise_errors(lacking_clouds(file))
+    raise_errors(unknown_clouds(file))
     defaults = [file.settings.cloud] if file.settings.cloud else registry.priced_names()
     allowed = dict.fromkeys(name for cloud in named for name in ([cloud] if cloud else defaults))
     priced = [name for name in allowed if name in registry.priced_names()]

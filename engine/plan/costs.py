@@ -18,7 +18,7 @@ def cost_of(machines: tuple[Machine, ...], state: ClusterState) -> float | None:
     return _cost_at(machines, state.site, _known_candidates(state)) if cost is None else cost
 
 
-def dearest(cluster: ClusterPlan, state: ClusterState | None) -> float | None:
+def highest_cost(cluster: ClusterPlan, state: ClusterState | None) -> float | None:
     """Returns what the cluster will cost at the most expensive of its candidates."""
     if len(cluster.candidates) == 1:
         choices = [(cluster.machines, cluster.candidates[0].site)]

@@ -17,7 +17,7 @@ from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, 
 from muster.schemas.loader import SpecFile
 
 
-class Namesakes:
+class DuplicateNames:
     """Looks in other stores for a cluster that this one lacks. With a store that was named, that is only a warning."""
 
     def __init__(self, store: Store, *, is_named: bool) -> None:

@@ -10,8 +10,8 @@ from muster.engine.files.file_tree import FileTree
 from muster.engine.files.scanning import scan
 from muster.engine.observed import Drift, Observed
 from muster.engine.plan import default_store, guards, origins
-from muster.engine.plan.cloud_choice import choose_cloud, lacking_clouds
-from muster.engine.plan.duplicate_names import Namesakes, refuse_repeated_destroy
+from muster.engine.plan.cloud_choice import choose_cloud, unknown_clouds
+from muster.engine.plan.duplicate_names import DuplicateNames, refuse_repeated_destroy
 from muster.engine.plan.planner import Request, make_plan
 from muster.engine.plans import ClusterPlan, Mode, Plan
 from muster.engine.state.model import ClusterState
@@ -44,7 +44,7 @@ def plan_specs(
     is_named = bool(address)
     address = address or default_store.default_address([*(file.path for file in specs), *folders])
     store, open_catalog = Store(address), functools.cache(registry.open_catalog)
-    namesakes = Namesakes(store, is_named=is_named)
+    duplicates = DuplicateNames(store, is_named=is_named)
     clusters, trees = [], {}
     diagnostics = list(_option_errors(specs, rerun))
     unmatched, whole = set(replacing), {folder.resolve() for folder in folders}
@@ -65,9 +65,9 @@ def plan_specs(
             if state:
                 found += origins.origin_problems(file, origin, state, store)
             else:
-                found += namesakes.problems(file)
+                found += duplicates.problems(file)
             chosen = choose_cloud(file, state, open_catalog)
-            found += lacking_clouds(file)
+            found += unknown_clouds(file)
             spec = file.spec.on_cloud(chosen.cloud.name, chosen.cloud.store)
             raise_errors(guards.spec_problems(spec, file.path, chosen.cloud, store, is_named=is_named))
             alike = (spec.mounts, path.parent if origin.among_specs and path.name in beside(path.parent) else path)

@@ -38,7 +38,7 @@ def with_cap(plan: Plan, cap: float | None) -> Plan:
     plan = replace(plan, clusters=tuple(replace(cluster, max_hourly_cost=cap) for cluster in plan.clusters))
     if cap is not None and may_add_cost(plan.clusters):
         states = {state.name: state for state in Store(plan.state).states()}
-        planned = {cluster.name: costs.dearest(cluster, states.get(cluster.name)) for cluster in plan.clusters}
+        planned = {cluster.name: costs.highest_cost(cluster, states.get(cluster.name)) for cluster in plan.clusters}
         if growing(plan.clusters, planned, states):  # else a store that is over its cap could never come back under
             raise_errors(total_problems({name: _stored_cost(state) for name, state in states.items()} | planned, cap))
     return plan

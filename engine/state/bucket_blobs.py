@@ -13,7 +13,7 @@ from muster.engine.state.blobs import STORE_MARKER, Conflict
 from muster.schemas.diagnostics import failure
 from muster.stacks import registry
 from muster.stacks.retry import Retry, exponential
-from muster.stacks.state_bucket import ABSENT, StateBucket, Unanswered, WrongVersion
+from muster.stacks.state_bucket import ABSENT, StateBucket, StoreUnavailable, VersionMismatch
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -120,9 +120,9 @@ class BucketBlobs:
                 return False
             try:
                 self._store(key, new, seen.version)
-            except WrongVersion:
+            except VersionMismatch:
                 return False
-            except Unanswered:
+            except StoreUnavailable:
                 may_have_written = True
                 raise
             return True
@@ -164,7 +164,7 @@ class BucketBlobs:
         try:
             _retrying()(self._service.put, key, b"new", None)
             for version in (ABSENT, old):
-                with contextlib.suppress(WrongVersion):
+                with contextlib.suppress(VersionMismatch):
                     _retrying()(self._service.put, key, b"refused", version)
                     detail = f"{self.bucket} accepted a write whose condition was false, so it cannot hold a lock."
                     raise failure("No conditional writes", detail, "Use another service, or a newer version of it.")
@@ -176,6 +176,8 @@ def _digest(content: bytes | None) -> bytes | None:
     return None if content is None else hashlib.sha256(content).digest()
 
 
-def _retrying() -> Retry[Unanswered]:
+def _retrying() -> Retry[StoreUnavailable]:
     """Returns the retry policy. Its waits outgrow the second that Cloud Storage wants between writes of an object."""
-    return Retry(Unanswered, exponential(FIRST_PAUSE, 4, jitter=3 * FIRST_PAUSE), tries=TRIES, timeout=LOCK_TIMEOUT)
+    return Retry(
+        StoreUnavailable, exponential(FIRST_PAUSE, 4, jitter=3 * FIRST_PAUSE), tries=TRIES, timeout=LOCK_TIMEOUT
+    )

@@ -73,7 +73,7 @@ class Locked(MusterError):
         super().__init__(error("Cluster is locked", f"{cluster} is held by {holder}.", fix))
 
 
-class Superseded(MusterError):
+class LockTakenOver(MusterError):
     """Another process has taken the cluster over, so this one's unsaved state is dropped."""
 
 
@@ -123,7 +123,7 @@ class Lock:
                 heartbeat.lose()
         if not heartbeat.is_beating:
             detail = f"The lock on {self._cluster} {heartbeat.loss}, so this process stopped before its next write."
-            kind = Superseded if heartbeat.loss == TAKEN else MusterError
+            kind = LockTakenOver if heartbeat.loss == TAKEN else MusterError
             raise kind(error("Lock lost", detail, "Run the command again."))
 
     def release(self) -> None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from muster.engine.state import documents, job_records, scrubbing, tracking
 from muster.engine.state.blobs import BELONGINGS, Conflict
 from muster.engine.state.history import History
-from muster.engine.state.lock import Superseded, now, who
+from muster.engine.state.lock import LockTakenOver, now, who
 from muster.engine.state.model import ClusterState, Job, StalePlan
 from muster.engine.state.store import Store, key_of, manifest_item
 from muster.schemas.diagnostics import MusterError, error
@@ -189,14 +189,14 @@ class Transaction:
                 return
         self._in_doubt = earlier
         detail = f"Something else wrote the state of {self.name} while this process held its lock."
-        raise Superseded(error("State changed underneath", detail, "Run the command again."))
+        raise LockTakenOver(error("State changed underneath", detail, "Run the command again."))
 
     @contextlib.contextmanager
     def _rescuing(self, state: ClusterState) -> Iterator[None]:
         """Writes `state` to a rescue file if the block cannot store it."""
         try:
             yield
-        except Superseded:
+        except LockTakenOver:
             raise
         except MusterError as problem:
             from muster.engine.state.rescue import rescue

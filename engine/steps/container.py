@@ -70,7 +70,7 @@ class Container(Step):
         from muster.engine.nodes import container
 
         if "sync" in host.changes or "mount" in host.changes:
-            container.report_kept_edits(host.node, host.applying.report)
+            container.report_replaced_edits(host.node, host.applying.report)
 
     def check(self, node: Node, state: ClusterState) -> Finding | None:
         if not (node.member.host.container and node.call("if_container_gone")):

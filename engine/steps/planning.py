@@ -117,7 +117,7 @@ class Planning(Struct, dict=True):
         if script.watch is None:
             return list(paths)
         patterns = Patterns(line[1:] if line.startswith("./") else line for line in script.watch)
-        return [path for path in paths if patterns.cover(self.short(path))]
+        return [path for path in paths if patterns.selects(self.short(path))]
 
     def explain(self, before: StepInputs, after: StepInputs, script: Script) -> str:
         """Says which of a script's inputs have changed."""

@@ -100,7 +100,7 @@ def _may_read_prefix(session: Session, mount: BucketMount) -> bool:
     return False
 
 
-def to_make(session: Session, blueprint: Blueprint) -> set[str]:
+def to_create(session: Session, blueprint: Blueprint) -> set[str]:
     """Returns the buckets to create. Checks again, since a failed attempt may have created one unknown to Pulumi."""
     absent = (name for name in blueprint.managed_buckets if blueprint.cluster.site.pins.get(pin(name)) == ABSENT)
     return {name for name in absent if not locate(session, name).may_list}
@@ -136,7 +136,7 @@ def upload(session: Session, files: Mapping[str, str]) -> None:
         list(pool.map(send, files))
 
 
-def delete_if_made(session: Session, name: str, lineage: str) -> None:
+def delete_if_owned(session: Session, name: str, lineage: str) -> None:
     """Deletes a bucket that has the lineage's tag. Pulumi never deletes one, so that a bug in a program cannot."""
     s3 = session.s3
     with ignoring("NoSuchBucket"):

@@ -20,7 +20,7 @@ _DEFAULT_REGIONS = (
     *("eu-west-2", "eu-west-3", "ap-northeast-1", "ap-northeast-2", "ap-northeast-3", "ap-south-1"),
     *("ap-southeast-1", "ap-southeast-2", "sa-east-1"),
 )
-PLACE = re.compile(r"[a-z]{2,4}(-gov)?-(north|south|central|(north|south)?(east|west))-[0-9]")
+LOCATION = re.compile(r"[a-z]{2,4}(-gov)?-(north|south|central|(north|south)?(east|west))-[0-9]")
 _MAX_LABELS = 45  # of EC2's 50 tags
 _MAX_USER_DATA = 16384
 
@@ -45,10 +45,10 @@ class AwsCatalog(PricedCatalog):
             raise NotThisCloud(error("Not supported", "AWS has no service accounts.", "Use instance_profile.", at=at))
         if "".join(choice.accelerators).startswith("tpu-"):
             at = ("resources", "accelerators")
-            raise NotThisCloud(error("Nothing fits", "AWS has no TPUs.", "Use GCP.", at=at))
+            raise NotThisCloud(error("No matching machine", "AWS has no TPUs.", "Use GCP.", at=at))
         if not (typed := choice.zone or choice.region):
             return None
-        match = PLACE.match(typed)
+        match = LOCATION.match(typed)
         if not match or (choice.region or match[0]) != match[0] or choice.zone == match[0]:
             hint = "Write a region like us-east-1, and a zone like us-east-1a."
             raise self.unknown_region(choice, _DEFAULT_REGIONS, hint)

@@ -40,7 +40,7 @@ class AwsProvisioner(PulumiProvisioner):
         from muster.stacks.aws.program import ClusterProgram
 
         with self._in(blueprint.cluster) as session:
-            return Program(ClusterProgram(blueprint, session.partition, buckets.to_make(session, blueprint)))
+            return Program(ClusterProgram(blueprint, session.partition, buckets.to_create(session, blueprint)))
 
     def complete(self, blueprint: Blueprint, discarded: Sequence[Resource]) -> bool:
         cluster = blueprint.cluster
@@ -58,7 +58,7 @@ class AwsProvisioner(PulumiProvisioner):
                     tags = names.machine_tags(cluster, machine).items()
                     session.ec2.create_tags(Resources=[machine_id], Tags=[{"Key": k, "Value": v} for k, v in tags])
             for resource in discarded:
-                buckets.delete_if_made(session, resource.attributes["name"], cluster.lineage)
+                buckets.delete_if_owned(session, resource.attributes["name"], cluster.lineage)
         return bool(losing)
 
     def classify(self, message: str) -> CloudError:
@@ -86,7 +86,7 @@ class AwsProvisioner(PulumiProvisioner):
 
     def obstacles(self, cluster: Identity) -> list[str]:
         with self._in(cluster) as session:
-            return inventory.holders(session, cluster)
+            return inventory.deletion_blockers(session, cluster)
 
     def console(self, cluster: Identity, machine_id: str) -> str:
         with self._in(cluster) as session:

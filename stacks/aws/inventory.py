@@ -63,7 +63,7 @@ def _endpoints(instance: "InstanceTypeDef", cluster: Identity) -> tuple[Endpoint
     return (Endpoint(network.ssh_user or "ubuntu", address, 22, private, network.proxy_for(instance["InstanceId"])),)
 
 
-def holders(session: Session, cluster: Identity) -> list[str]:
+def deletion_blockers(session: Session, cluster: Identity) -> list[str]:
     """Lists other people's resources that use the cluster's security group or VPC, and so block their deletion."""
     found: list[str] = []
 

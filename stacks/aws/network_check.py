@@ -42,7 +42,7 @@ class NetworkCheck:
         self._check_groups(vpc)
         if offline := [name for name in best.values() if name in isolated]:
             detail = f"{listed(offline)} has no default route for private addresses, so downloads will fail there."
-            self.warn(warning("No way out", detail, "Route 0.0.0.0/0 to a NAT gateway, if needed."))
+            self.warn(warning("No internet access", detail, "Route 0.0.0.0/0 to a NAT gateway, if needed."))
         if not (pinned or is_private or (first := next(iter(best.values()))) in public):
             self.warn(note("Public addresses", f"{first} assigns none by default, so each machine asks for one."))
         return vpc, best

@@ -105,7 +105,7 @@ class Preflight:
             raise CloudError("quota", error("No such reservation", detail, "Check its id and its region."))
         if (found[0]["InstanceType"], found[0]["State"]) != (instance_type, "active"):
             detail = f"{reservation} is {found[0]['State']}, for {found[0]['InstanceType']}, not {instance_type}."
-            raise failure("The reservation does not fit", detail, "Use an active one of the same instance_type.")
+            raise failure("The reservation does not match", detail, "Use an active one of the same instance_type.")
         if found[0].get("ReservationType") == "capacity-block":
             raise failure("Not supported", f"{reservation} is a Capacity Block.", "Use an on-demand reservation.")
         return str(found[0]["AvailabilityZone"])
@@ -155,4 +155,4 @@ class Preflight:
         if others := [i["InstanceId"] for i in found if tags_of(i).get(names.LINEAGE_TAG) != cluster.lineage]:
             detail = f'Another state has a cluster called "{cluster.name}" here: {listed(others)}. It is not touched.'
             fix = "If that is this cluster, check --state: you would pay for both."
-            self.warn(warning("A namesake exists", detail, fix))
+            self.warn(warning("Another cluster has this name", detail, fix))

@@ -20,11 +20,11 @@ from muster.stacks.state_bucket import (
     ABSENT,
     StateBucket,
     StoredObject,
-    Unanswered,
-    WrongVersion,
+    StoreUnavailable,
+    VersionMismatch,
     no_such_bucket,
-    not_the_service,
     refused,
+    unexpected_reply,
 )
 
 _CONFIG = Config(retries={"total_max_attempts": 1}, connect_timeout=10, read_timeout=30, max_pool_connections=32)
@@ -83,7 +83,7 @@ class S3Bucket:
         with self._translated(prefix):
             for page in self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=prefix, **depth):
                 if "IsTruncated" not in page:  # any XML would pass for an empty list
-                    raise not_the_service(f"s3://{self._name}/{prefix}")
+                    raise unexpected_reply(f"s3://{self._name}/{prefix}")
                 found += [item["Key"] for item in page.get("Contents", ())]
                 found += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
         return found
@@ -116,17 +116,17 @@ class S3Bucket:
         except botocore.exceptions.ClientError as problem:
             code, status = code_of(problem), problem.response["ResponseMetadata"]["HTTPStatusCode"]
             if status == 412 or code == "NoSuchKey":  # the second is S3's answer to If-Match on nothing
-                raise WrongVersion(key) from None
+                raise VersionMismatch(key) from None
             if code == "NoSuchBucket":
                 raise no_such_bucket(f"s3://{self._name}") from None
             # A bare 404 is a reply that was cut short before it said what is missing.
             if code in (*_TRANSIENT_CODES, "404") or status in (408, 409, 429, 500, 502, 503, 504):
-                raise Unanswered(url, problem) from None
+                raise StoreUnavailable(url, problem) from None
             raise refused(url, problem, status) from None
         except _NO_RESPONSE as problem:
-            raise Unanswered(url, problem) from None
+            raise StoreUnavailable(url, problem) from None
         except (KeyError, ResponseParserError):
-            raise not_the_service(url) from None
+            raise unexpected_reply(url) from None
         except botocore.exceptions.ParamValidationError as problem:
             raise refused(url, problem) from None
         except botocore.exceptions.BotoCoreError as problem:  # the rest are about profiles, tokens and keys

@@ -66,7 +66,7 @@ def _check_closed(blueprint: Blueprint, mount: BucketMount, held: set[str], warn
         warn(bucket_access.not_checked(mount))
 
 
-def to_make(session: Session, blueprint: Blueprint) -> set[str]:
+def to_create(session: Session, blueprint: Blueprint) -> set[str]:
     """Returns the buckets to create. Checks again, since a failed attempt may have created one unknown to Pulumi."""
     absent = (name for name in blueprint.managed_buckets if blueprint.cluster.site.pins[pin(name)] == ABSENT)
     return {name for name in absent if held_permissions(session, name) is None}
@@ -84,7 +84,7 @@ def upload(session: Session, files: Mapping[str, str]) -> None:
         list(pool.map(lambda url: with_retries(send, url), files))
 
 
-def delete_if_made(session: Session, name: str, lineage: str) -> None:
+def delete_if_owned(session: Session, name: str, lineage: str) -> None:
     """Deletes a bucket that has the lineage's label. Pulumi never deletes one, so that a bug in a program cannot."""
     bucket = None
     with ignoring(403):

@@ -20,7 +20,7 @@ from muster.stacks.resources import OWN_ROLE
 
 _PREFERRED_REGIONS = ("us-central1", "us-east1", "us-west1", "us-east4", "europe-west4", "europe-west1")
 _CONTINENT = "(us|europe|asia|australia|northamerica|southamerica|me|africa)"
-PLACE = re.compile(rf"(?P<region>{_CONTINENT}-(north|south|central|(north|south)?(east|west))[0-9]+)(-[a-z0-9]+)?")
+LOCATION = re.compile(rf"(?P<region>{_CONTINENT}-(north|south|central|(north|south)?(east|west))[0-9]+)(-[a-z0-9]+)?")
 _IMAGE = r"(https://[\w.]+/compute/\w+/)?(projects/[\w.:-]+/global/images/(family/)?)?(?!ami-)[a-z][a-z0-9-]*"
 _MAX_LABELS = 60  # of 64
 # The image installs its driver in a unit that runs at the first boot, which stops sshd and may reboot.
@@ -49,7 +49,7 @@ class GcpCatalog(PricedCatalog):
             raise NotThisCloud(error("Not supported", "GCP has no instance profiles.", "Use service_account.", at=at))
         if not (typed := choice.zone or choice.region):
             return None
-        match = PLACE.fullmatch(typed)
+        match = LOCATION.fullmatch(typed)
         if not match or (choice.region or match["region"]) != match["region"] or choice.zone == match["region"]:
             hint = "Write a region like us-central1, and a zone like us-central1-a."
             raise self.unknown_region(choice, self.default_regions(), hint)
@@ -146,5 +146,5 @@ def _without_tpu_type(wanted: Resources) -> Resources:
         return wanted
     if not hardware.tpu_of(wanted.accelerators):
         fix = "Add one, such as `accelerators: tpu-v2-8`."
-        raise failure("Nothing fits", "A TPU-VM needs a TPU.", fix, at=("resources", "instance_type"))
+        raise failure("No matching machine", "A TPU-VM needs a TPU.", fix, at=("resources", "instance_type"))
     return replace(wanted, instance_type=None)

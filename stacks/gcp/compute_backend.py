@@ -28,7 +28,7 @@ class GcpProvisioner(PulumiProvisioner):
     def program(self, blueprint: Blueprint) -> Program:
         from muster.stacks.gcp.program import ClusterProgram
 
-        return Program(ClusterProgram(blueprint, buckets.to_make(self._session, blueprint)))
+        return Program(ClusterProgram(blueprint, buckets.to_create(self._session, blueprint)))
 
     def complete(self, blueprint: Blueprint, discarded: Sequence[Resource]) -> bool:
         session, cluster = self._session, blueprint.cluster
@@ -38,7 +38,7 @@ class GcpProvisioner(PulumiProvisioner):
         if "firewall" in blueprint.repairs:
             removal.delete_added_rules(session, cluster)
         for resource in discarded:
-            buckets.delete_if_made(session, resource.attributes["name"], cluster.lineage)
+            buckets.delete_if_owned(session, resource.attributes["name"], cluster.lineage)
         return False  # the program does not name power, so the checkpoint is as good as it was
 
     def classify(self, message: str) -> CloudError:
@@ -57,7 +57,7 @@ class GcpProvisioner(PulumiProvisioner):
         removal.sweep(self._session, cluster, recorded)
 
     def obstacles(self, cluster: Identity) -> list[str]:
-        return inventory.network_holders(self._session, cluster)
+        return inventory.deletion_blockers(self._session, cluster)
 
     def console(self, cluster: Identity, machine_id: str) -> str:
         if inventory.service_of(machine_id) == "tpu":

@@ -95,7 +95,7 @@ def network_of(cluster: Identity) -> str:
     return pins.get("network") or f"projects/{pins['project']}/global/networks/{names.shared_name(cluster)}"
 
 
-def network_holders(session: Session, cluster: Identity) -> list[str]:
+def deletion_blockers(session: Session, cluster: Identity) -> list[str]:
     """Lists other people's machines and rules in a network that muster made, which block its deletion."""
     if not (cluster.network.create and "project" in cluster.site.pins):
         return []

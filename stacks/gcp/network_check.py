@@ -76,7 +76,7 @@ class NetworkCheck:
             route = _route_to(ANYWHERE, self._routes(network))
             if not route or ("nextHopGateway" in route and not self._has_nat(network, subnet)):
                 detail = f"{subnet['name']} has no Cloud NAT or other internet access, so downloads will fail there."
-                self.warn(warning("No way out", detail, "Add a Cloud NAT and a default route, if needed."))
+                self.warn(warning("No internet access", detail, "Add a Cloud NAT and a default route, if needed."))
         elif problem := self.missing_route(network):
             fix = "Add one, or set use_internal_ips with a jump host, or network: {create: true}."
             raise failure("No route", f"{problem}. No machine was made.", fix)

@@ -116,7 +116,7 @@ class Preflight:
         kind = (found or {}).get("specificReservation", {}).get("instanceProperties", {}).get("machineType")
         if kind not in (None, shape.instance_type):
             detail = f"{reservation} is for {kind}, not {shape.instance_type}."
-            raise failure("The reservation does not fit", detail, "Set instance_type to match.")
+            raise failure("The reservation does not match", detail, "Set instance_type to match.")
         return bool(found)
 
     def _check_quota(self, region: Json) -> None:
@@ -148,7 +148,7 @@ class Preflight:
         if others := [names.last(m["name"]) for m in found if m["labels"].get(names.LINEAGE_LABEL) != cluster.lineage]:
             detail = f'Another state has a cluster called "{cluster.name}" here: {listed(others)}. It is not touched.'
             fix = "If that is this cluster, check --state: you would pay for both."
-            self.warn(warning("A namesake exists", detail, fix))
+            self.warn(warning("Another cluster has this name", detail, fix))
 
 
 def _distinct(found: Iterable[Shape]) -> list[Shape]:

@@ -17,11 +17,11 @@ from muster.stacks.state_bucket import (
     ABSENT,
     StateBucket,
     StoredObject,
-    Unanswered,
-    WrongVersion,
+    StoreUnavailable,
+    VersionMismatch,
     no_such_bucket,
-    not_the_service,
     refused,
+    unexpected_reply,
 )
 
 _TIMEOUT = (10, 30)  # to connect and to answer, which is well within a lock's lease
@@ -79,7 +79,7 @@ class GcsBucket:
                 self._send("DELETE", key, **_condition(version))
         except _NoSuchObject:
             if version:
-                raise WrongVersion(key) from None
+                raise VersionMismatch(key) from None
 
     def age(self, key: str) -> float:
         with contextlib.suppress(_NoSuchObject), self._translated(key, of_object=True):
@@ -117,16 +117,16 @@ class GcsBucket:
                     raise _NoSuchObject from None
                 raise no_such_bucket(f"gs://{self._name}") from None
             if problem.status == 412 and "orgPolicy" not in cause:  # a policy's refusal has the same status
-                raise WrongVersion(key) from None
+                raise VersionMismatch(key) from None
             if problem.status in (408, 409, 429) or problem.status >= 500:
-                raise Unanswered(url, cause) from None
+                raise StoreUnavailable(url, cause) from None
             raise refused(url, cause, problem.status) from None
         except NoResponse as problem:
-            raise Unanswered(url, problem.diagnostics[0].detail) from None
+            raise StoreUnavailable(url, problem.diagnostics[0].detail) from None
         except NoAccess as problem:
             raise MusterError(*problem.diagnostics) from None
         except (requests.JSONDecodeError, KeyError):
-            raise not_the_service(url) from None
+            raise unexpected_reply(url) from None
 
 
 def _condition(version: str | None) -> dict[str, str]:

@@ -37,7 +37,7 @@ class LocalNode:
         return self.folder / "root"
 
     @property
-    def halt_mark(self) -> Path:
+    def halt_marker(self) -> Path:
         return self.root / sandbox.HALTED.lstrip("/")
 
     def endpoint(self) -> Endpoint | None:
@@ -96,7 +96,7 @@ class LocalNode:
         """Lays out the disk, and returns the command that boots it."""
         for name in ("tmp", "run"):  # as a real boot does
             _remove_tree(self.root / name)
-        self.halt_mark.unlink(missing_ok=True)
+        self.halt_marker.unlink(missing_ok=True)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         seen_root = Path("/") if confined else self.root
         sshd.lay_out(self.root, seen_root, public_key)

@@ -64,7 +64,7 @@ class LocalProvisioner(PulumiProvisioner):
         return machines
 
     def halted_themselves(self, cluster: Identity) -> bool:
-        return all(LocalNode(Path(folder)).halt_mark.exists() for folder in cluster.machines)
+        return all(LocalNode(Path(folder)).halt_marker.exists() for folder in cluster.machines)
 
     def delete_machines(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
         for machine in machines:

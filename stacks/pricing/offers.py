@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from muster.schemas.accelerators import respelled
+from muster.schemas.accelerators import normalize_names
 from muster.schemas.diagnostics import did_you_mean, listed
 from muster.schemas.spec import Quantity, Resources
 from muster.stacks.pricing.price_tables import MachineType, PriceTable
@@ -36,10 +36,10 @@ def fits(machine: MachineType, wanted: Resources) -> bool:
         cpus = cpus or (None if memory else Quantity(8, or_more=True))
         memory = memory or Quantity(4, or_more=True, per_cpu=True)
     is_implied = bool(wanted.instance_type) and not (wanted.accelerators or machine.is_attached)
-    gpus = respelled(machine.accelerators)
+    gpus = normalize_names(machine.accelerators)
     if wanted.instance_type:  # a spec counts whole GPUs, and some types have a share of one
         gpus = {name: math.ceil(count) for name, count in gpus.items()}
-    gpus_fit = gpus == respelled(wanted.accelerators) or is_implied
+    gpus_fit = gpus == normalize_names(wanted.accelerators) or is_implied
     return gpus_fit and _meets(machine.cpus, cpus, 1) and _meets(machine.memory, memory, machine.cpus)
 
 
@@ -95,8 +95,8 @@ def nearest(prices: PriceTable, wanted: Resources) -> str:
         return f"The nearest is {_described(best)}, from ${lowest:.2f} an hour, in {listed(sorted(by_region))}."
     if wanted.instance_type:
         return f"That type is {_described(prices.types[wanted.instance_type.lower()])}."
-    kinds = respelled(wanted.accelerators).keys()
-    similar = [machine for machine in machines if respelled(machine.accelerators).keys() == kinds]
+    kinds = normalize_names(wanted.accelerators).keys()
+    similar = [machine for machine in machines if normalize_names(machine.accelerators).keys() == kinds]
     if not similar:
         names = sorted({name for machine in machines for name in machine.accelerators})
         families = dict.fromkeys(re.sub(r"^(tpu-.*-)[0-9]+$", r"\1N", name) for name in names)

@@ -78,7 +78,7 @@ class PricedCatalog(ABC):
         return self.prices.types.get(shape.instance_type)
 
     def unknown_region(self, choice: Resources, known: Iterable[str], hint: str) -> NotThisCloud:
-        detail = f"{self.title} has no such place: {' and '.join(filter(None, (choice.region, choice.zone)))}."
+        detail = f"{self.title} has no such region or zone: {' and '.join(filter(None, (choice.region, choice.zone)))}."
         fix = did_you_mean(choice.zone or choice.region or "", known) or hint
         return NotThisCloud(error("Unknown region", detail, fix, at=("resources", "region")))
 
@@ -165,7 +165,7 @@ class PricedCatalog(ABC):
                 problems += problem.diagnostics
         if not own:
             raise NotThisCloud(*dict.fromkeys(problems))
-        diagnostics += (note("An alternative is passed over", found.detail, at=found.field) for found in problems)
+        diagnostics += (note("Alternative skipped", found.detail, at=found.field) for found in problems)
         return replace(group, choices=tuple(own))
 
     def _options(self, group: Group, site: Site | None, current: Candidate | None) -> list[_Option]:
@@ -189,7 +189,7 @@ class PricedCatalog(ABC):
             found += [(offer, choice) for offer in cheapest.values()]
         if not found:
             detail = f"No {self.title} machine{f' in {site}' if site else ''} meets this request."
-            raise failure("Nothing fits", detail, self.nearest(choices[0]), at=("resources",))
+            raise failure("No matching machine", detail, self.nearest(choices[0]), at=("resources",))
         if not group.ordered:
             return sorted(found, key=lambda option: option[0].ceiling)
         share = max(1, _MAX_CANDIDATES // len(choices))  # so that the last choice is on the list too

@@ -50,7 +50,7 @@ def on_network(spec: ClusterSpec, is_new: bool) -> Iterator[Diagnostic]:
 def on_autostop(wanted: Resources, shape: Shape, *, can_power_off: bool, can_stop: bool) -> Iterator[Diagnostic]:
     at = ("resources", "autostop")
     if not can_power_off:
-        detail = f"{''.join(shape.accelerators)} would bill on after powering itself off."
+        detail = f"{''.join(shape.accelerators)} would keep billing after powering itself off."
         yield error("Cannot autostop", detail, "Remove autostop, and stop or destroy it when done.", at=at)
     elif not can_stop and not wanted.autostop_down:
         detail = "This machine is deleted when it powers off, with its disk."
@@ -79,4 +79,4 @@ def on_shape(shape: Shape, before: Shape | None, region: str, suggestions: Colle
         yield warning("Cost unknown", detail, fix, at=("resources",))
     if before and before.attributes.get("disk_size", _LARGEST_DISK_GB) < shape.attributes.get("disk_size", 0):
         detail = "The volume grows now. Its file system grows at the next boot: `muster stop`, then `start`."
-        yield note("The space comes at the next boot", detail, at=("resources", "disk_size"))
+        yield note("Reboot to use the larger disk", detail, at=("resources", "disk_size"))

@@ -110,7 +110,7 @@ def _endpoint(route: SshRoute) -> Endpoint:
     user, address, port = settings["user"][0], settings["hostname"][0], int(settings["port"][0])
     where = f"{route.host.name} ({user}@{address}:{port})"
     if not answer and done.returncode == ssh_login.FAILED:
-        refusal = login.refusal(done.stderr)
+        refusal = login.classify(done.stderr)
         raise MusterError(error(refusal.summary, f"{where} cannot be reached.", refusal.advice))
     if not answer or int(answer["bash"]) < 401:
         said = (done.stdout + done.stderr).strip()[-300:]

@@ -48,7 +48,7 @@ class _PinnedKey(paramiko.MissingHostKeyPolicy):
         self.key = shown
 
 
-class Connection:
+class FabricConnection:
     def __init__(
         self, endpoint: Endpoint, private_key: str, host_key: str | None, timeout: float, silence: int = SILENCE_TIMEOUT
     ) -> None:

@@ -21,7 +21,7 @@ _LOGIN_TIMEOUT = 30  # beyond the silence that any connection is allowed
 _MAX_FOLDER_LENGTH = 60  # a socket's path has about 100 bytes, of which ssh needs 17
 
 
-class OwnConnection:
+class OpenSshConnection:
     host_key = None  # the user's known_hosts decides, and muster pins nothing
 
     def __init__(self, route: SshRoute, timeout: float, silence: int = SILENCE_TIMEOUT) -> None:
@@ -56,7 +56,7 @@ class OwnConnection:
                 return
             if master.poll() is not None:
                 break
-        raise self._login.refusal(log.read_text(errors="replace") or "The login timed out.")
+        raise self._login.classify(log.read_text(errors="replace") or "The login timed out.")
 
     def _command(self, *options: str) -> list[str]:
         return self._login.command("-S", str(self._socket).replace("%", "%%"), *options)

@@ -34,7 +34,7 @@ class Login:
     def command(self, *options: str) -> list[str]:
         return [str(program()), "-F", str(self._config), "-T", *options, "host"]
 
-    def refusal(self, stderr: str) -> ConnectionFailed:
+    def classify(self, stderr: str) -> ConnectionFailed:
         lines = [line.strip() for line in stderr.splitlines() if line.strip() and "UNKNOWN port" not in line]
         cause = "ssh said: " + " ".join(lines[-2:])
         if "IDENTIFICATION HAS CHANGED" in stderr or "REVOKED" in stderr:

@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from muster.engine.files.archive import Archive
-from muster.engine.files.file_tree import Entry, signature_of, stamp_of
+from muster.engine.files.file_tree import Entry, hash_of, stamp_of
 from muster.schemas.diagnostics import MusterError
 
 pytestmark = pytest.mark.unit
@@ -24,8 +24,7 @@ def files(tmp_path):
 
 def archive_of(files, counts=True):
     entries = {
-        str(path): Entry(str(path), signature_of(str(path), path.stat()), counts, stamp_of(path.stat()))
-        for path in files
+        str(path): Entry(str(path), hash_of(str(path), path.stat()), counts, stamp_of(path.stat())) for path in files
     }
     return Archive(files[0].with_name("packed"), entries, (1, 2))
 

@@ -33,8 +33,8 @@ def delivered(here, workdir):
         archive.extraction_filter = lambda member, _: member.replace(uid=None, gid=None)
         archive.extractall(here / "node")
     for path, entry in entries.items():
-        if entry.signature.startswith(("file", "program")) and "/objects/" not in path:
-            assert entry.signature.endswith(hashlib.sha256((here / "node" / path).read_bytes()).hexdigest()[:32])
+        if entry.hash.startswith(("file", "program")) and "/objects/" not in path:
+            assert entry.hash.endswith(hashlib.sha256((here / "node" / path).read_bytes()).hexdigest()[:32])
     (here / "p").rename(here / "gone")
     return here / "node/sky_workdir"
 

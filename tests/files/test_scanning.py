@@ -93,7 +93,7 @@ def test_rays_rules_send_what_git_ignores_unless_told_and_anchor_only_a_leading_
     lay_out(here, dict.fromkeys(present, "secret") | {".gitignore": "*.log"})
     mount = Mount(".", "~/sky_workdir", (), ignore_files=(".rules",), excludes=("cache/x", "/top", "**/.git/**"))
     found = scan(ClusterSpec("train", (), "~", mounts=(mount,)), None).entries
-    assert names(path for path in found if found[path].signature != FOLDER) == {
+    assert names(path for path in found if found[path].hash != FOLDER) == {
         ".gitignore",
         "kept.log",
         "a/top",

@@ -105,7 +105,7 @@ def test_an_archive_of_format_1_opens_without_gits_and_cis_credentials(here, kee
         for name in files
     }
     name = keeper.record(FileTree(entries))
-    listed = [(path, entry.signature, entry.counts) for path, entry in entries.items()]
+    listed = [(path, entry.hash, entry.counts) for path, entry in entries.items()]
     index = msgspec.json.encode({"format_version": 1, "roots": ["~/sky_workdir"], "entries": listed})
     archive = Archive(here / "old.tar", {str(at): entry for at, entry in enumerate(entries.values())}, (0, 0))
     cipher = AESGCM(hashlib.sha256(b"files" + keeper.keys.client.key.private_bytes_raw()).digest())

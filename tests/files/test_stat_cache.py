@@ -32,7 +32,7 @@ class Workdir:
         self.read.clear()
         tree = scan(ClusterSpec("train", (), "~", mounts=(Mount(str(folder or self.folder), "~/w", ()),)), None)
         assert not tree.diagnostics
-        return {path.removeprefix("~/w/"): signature for path, signature in tree.manifest.items()}
+        return {path.removeprefix("~/w/"): file_hash for path, file_hash in tree.manifest.items()}
 
     def remember(self):
         """Scans until nothing has to be read."""
@@ -41,7 +41,7 @@ class Workdir:
         return found
 
 
-def signature(text, kind="file"):
+def file_hash(text, kind="file"):
     return f"{kind}:{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
@@ -56,17 +56,17 @@ def work(fresh, monkeypatch):
     monkeypatch.setattr(stat_cache, "SETTLING_SECONDS", 0.03)
     time.sleep(0.05)
     fresh.scan()
-    assert (fresh.scan(), fresh.read) == ({"a.py": signature("one")}, [])
+    assert (fresh.scan(), fresh.read) == ({"a.py": file_hash("one")}, [])
     return fresh
 
 
 @pytest.mark.unit
 def test_only_what_has_changed_is_read(work):
     (work.folder / "b.py").write_text("new")
-    assert (work.scan(), work.read) == ({"a.py": signature("one"), "b.py": signature("new")}, ["b.py"])
+    assert (work.scan(), work.read) == ({"a.py": file_hash("one"), "b.py": file_hash("new")}, ["b.py"])
     work.remember()
     work.file.unlink()
-    assert (work.scan(), work.read) == ({"b.py": signature("new")}, [])
+    assert (work.scan(), work.read) == ({"b.py": file_hash("new")}, [])
 
 
 @pytest.mark.unit
@@ -81,7 +81,7 @@ def test_an_edit_within_one_tick_of_the_clock_is_seen(fresh, monkeypatch):
     for number in range(100, 150):
         fresh.file.write_text(str(number))
         stamps.add(in_whole_seconds(fresh.file.stat()))
-        assert fresh.scan() == {"a.py": signature(str(number))}
+        assert fresh.scan() == {"a.py": file_hash(str(number))}
     assert len(stamps) < 50
 
 
@@ -105,7 +105,7 @@ def test_an_edit_that_keeps_the_size_and_restores_the_mtime_is_seen(work, edit):
     before = work.file.stat()
     edit(work.file)
     os.utime(work.file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert work.scan() == {"a.py": signature("two")}
+    assert work.scan() == {"a.py": file_hash("two")}
 
 
 @pytest.mark.unit
@@ -116,20 +116,20 @@ def test_a_folder_that_is_swapped_for_one_as_old_is_seen(work, tmp_path):
     time.sleep(0.05)
     work.folder.rename(tmp_path / "former")
     twin.parent.rename(work.folder)
-    assert work.scan() == {"a.py": signature("two")}
+    assert work.scan() == {"a.py": file_hash("two")}
 
 
 @pytest.mark.unit
 def test_a_file_dated_centuries_ahead_is_no_error(work):
     os.utime(work.file, (2**35, 2**35))
     time.sleep(0.05)
-    assert work.scan() == work.scan() == {"a.py": signature("one")}
+    assert work.scan() == work.scan() == {"a.py": file_hash("one")}
 
 
 @pytest.mark.unit
 def test_a_new_execute_bit_is_seen(work):
     work.file.chmod(0o755)
-    assert work.scan() == {"a.py": signature("one", "program")}
+    assert work.scan() == {"a.py": file_hash("one", "program")}
 
 
 def test_a_cache_with_any_byte_damaged_or_missing_is_not_believed(work):
@@ -138,15 +138,15 @@ def test_a_cache_with_any_byte_damaged_or_missing_is_not_believed(work):
     for at in range(len(whole)):
         for content in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
             stored.write_bytes(content)
-            assert (work.scan(), work.read) == ({"a.py": signature("one")}, ["a.py"])
+            assert (work.scan(), work.read) == ({"a.py": file_hash("one")}, ["a.py"])
 
 
 def test_scans_that_write_at_once_agree_and_leave_one_sound_cache(work):
-    wanted = {"a.py": signature("one")}
+    wanted = {"a.py": file_hash("one")}
     with ThreadPoolExecutor(8) as pool:
         for number in range(10):
             (work.folder / f"{number}.py").write_text(str(number))
-            wanted[f"{number}.py"] = signature(str(number))
+            wanted[f"{number}.py"] = file_hash(str(number))
             time.sleep(0.05)
             assert list(pool.map(work.scan, [None] * 8)) == [wanted] * 8
     assert (work.scan(), work.read, len(list(work.cache.iterdir()))) == (wanted, [], 1)
@@ -162,7 +162,7 @@ def test_a_file_system_without_a_ctime_of_this_machines_is_always_read(work, tmp
     monkeypatch.setattr(stat_cache, "_MOUNTS", mounts)
     next(work.cache.iterdir()).unlink()
     work.scan()
-    assert (work.scan(), work.read) == ({"a.py": signature("one")}, read)
+    assert (work.scan(), work.read) == ({"a.py": file_hash("one")}, read)
 
 
 @pytest.mark.unit

@@ -99,7 +99,7 @@ def test_after_a_stop_by_hand_or_by_autostop_the_disk_tells_how_the_job_ended(la
     lab.apply()
     await_start([home], 2)
     node.stop()
-    node.halt_mark.touch()  # as the timer leaves a node when `wait_for: none` makes it a time limit
+    node.halt_marker.touch()  # as the timer leaves a node when `wait_for: none` makes it a time limit
     assert outcome(lab)[1] == "ended"
     lab.run("start", "train", "-y")
     assert outcome(lab) == (2, "stopped", None, None)

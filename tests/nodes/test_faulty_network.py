@@ -21,7 +21,7 @@ from muster.schemas.diagnostics import MusterError
 from muster.schemas.spec import SshHost
 from muster.stacks.machines import Endpoint, Shape, SshRoute
 from muster.stacks.provider import Capabilities
-from muster.stacks.transport.fabric_connection import Connection
+from muster.stacks.transport.fabric_connection import FabricConnection
 from muster.stacks.transport.link import ConnectionFailed
 from tests.support.faults.trial_size import sized
 from tests.support.faulty_link import Fault, FaultyLink
@@ -137,7 +137,7 @@ def test_a_login_that_stalls_or_breaks_is_not_taken_for_a_denied_key(reach, own)
     def outcome(fault):
         link.faults[:] = [fault]
         try:
-            Connection(node.member.host.endpoint, own.key.read_text(), None, timeout=5, silence=1).close()
+            FabricConnection(node.member.host.endpoint, own.key.read_text(), None, timeout=5, silence=1).close()
         except ConnectionFailed as problem:
             return problem.summary
         return "in"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from muster.engine.state.keys import KeyPair
 from muster.stacks.local.node import LocalNode
-from muster.stacks.transport.fabric_connection import Connection
+from muster.stacks.transport.fabric_connection import FabricConnection
 from muster.stacks.transport.link import ConnectionFailed
 from tests.support.model import spec_from
 
@@ -34,10 +34,10 @@ def endpoint(request, lab, monkeypatch):
 def test_four_failures_four_messages(endpoint):
     def why(endpoint, key=KEY, host_key=None, timeout=60):
         with pytest.raises(ConnectionFailed) as failed:
-            Connection(endpoint, key.private(), host_key, timeout)
+            FabricConnection(endpoint, key.private(), host_key, timeout)
         return failed.value.summary
 
-    Connection(endpoint, KEY.private(), None, timeout=60).close()
+    FabricConnection(endpoint, KEY.private(), None, timeout=60).close()
     assert why(endpoint, key=OTHER_KEY) == "SSH key denied"
     assert why(endpoint, host_key=OTHER_KEY.public) == "SSH host key changed"
     with socket.socket() as silent:

@@ -70,7 +70,7 @@ def test_the_rules_for_ci(here, monkeypatch, text, state, said):
     ("cloud", "resources", "said"),
     [
         ("aws", {"use_spot": True, "autostop": 5}, "is deleted when it powers off"),
-        ("gcp", {"accelerators": "tpu-v2-8", "autostop": {"down": True}}, "would bill on"),
+        ("gcp", {"accelerators": "tpu-v2-8", "autostop": {"down": True}}, "would keep billing"),
         ("aws", {"use_spot": True, "accelerators": "T4", "autostop": {"down": True}}, None),
         ("gcp", {"use_spot": True, "accelerators": "T4", "autostop": 5}, None),
     ],

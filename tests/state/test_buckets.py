@@ -11,7 +11,7 @@ from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
 from muster.stacks import registry
 from muster.stacks.errors import CloudError, NoAccess
-from muster.stacks.state_bucket import Unanswered
+from muster.stacks.state_bucket import StoreUnavailable
 from tests.support.lab import eventually
 from tests.support.model import save_fields
 
@@ -146,7 +146,7 @@ def test_a_write_whose_reply_was_lost_is_no_conflict_with_itself(shared, monkeyp
             reply = method(*request)
             if request not in answered:
                 answered.add(request)
-                raise Unanswered("the bucket", "connection reset")
+                raise StoreUnavailable("the bucket", "connection reset")
             return reply
 
         return call

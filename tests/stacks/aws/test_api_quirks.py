@@ -65,9 +65,9 @@ def test_a_sweep_goes_on_past_what_is_listed_and_already_deleted(aws, session):
 
 def test_what_holds_the_clusters_own_vpc_is_named(aws, session):
     vpc, subnet = own_network(aws.client("ec2"))
-    assert inventory.holders(session, CLUSTER) == []
+    assert inventory.deletion_blockers(session, CLUSTER) == []
     theirs = aws.client("ec2").create_network_interface(SubnetId=subnet)["NetworkInterface"]["NetworkInterfaceId"]
-    assert inventory.holders(session, CLUSTER) == [f"{theirs} uses {vpc}"]
+    assert inventory.deletion_blockers(session, CLUSTER) == [f"{theirs} uses {vpc}"]
 
 
 def test_an_object_that_a_batch_could_not_delete_is_named(session):
@@ -76,7 +76,7 @@ def test_an_object_that_a_batch_could_not_delete_is_named(session):
         s3.add_response("get_bucket_tagging", {"TagSet": [{"Key": names.LINEAGE_TAG, "Value": "ours"}]})
         s3.add_response("list_object_versions", {"Versions": [{"Key": "locked", "VersionId": "1"}]})
         s3.add_response("delete_objects", {"Errors": [refusal]})
-        buckets.delete_if_made(session, "scratch", "ours")
+        buckets.delete_if_owned(session, "scratch", "ours")
 
 
 def test_an_expired_session_is_named_as_such(aws, session):

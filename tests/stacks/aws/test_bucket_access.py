@@ -76,7 +76,7 @@ CASES = [
     (NAMED, PROFILE, OTHER, "nobody", "error: The bucket name is taken"),
     ("s3://ckpt/data", {}, OTHER, "nobody", "error: Cannot read the bucket"),
     (SOURCE | {"mode": "MOUNT_CACHED"}, {}, OTHER, "anyone", "error: Cannot write to the bucket"),
-    (SOURCE, {}, OTHER, "anyone", "warning: The bucket is for reading only"),
+    (SOURCE, {}, OTHER, "anyone", "warning: The bucket is read-only"),
     (SOURCE, PROFILE, OTHER, "nobody", "warning: Not checked"),
     (NAMED, {}, OTHER, "caller", "warning: Bucket in another account"),
     ("s3://ckpt/data", {}, OTHER, "folder", "warning: Bucket in another account"),

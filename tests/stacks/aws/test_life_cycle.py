@@ -86,7 +86,7 @@ def test_a_machine_that_was_made_but_never_recorded_is_found_after_a_kill(lab, a
 
 def test_leaving_spot_replaces_the_machine_and_a_private_cluster_has_no_public_address(lab, aws):
     aws.spec({"use_spot": True}, {"use_internal_ips": True}, run="echo up")
-    assert "No way out" in lab.apply().err
+    assert "No internet access" in lab.apply().err
     (spot,) = aws.alive()
     assert [request["type"] for request in aws.gaps.spot_requests.values()] == ["one-time"]
     assert (spot.public_ip, set(aws.machines.dialled)) == (None, {spot.private_ip})
@@ -105,7 +105,7 @@ def test_a_stopped_machine_takes_a_new_type_and_a_larger_disk_and_starts_with_wh
     (instance,) = aws.alive()
     lab.run("stop", "train", "-y")
     aws.spec({"instance_type": "m6i.xlarge", "disk_size": 200}, setup="echo once >> ~/kept", power="stopped")
-    assert "The space comes at the next boot" in lab.apply().err
+    assert "Reboot to use the larger disk" in lab.apply().err
     assert (instance.state, instance.instance_type, instance.public_ip) == ("stopped", "m6i.xlarge", None)
     assert [volume["Size"] for volume in aws.inventory()["Volumes"]] == [200]
     assert lab.json("drift", "train")["findings"] == []

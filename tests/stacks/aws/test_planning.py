@@ -67,7 +67,7 @@ def test_where_a_request_is_placed(cloud, resources, first):
         ({"accelerators": "A10"}, 'Did you mean "A10G"'),
         ({"instance_type": "g5.xlarge", "accelerators": "T4"}, "That type is g5.xlarge"),
         ({"region": "us-eats-1"}, 'Did you mean "us-east-1"'),
-        ({"region": "us-east-1", "zone": "us-west-2a"}, "no such place"),
+        ({"region": "us-east-1", "zone": "us-west-2a"}, "no such region or zone"),
         ({"labels": {"aws:x": 1}}, "EC2 would refuse aws:x"),
     ],
 )

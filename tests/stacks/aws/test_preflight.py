@@ -106,7 +106,7 @@ def test_a_reservation_decides_the_zone(lab, aws):
     aws.spec({"accelerators": "A10G", "reservation": "cr-1"})
     assert "The preflight passes in us-east-1c." in lab.run("doctor", "train.yaml").out
     aws.spec({"accelerators": "T4", "reservation": "cr-1"})
-    assert "The reservation does not fit" in lab.run("doctor", "train.yaml", code=1).out
+    assert "The reservation does not match" in lab.run("doctor", "train.yaml", code=1).out
 
 
 def test_missing_credentials_are_named(lab, aws):

@@ -26,7 +26,7 @@ def test_with_no_survivors_a_job_moves_inside_the_reviewed_list_and_keeps_its_bu
     assert {found["kind"] for found in lab.json("drift", code=2)["findings"]} == {"preempted", "job_died"}
     full = {"us-east-1", "us-west-2"}
     aws.fail("RunInstances", 400, "MaxSpotInstanceCountExceeded", when=lambda call: call.region in full)
-    assert "No place would do" in lab.run("recover", code=1).err
+    assert "No zone has capacity" in lab.run("recover", code=1).err
     assert (aws.alive(), lab.status()["region"], log()) == ([], "us-east-1", [task])
 
     full.remove("us-west-2")

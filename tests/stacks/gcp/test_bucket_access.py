@@ -57,7 +57,7 @@ def test_a_strangers_bucket_name_is_refused_and_nothing_is_made(lab, gcp):
         ("gs://ckpt/data", {}, (GRANT, READ, WRITE), False, "error: Cannot read the bucket"),
         (SOURCE, {}, (GRANT,), False, "error: Cannot read the bucket"),
         (SOURCE | {"mode": "MOUNT_CACHED"}, {}, (GRANT, WRITE), True, "error: Cannot write to the bucket"),
-        (SOURCE, {}, (GRANT, WRITE), True, "warning: The bucket is for reading only"),
+        (SOURCE, {}, (GRANT, WRITE), True, "warning: The bucket is read-only"),
         (SOURCE, ACCOUNT, (GRANT, READ, WRITE), False, "warning: Not checked"),
         ("gs://ckpt/data", {}, (GRANT, WRITE), True, None),
         (SOURCE | {"config": {"mount": {"read_only": True}}}, {}, (GRANT, WRITE), True, None),

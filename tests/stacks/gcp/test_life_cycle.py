@@ -103,7 +103,7 @@ def test_a_private_spot_machine_grows_in_place_comes_back_after_preemption_and_c
     keys = {"file_mounts": {"/in": "gs://public/a.txt"}, "run": "cat /in"}
     gcp.spec({"use_spot": True, "cpus": 2, "disk_size": 50}, {"use_internal_ips": True}, **keys)
     applied = lab.apply()
-    assert "No way out" in applied.err and applied.by_rank() == {0: ["shared"]}
+    assert "No internet access" in applied.err and applied.by_rank() == {0: ["shared"]}
     (machine,) = gcp.instances()
     assert set(gcp.dialled) == {machine["networkInterfaces"][0]["networkIP"]}
     assert not machine["networkInterfaces"][0].get("accessConfigs")
@@ -149,7 +149,7 @@ def test_long_twin_names_both_apply_and_a_machine_that_was_never_recorded_is_fou
     lab.finish(applying, code=None)
     eventually(lambda: not lab.client_processes())
     gcp.held.clear()
-    assert "namesake" not in lab.apply("-c", twins[1]).err
+    assert "Another cluster has this name" not in lab.apply("-c", twins[1]).err
     assert len({machine["labels"]["muster-cluster"] for machine in gcp.instances()}) == len(gcp.instances()) == 2
     assert "destroyed" in lab.run("destroy", *twins, "-y", "--purge").out
     assert gcp.inventory() == began

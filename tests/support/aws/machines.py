@@ -44,10 +44,10 @@ class Machines:
         with self._booting:
             node = LocalNode(self.folder / instance.id)
             node.delete() if instance.state == "terminated" else node.stop()
-            node.halt_mark.unlink(missing_ok=True)
+            node.halt_marker.unlink(missing_ok=True)
 
     def halted(self, instance):
-        return LocalNode(self.folder / instance.id).halt_mark.exists()
+        return LocalNode(self.folder / instance.id).halt_marker.exists()
 
     def close(self):
         for folder in self.folder.glob("*"):
