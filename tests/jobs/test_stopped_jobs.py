@@ -136,6 +136,6 @@ def test_start_never_runs_a_script_that_was_applied_while_stopped(lab):
     lab.edit(run="echo two $(cat f)", power="stopped")
     lab.apply()
     started = lab.run("start", "train", "-y")
-    assert "An apply is still owed" in started.err and "job 1 succeeded" in started.out
+    assert "The last apply did not finish" in started.err and "job 1 succeeded" in started.out
     lab.edit(power="running")
     assert lab.apply().by_rank() == {0: ["two v2"]}

@@ -160,7 +160,7 @@ def test_a_ray_file_is_treated_alike():
 
 def test_a_token_that_has_left_the_spec_is_not_made_up():
     plan = saved_again(plan_of({"run": f"login {HF}"}))
-    assert plan_of({"run": f"login {HF}2"}).clusters[0].run != plan.clusters[0].run
+    assert plan_of({"run": f"login {HF}2"}).clusters[0].change("run").inputs != plan.clusters[0].change("run").inputs
     with pytest.raises(muster.MusterError, match=r"typed into train\.yaml"):
         values_for(plan)
 
