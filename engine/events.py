@@ -28,3 +28,7 @@ class Output:
 
 Event = Progress | Output | Diagnostic
 Report = Callable[[Event], None]
+
+
+def ignore(*values: object) -> None:
+    """The callback that does nothing."""

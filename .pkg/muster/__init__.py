@@ -1,30 +1,18 @@
 """Plan and apply for ML clusters. The names below are the whole public API; see docs/python.md."""
 
+# ruff: noqa: F403, F405
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from muster.engine.api.applying import apply, apply_paths
-    from muster.engine.api.callbacks import Callbacks
+    from muster.engine.api.applying import Callbacks, apply, apply_paths
     from muster.engine.api.clouds import doctor, offers, update_catalog
     from muster.engine.api.drift import drift
-    from muster.engine.api.jobs import cancel, execute
-    from muster.engine.api.lifecycle import destroy, start, stop
-    from muster.engine.api.logs import logs
+    from muster.engine.api.jobs import cancel, execute, logs
+    from muster.engine.api.lifecycle import destroy, recover, start, stop
     from muster.engine.api.planning import load, plan, plan_paths, show, validate
-    from muster.engine.api.recovery import recover
     from muster.engine.api.ssh import copy, ssh_command, ssh_config
-    from muster.engine.api.state import (
-        force_unlock,
-        state_forget,
-        state_history,
-        state_init,
-        state_list,
-        state_move,
-        state_pull,
-        state_push,
-        state_restore,
-    )
+    from muster.engine.api.state import *
     from muster.engine.api.status import status
     from muster.schemas.diagnostics import MusterError
 
@@ -36,15 +24,12 @@ __all__ = [
 ]  # fmt: skip
 
 _NAMES_BY_MODULE = {
-    "engine.api.applying": "apply apply_paths",
-    "engine.api.callbacks": "Callbacks",
+    "engine.api.applying": "Callbacks apply apply_paths",
     "engine.api.clouds": "doctor offers update_catalog",
     "engine.api.drift": "drift",
-    "engine.api.jobs": "cancel execute",
-    "engine.api.logs": "logs",
-    "engine.api.lifecycle": "destroy start stop",
+    "engine.api.jobs": "cancel execute logs",
+    "engine.api.lifecycle": "destroy recover start stop",
     "engine.api.planning": "load plan plan_paths show validate",
-    "engine.api.recovery": "recover",
     "engine.api.ssh": "copy ssh_command ssh_config",
     "engine.api.state": "force_unlock state_forget state_history state_init state_list state_move state_pull "
     "state_push state_restore",

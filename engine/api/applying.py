@@ -3,19 +3,20 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from muster.engine.api import planning, reporting
-from muster.engine.api.callbacks import SILENT, Callbacks, ignore
+from muster.engine.api.planning import LOAD_KEYWORDS, PLAN_KEYWORDS
 from muster.engine.api.reports import PlanReport, StatusReport
-from muster.engine.api.targets import PathLike, cost_cap, open_store, store_address
+from muster.engine.api.targets import PathLike, check_keywords, cost_cap, open_store, pick, store_address
 from muster.engine.apply import bills
 from muster.engine.apply.options import Options
-from muster.engine.events import Report
+from muster.engine.events import Report, ignore
 from muster.engine.nodes.logins import Logins
 from muster.engine.plan import guards, review, saved
 from muster.engine.plans import Plan
@@ -27,6 +28,28 @@ if TYPE_CHECKING:
     from muster.engine.apply.runner import Outcome
 
 _REPLANS = 2
+_CONSENT_KEYWORDS = ("allow_destroy", "allow_interrupt")
+_OPTION_KEYWORDS = [field.name for field in dataclasses.fields(Options) if field.name != "logins"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Callbacks:
+    """How a command talks to its caller. With none of them, it shows nothing and acts as with `-y`."""
+
+    on_plan: Callable[[PlanReport], None] = ignore
+    approve: Callable[[PlanReport], bool] | None = None  # a yes is also consent to the plan's risks
+    approve_overwrite: Callable[[MusterError], bool] | None = None  # asked when files have changed on the nodes
+    on_event: Report = ignore
+    on_applied: Callable[[PlanReport, StatusReport], None] = ignore  # an error in it still ends with the bills
+    on_destroyed: Callable[[str], None] = ignore  # for each cluster that `purge` could destroy after all
+    progress_view: Callable[[int], AbstractContextManager[Report]] | None = None  # takes the number of clusters
+
+    def events(self, clusters: int) -> AbstractContextManager[Report]:
+        """Opens what receives one apply's events. It is closed before the next question is asked."""
+        return self.progress_view(clusters) if self.progress_view else nullcontext(self.on_event)
+
+
+SILENT = Callbacks()
 
 
 def apply(
@@ -54,49 +77,42 @@ def apply(
 
 def apply_paths(
     *paths: PathLike,
-    state: PathLike | None = None,
     reviewed: PathLike | None = None,
     refresh: bool = False,
-    replace: Iterable[str] = (),
-    rerun: Iterable[str] = (),
-    max_hourly_cost: float | None = None,
-    allow_destroy: bool = False,
-    allow_interrupt: bool = False,
     callbacks: Callbacks = SILENT,
     **keys: Any,
 ) -> StatusReport:
     """Applies specs, folders or one saved plan, as `muster apply` does. It takes the keywords of `load` and `apply`."""
-    options = Options(**{each.name: keys.pop(each.name) for each in dataclasses.fields(Options) if each.name in keys})
+    check_keywords("apply_paths", keys, *LOAD_KEYWORDS, *PLAN_KEYWORDS, *_CONSENT_KEYWORDS, *_OPTION_KEYWORDS)
+    state, cap, overrides = keys.get("state"), keys.get("max_hourly_cost"), pick(keys, LOAD_KEYWORDS)
+    options = Options(**pick(keys, _OPTION_KEYWORDS))
     if any(saved.is_saved_plan(Path(path)) for path in paths):
-        if len(paths) > 1 or reviewed or replace or rerun or any(keys.values()):
+        if len(paths) > 1 or reviewed or keys.get("replace") or keys.get("rerun") or any(overrides.values()):
             raise failure("A saved plan is applied as it is", "It takes no other path or override.", "Plan again.")
-        return _apply_saved(Path(paths[0]), state, max_hourly_cost, options, callbacks)
+        return _apply_saved(Path(paths[0]), state, cap, options, callbacks)
     approved = saved.read_plan(Path(reviewed)) if reviewed else None
     repair = refresh or bool(approved and any(cluster.repairs for cluster in approved.clusters))
-    logins = Logins()
-    options = dataclasses.replace(options, logins=logins)
-    plan_options = planning.PlanOptions(state, True, repair, list(replace), list(rerun), max_hourly_cost, logins)
 
-    def attempt() -> StatusReport:
+    def attempt(options: Options) -> StatusReport:
         store = open_store(state, paths)
-        specs, folders = planning.load_paths(paths, store, keys)
-        names = [file.spec.name for file in specs]
+        specs, folders = planning.load_paths(paths, store, overrides)
+        names, given = [file.spec.name for file in specs], pick(keys, PLAN_KEYWORDS)
         with bills.reported_on_failure(store, names):
             wait_for_locks(store, names, options.lock_timeout)
-            plan = planning.plan_specs(specs, folders, plan_options)
+            plan = planning.plan(specs, folders=folders, refresh=True, repair=repair, _logins=options.logins, **given)
         with reporting_bills(plan):
             if approved:
                 plan = _as_reviewed(plan, approved, callbacks)
-                if max_hourly_cost is None:
+                if cap is None:
                     plan = guards.with_cap(plan, guards.cap_of((*plan.clusters, *approved.clusters)))
-                shown = show_plan(plan, callbacks)
-            else:
-                shown = show_plan(plan, callbacks)
-                get_approval(plan, shown, callbacks, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt)
+            shown = show_plan(plan, callbacks)
+            if not approved:
+                get_approval(plan, shown, callbacks, **pick(keys, _CONSENT_KEYWORDS))
             return run_and_report(plan, shown, options, callbacks)
 
-    with logins:
-        return replanning_if_stale(attempt, callbacks)
+    for key in keys.keys() & {"replace", "rerun"}:
+        keys[key] = list(keys[key])  # a second attempt would find an iterator empty
+    return replanning_if_stale(attempt, options, callbacks)
 
 
 def _apply_saved(
@@ -127,14 +143,18 @@ def reporting_bills(plan: Plan) -> AbstractContextManager[None]:
     return bills.reported_on_failure(Store(plan.state), plan.names)
 
 
-def replanning_if_stale(attempt: Callable[[], StatusReport], callbacks: Callbacks) -> StatusReport:
+def replanning_if_stale(
+    attempt: Callable[[Options], StatusReport], options: Options, callbacks: Callbacks
+) -> StatusReport:
     """Repeats an attempt whose plan went stale, as when machines that a killed command left starting come up."""
-    for _ in range(_REPLANS):
-        try:
-            return attempt()
-        except StalePlan as stale:
-            callbacks.on_event(note("Planning again", stale.diagnostics[0].detail))
-    return attempt()
+    with Logins() as logins:
+        options = dataclasses.replace(options, logins=logins)
+        for _ in range(_REPLANS):
+            try:
+                return attempt(options)
+            except StalePlan as stale:
+                callbacks.on_event(note("Planning again", stale.diagnostics[0].detail))
+        return attempt(options)
 
 
 def wait_for_locks(store: Store, names: Iterable[str], timeout: float) -> None:
@@ -155,17 +175,15 @@ def show_plan(plan: Plan, callbacks: Callbacks, lock_timeout: float = 0.0) -> Pl
     return shown
 
 
-def get_approval(
-    plan: Plan, shown: PlanReport, callbacks: Callbacks, *, allow_destroy: bool = False, allow_interrupt: bool = False
-) -> None:
+def get_approval(plan: Plan, shown: PlanReport, callbacks: Callbacks, **consent: bool) -> None:
     """Raises unless the caller approves the changes or, with nobody to ask, the flags allow their risks."""
     if not callbacks.approve:
-        raise_errors(missing_consent(plan, allow_destroy=allow_destroy, allow_interrupt=allow_interrupt))
-    elif plan.changes and not callbacks.approve(shown):
+        raise_errors(missing_consent(plan, **consent))
+    elif plan.changes and callbacks.approve(shown) is not True:  # the text "no", or a coroutine, is no consent
         raise failure("Not approved", "Nothing was changed.")
 
 
-def missing_consent(plan: Plan, *, allow_destroy: bool, allow_interrupt: bool) -> Iterable[Diagnostic]:
+def missing_consent(plan: Plan, *, allow_destroy: bool = False, allow_interrupt: bool = False) -> Iterable[Diagnostic]:
     """Yields an error for each risk that no flag allows. `destroy` and `stop` are consent; deleting a file is not."""
     unasked = (cluster for cluster in plan.clusters if cluster.mode == "apply" or cluster.orphaned)
     changes = [change for cluster in unasked for change in cluster.changes]
@@ -187,7 +205,7 @@ def run_and_report(plan: Plan, shown: PlanReport, options: Options, callbacks: C
     except MusterError as problem:
         if options.allow_overwrite or not (callbacks.approve_overwrite and is_conflict(problem)):
             raise
-        if not callbacks.approve_overwrite(problem):
+        if callbacks.approve_overwrite(problem) is not True:
             raise failure("Not approved", "The nodes keep their files.") from None
         return run_and_report(plan, shown, dataclasses.replace(options, allow_overwrite=True), callbacks)
     result = reporting.status_report(Store(plan.state), plan.names, plan.diagnostics)

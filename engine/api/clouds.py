@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from muster.engine.api import planning, reporting
-from muster.engine.api.callbacks import ignore
 from muster.engine.api.reports import Offered, OffersReport, Report
-from muster.engine.api.targets import PathLike, open_store
+from muster.engine.api.targets import PathLike, check_keywords, open_store
 from muster.engine.apply.doctor import diagnose, examine
+from muster.engine.events import ignore
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, failure, note
 from muster.schemas.loader import resources_from
 from muster.stacks import registry
@@ -19,7 +19,8 @@ from muster.stacks.provider import Catalog
 
 
 def offers(*, spot: bool = False, **resources: str | float | None) -> OffersReport:
-    """Lists the machines that fit, cheapest first. It takes gpus, cpus, memory, instance_type, cloud and region."""
+    """Lists the machines that fit, cheapest first."""
+    check_keywords("offers", resources, "gpus", "cpus", "memory", "instance_type", "cloud", "region")
     given = resources | {"use_spot": "true" if spot else None}
     wanted = resources_from({name: str(value) for name, value in given.items() if value})
     clouds = [registry.open_catalog(wanted.cloud)] if wanted.cloud else registry.billed_catalogs()
@@ -64,6 +65,7 @@ def update_catalog(
 
 def doctor(*paths: PathLike, state: PathLike | None = None, **overrides: Any) -> Report:
     """Checks the tools, the store and the clouds, and runs the preflight of specs. Each note is a check that passed."""
+    check_keywords("doctor", overrides, *planning.LOAD_KEYWORDS)
     store = open_store(state, paths)
     general = list(diagnose(store))
     plan = planning.plan(planning.load(*paths, **overrides), state=store.address)

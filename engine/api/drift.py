@@ -1,4 +1,4 @@
-"""drift."""
+"""drift, which compares the live machines and the specs with stored state."""
 
 import os
 import threading
@@ -85,9 +85,8 @@ def _idle_warnings(found: Observed) -> Iterator[Diagnostic]:
     if state.autostopped:
         yield note("Stopped by autostop", f"{state.name} was idle. The next change starts it again.")
         if state.job and state.job.status == "ended":
-            yield warning(
-                "Outcome unknown", f"Only the disks of {state.name} know how its job ended.", "Start it to see."
-            )
+            detail = f"Only the disks of {state.name} know how its job ended."
+            yield warning("Outcome unknown", detail, "Start it to see.")
     elif found.idle_seconds and state.hourly_cost != 0 and not state.spec.autostop:
         cost = "an unknown price" if state.hourly_cost is None else f"${state.hourly_cost:,.2f} an hour"
         hours, minutes = divmod(found.idle_seconds // 60, 60)
@@ -115,7 +114,7 @@ def _unapplied(
             yield replace(warning("Spec not compared", detail, "See why with `muster plan`."), file=str(path))
         for plan in plans:
             state = by_name.get(plan.name)
-            # `muster stop` is no reason to nag.
+            # `muster stop` does not count as a difference.
             spec = replace(plan.spec, power="stopped") if state and state.spec.power == "stopped" else plan.spec
             differs = not state or spec != state.spec or (plan.files != state.files and plan.change("sync"))
             if differs and plan.changes:

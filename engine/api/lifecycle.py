@@ -1,56 +1,67 @@
-"""destroy, stop and start, which act on stored clusters and read no spec."""
+"""destroy, stop, start and recover, which act on stored clusters and read no spec."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from muster.engine.api import applying, planning, reporting
-from muster.engine.api.callbacks import SILENT, Callbacks
+from muster.engine.api.applying import SILENT, Callbacks
 from muster.engine.api.reports import StatusReport
-from muster.engine.api.targets import PathLike, cluster_names, cost_cap, store_address
+from muster.engine.api.targets import PathLike, check_keywords, cluster_names, cost_cap, store_address
+from muster.engine.apply import bills
 from muster.engine.apply.options import Options
+from muster.engine.apply.refresh import refreshed
+from muster.engine.events import Report
+from muster.engine.nodes.fleet import in_parallel, succeeded
 from muster.engine.nodes.logins import Logins
-from muster.engine.plan import guards
+from muster.engine.plan import gather, guards
+from muster.engine.plan.recovery import OutOfRetries, plan_recovery, plan_stopping_survivors
 from muster.engine.plans import Mode, Plan
+from muster.engine.state.lock import Locked
+from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
-from muster.schemas.diagnostics import MusterError, note
+from muster.schemas.diagnostics import Diagnostic, MusterError, note
+from muster.stacks import registry
 from muster.stacks.errors import CloudError, NoAccess
 
+_KEYWORDS = ("name", "state", "lock_timeout", "callbacks")
 
-def destroy(*targets: PathLike, purge: bool = False, **keys: Any) -> StatusReport:
+
+def destroy(*targets: PathLike, **keys: Any) -> StatusReport:
     """Deletes clusters, with their disks. With `purge`, one whose cloud refuses for good is forgotten instead."""
-    return _plan_and_apply("destroy", targets, None, purge, **keys)
+    check_keywords("destroy", keys, *_KEYWORDS, "abandon_uploads", "purge")
+    return _plan_and_apply("destroy", targets, **keys)
 
 
 def stop(*targets: PathLike, **keys: Any) -> StatusReport:
     """Powers clusters off, and keeps their disks."""
-    return _plan_and_apply("stop", targets, None, False, **keys)
+    check_keywords("stop", keys, *_KEYWORDS, "abandon_uploads")
+    return _plan_and_apply("stop", targets, **keys)
 
 
 def start(*targets: PathLike, max_hourly_cost: float | None = None, **keys: Any) -> StatusReport:
     """Powers stopped clusters on. A job that the stop interrupted starts again."""
-    return _plan_and_apply("start", targets, cost_cap(max_hourly_cost), False, **keys)
+    check_keywords("start", keys, *_KEYWORDS, "retry_until_up", "keep_unreachable")
+    return _plan_and_apply("start", targets, cap=cost_cap(max_hourly_cost), **keys)
 
 
 def _plan_and_apply(
     mode: Mode,
     targets: Sequence[PathLike],
-    cap: float | None,
-    purge: bool,
-    *,
     name: str | None = None,
     state: PathLike | None = None,
+    cap: float | None = None,
+    purge: bool = False,
     callbacks: Callbacks = SILENT,
     **keys: Any,
 ) -> StatusReport:
-    logins = Logins()
-    options = Options(detach=True, logins=logins, **keys)
-
-    def attempt() -> StatusReport:
+    def attempt(options: Options) -> StatusReport:
         address = store_address(state, targets)
         store = Store(address)
         names = [name] if name else cluster_names(targets, store)
         applying.wait_for_locks(store, names, options.lock_timeout)
-        plan = planning.plan_stored(names, mode, address, refresh=not purge, logins=logins)
+        plan = planning.plan_stored(names, mode, address, refresh=not purge, logins=options.logins)
         with applying.reporting_bills(plan):
             plan = guards.with_cap(plan, cap)
             shown = applying.show_plan(plan, callbacks)
@@ -59,8 +70,7 @@ def _plan_and_apply(
                 return _destroy_or_forget(plan, options, callbacks)
             return applying.run_and_report(plan, shown, options, callbacks)
 
-    with logins:
-        return applying.replanning_if_stale(attempt, callbacks)
+    return applying.replanning_if_stale(attempt, Options(detach=True, **keys), callbacks)
 
 
 def _destroy_or_forget(plan: Plan, options: Options, callbacks: Callbacks) -> StatusReport:
@@ -70,10 +80,8 @@ def _destroy_or_forget(plan: Plan, options: Options, callbacks: Callbacks) -> St
     for cluster in plan.clusters:
         try:
             with callbacks.events(len(plan.clusters)) as report:
-                live_plan = planning.plan_stored(
-                    [cluster.name], "destroy", plan.state, refresh=True, logins=options.logins
-                )
-                applying.run_plan(live_plan, options, report)
+                live = planning.plan_stored([cluster.name], "destroy", plan.state, refresh=True, logins=options.logins)
+                applying.run_plan(live, options, report)
             callbacks.on_destroyed(cluster.name)
         except MusterError as problem:
             if not purge.is_hopeless(problem):
@@ -85,3 +93,63 @@ def _destroy_or_forget(plan: Plan, options: Options, callbacks: Callbacks) -> St
             warnings.append(purge.forget(Store(plan.state), cluster.name, problem, cluster.spec))
             callbacks.on_event(warnings[-1])
     return StatusReport(clusters=[], diagnostics=reporting.messages(warnings))
+
+
+def recover(
+    *names: str,
+    state: PathLike | None = None,
+    budget: int = 20,
+    max_hourly_cost: float | None = None,
+    lock_timeout: float = 0.0,
+    keep_unreachable: bool = False,
+    callbacks: Callbacks = SILENT,
+) -> StatusReport:
+    """Brings preempted spot jobs back, as they were last applied. It reads no spec, and asks for no approval."""
+    address = store_address(state)
+    store = Store(address)
+    states = [*map(store.require, names)] if names else store.states()
+    on_spot = [stored.name for stored in states if stored.spec.may_use_spot]
+    logins = Logins()
+
+    def prepare(name: str, report: Report) -> Plan | list[Diagnostic]:
+        try:
+            store.wait_until_free(name, lock_timeout)
+        except Locked as held:  # whoever has it is looking after it
+            return [note("Left alone", held.diagnostics[0].detail)]
+        seen = refreshed(store, store.require(name), logins)
+        if seen.diagnostics:
+            raise MusterError(*(replace(diagnostic, severity="error") for diagnostic in seen.diagnostics))
+        try:
+            found = plan_recovery(seen.state, registry.open_catalog(seen.state.cloud), budget)
+        except OutOfRetries as problem:
+            bills.attach(problem, _stop_survivors(seen.state, address, report))
+            raise
+        if found is None or isinstance(found, Diagnostic):
+            return [found] if found else []
+        return guards.with_cap(gather.stored_plan([found], [], address), cost_cap(max_hourly_cost))
+
+    def recover_one(name: str, report: Report) -> list[Diagnostic]:
+        with bills.reported_on_failure(store, [name], live=True):
+            if not isinstance(plan := prepare(name, report), Plan):
+                return plan
+            applying.run_plan(plan, Options(detach=True, keep_unreachable=keep_unreachable, logins=logins), report)
+        return [note("Recovered", f"The job of {name} is running again.")]
+
+    with logins, bills.reported_on_failure(store, on_spot):
+        with callbacks.events(len(on_spot)) as report:
+            results = in_parallel(on_spot, lambda name: recover_one(name, report))
+        diagnostics = [diagnostic for result in results if isinstance(result, list) for diagnostic in result]
+        for diagnostic in diagnostics:
+            callbacks.on_event(diagnostic)
+        succeeded(results)
+    return reporting.status_report(store, on_spot, diagnostics)
+
+
+def _stop_survivors(state: ClusterState, address: str | None, report: Report) -> list[Diagnostic]:
+    try:
+        if not (stopping := plan_stopping_survivors(state, registry.open_catalog(state.cloud))):
+            return []
+        applying.run_plan(gather.stored_plan([stopping], [], address), Options(), report)
+    except MusterError as problem:
+        return list(problem.diagnostics)
+    return [note("Survivors stopped", f"No job will come back to {state.name} unasked. Its disks are kept.")]

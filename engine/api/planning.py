@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from muster.engine.api import reporting
 from muster.engine.api.reports import PlanReport, ValidatedCluster, ValidateReport
-from muster.engine.api.targets import PathLike, cluster_names, open_store, store_address
+from muster.engine.api.targets import PathLike, check_keywords, cluster_names, pick, store_address
 from muster.engine.nodes.logins import Logins
 from muster.engine.observed import Observed
 from muster.engine.plan import cloud_choice, default_store, gather, guards, origins
@@ -21,17 +21,8 @@ from muster.schemas.loader import SpecFile, load_specs, specs_in
 from muster.schemas.settings import find_settings
 from muster.schemas.spec import Overrides
 
-
-class PlanOptions(NamedTuple):
-    """The keyword arguments of `plan`."""
-
-    state: PathLike | None = None
-    refresh: bool = False
-    repair: bool = False
-    replace: Iterable[str] = ()
-    rerun: Iterable[str] = ()
-    max_hourly_cost: float | None = None
-    logins: Logins | None = None
+LOAD_KEYWORDS = Overrides.__struct_fields__
+PLAN_KEYWORDS = ("state", "replace", "rerun", "max_hourly_cost")  # those that plan_paths and apply_paths pass on
 
 
 def load(
@@ -54,6 +45,7 @@ def load(
 
 def validate(*paths: PathLike, env_file: PathLike | None = None, **overrides: Any) -> ValidateReport:
     """Checks specs, and returns their mistakes instead of raising them. It takes the arguments of `load`."""
+    check_keywords("validate", overrides, *LOAD_KEYWORDS)
     given = {key: value for key, value in overrides.items() if value is not None}
     file = None if env_file is None else os.fspath(env_file)
     specs, diagnostics = load_specs([Path(path) for path in paths], Overrides(env_file=file, **given))
@@ -78,37 +70,42 @@ def plan(
     repair: bool = False,
     folders: Iterable[PathLike] = (),
     max_hourly_cost: float | None = None,
+    _logins: Logins | None = None,
 ) -> Plan:
     """Compares specs with stored state. It writes only to the cache, and is offline without `refresh` or `repair`."""
     whole = [Path(folder) for folder in folders]
-    if not destroy:
-        return plan_specs(specs, whole, PlanOptions(state, refresh, repair, replace, rerun, max_hourly_cost))
-    address = _store_and_cap(specs, whole, state)[0] or default_store.default_address([file.path for file in specs])
-    store, names = Store(address), []
-    for file in specs:
-        names += [file.spec.name] if file.name_was_given else origins.stored_names(file.path, store)
-    return plan_stored(names, "destroy", address, refresh=refresh)
+    settings = [*(file.settings for file in specs), *map(find_settings, whole)]
+    addresses = {os.fspath(state)} if state else {each.state for each in settings}
+    if len(addresses) > 1:
+        raise failure("Several stores", "These specs' muster.toml files name different stores.", "Plan them apart.")
+    address = next(iter(addresses), None)
+    if destroy:
+        address = address or default_store.default_address([file.path for file in specs])
+        store, names = Store(address), []
+        for file in specs:
+            names += [file.spec.name] if file.name_was_given else origins.stored_names(file.path, store)
+        return plan_stored(names, "destroy", address, refresh=refresh)
+    if max_hourly_cost is None:
+        max_hourly_cost = guards.cap_of((), *(each.max_hourly_cost for each in settings))
+    look = _observer(_logins, repair=repair) if repair or refresh else None
+    made = gather.plan_specs(specs, address, list(replace), list(rerun), look, whole)
+    clusters = tuple(msgspec.structs.replace(cluster, repairs=repair) for cluster in made.clusters)
+    given = {file.spec.name: file.given_secrets for file in specs}
+    return guards.with_cap(msgspec.structs.replace(made, clusters=clusters, given_secrets=given), max_hourly_cost)
 
 
 def plan_paths(
-    *paths: PathLike,
-    state: PathLike | None = None,
-    out: PathLike | None = None,
-    destroy: bool = False,
-    refresh: bool = False,
-    replace: Iterable[str] = (),
-    rerun: Iterable[str] = (),
-    max_hourly_cost: float | None = None,
-    **overrides: Any,
+    *paths: PathLike, out: PathLike | None = None, destroy: bool = False, refresh: bool = False, **keys: Any
 ) -> Plan:
     """Loads and plans, as `muster plan` does, and saves the plan in `out`."""
+    check_keywords("plan_paths", keys, *LOAD_KEYWORDS, *PLAN_KEYWORDS)
+    address = store_address(keys.get("state"), paths)
     if destroy:
-        address = store_address(state, paths)
-        names = [overrides["name"]] if overrides.get("name") else cluster_names(paths, Store(address))
+        names = [keys["name"]] if keys.get("name") else cluster_names(paths, Store(address))
         made = plan_stored(names, "destroy", address, refresh=refresh)
     else:
-        specs, folders = load_paths(paths, open_store(state, paths), overrides)
-        made = plan_specs(specs, folders, PlanOptions(state, False, refresh, replace, rerun, max_hourly_cost))
+        specs, folders = load_paths(paths, Store(address), pick(keys, LOAD_KEYWORDS))
+        made = plan(specs, folders=folders, repair=refresh, **pick(keys, PLAN_KEYWORDS))
     if out:
         from muster.engine.plan.saved import write_plan
 
@@ -137,33 +134,11 @@ def load_paths(
     return load(*(path for path in paths if Path(path) not in emptied), **overrides), folders
 
 
-def plan_specs(specs: Sequence[SpecFile], folders: Sequence[Path], options: PlanOptions) -> Plan:
-    """Makes the plan of every command that reads specs."""
-    address, cap = _store_and_cap(specs, folders, options.state)
-    look = _observer(options.logins, repair=options.repair) if options.repair or options.refresh else None
-    made = gather.plan_specs(specs, address, list(options.replace), list(options.rerun), look, folders)
-    clusters = (msgspec.structs.replace(cluster, repairs=options.repair) for cluster in made.clusters)
-    given = {file.spec.name: file.given_secrets for file in specs}
-    made = msgspec.structs.replace(made, clusters=tuple(clusters), given_secrets=given)
-    return guards.with_cap(made, cap if options.max_hourly_cost is None else options.max_hourly_cost)
-
-
 def plan_stored(
     names: Sequence[str], mode: Mode, address: str | None, *, refresh: bool, logins: Logins | None = None
 ) -> Plan:
     """Makes the plan of destroy, stop and start, which read no spec."""
     return gather.plan_stored(names, mode, address, _observer(logins, repair=False) if refresh else None)
-
-
-def _store_and_cap(
-    specs: Sequence[SpecFile], folders: Sequence[Path], state: PathLike | None
-) -> tuple[str | None, float | None]:
-    """Returns the store that `state` or the specs' muster.toml files name, and the lowest of those files' cost caps."""
-    settings = [*(file.settings for file in specs), *map(find_settings, folders)]
-    addresses = {os.fspath(state)} if state else {each.state for each in settings}
-    if len(addresses) > 1:
-        raise failure("Several stores", "These specs' muster.toml files name different stores.", "Plan them apart.")
-    return next(iter(addresses), None), guards.cap_of((), *(each.max_hourly_cost for each in settings))
 
 
 def _observer(logins: Logins | None, *, repair: bool) -> gather.Refresh:

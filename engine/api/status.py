@@ -1,4 +1,4 @@
-"""status."""
+"""status, of one store or of every store that this machine has applied in."""
 
 from collections.abc import Sequence
 from pathlib import Path

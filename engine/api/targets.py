@@ -1,8 +1,9 @@
-"""Resolves what a command was given to a store and to clusters."""
+"""Checks what a command was given, and resolves it to a store and to clusters."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from muster.engine.plan import default_store, origins
 from muster.engine.state import projects
@@ -10,6 +11,17 @@ from muster.engine.state.store import Store
 from muster.schemas.settings import find_settings
 
 PathLike = str | os.PathLike[str]
+
+
+def check_keywords(function: str, given: Iterable[str], *known: str) -> None:
+    """Raises TypeError for an unknown keyword, as Python does for a function that takes no `**keys`."""
+    for key in given:
+        if key not in known:
+            raise TypeError(f"{function}() got an unexpected keyword argument {key!r}")
+
+
+def pick(keys: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: keys[name] for name in names if name in keys}
 
 
 def store_address(state: PathLike | None, near: Sequence[PathLike] = ()) -> str | None:

@@ -17,9 +17,7 @@ from muster.schemas.diagnostics import MusterError, failure
 
 _approval = click.option("-y", "--auto-approve", "--yes", "yes", is_flag=True, help="Do not ask.")
 _abandon = click.option("--abandon-uploads", is_flag=True, help="Do not wait for buckets' pending uploads.")
-_keep = click.option(
-    "--keep-unreachable", is_flag=True, help="Keep a new machine that never accepts a login, for a look."
-)
+_keep = click.option("--keep-unreachable", is_flag=True, help="Keep a new machine that accepts no login, to debug it.")
 _retry = click.option("--retry-until-up", is_flag=True, help="Keep trying while there is no capacity or quota.")
 _common = options.combine(options.lock_timeout, options.where, options.formats)
 _targets = options.combine(

@@ -1,5 +1,8 @@
-"""status, logs, exec and cancel."""
+"""status, logs, exec, cancel, ssh, ssh-config and cp."""
 
+import os
+import signal
+import subprocess
 from typing import Any
 
 import click
@@ -9,6 +12,8 @@ from muster.engine.cli import options, output
 from muster.engine.views import text
 from muster.engine.views.command_output import CommandOutput
 from muster.engine.views.progress import PlainProgress
+
+_rank = click.option("--rank", type=int, default=0, help="Default: 0, the head.")
 
 
 def _parse_ranks(context: click.Context, option: click.Parameter, given: str | None) -> list[int] | None:
@@ -78,3 +83,45 @@ def cancel(name: str, state: str | None) -> None:
         click.echo(f"The daemons of {name} are stopped. The next apply starts them again.")
     else:
         click.echo(f"{name} has no running job.")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
+@click.option("-L", "forwards", metavar="PORT", multiple=True, help="Forward PORT, LOCAL:REMOTE or ssh's own form.")
+@options.combine(_rank, options.where)
+def ssh(name: str, words: tuple[str, ...], **keys: Any) -> int:
+    """Log in to a node, with the variables and PATH that run has."""
+    with muster.ssh_command(name, *words, tty=os.isatty(0) and os.isatty(1), **keys) as command:
+        return _run_in_foreground(command)
+
+
+def _run_in_foreground(command: list[str]) -> int:
+    """Runs the client, passes signals on to it, and returns its status as a shell would."""
+    client = subprocess.Popen(command)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda received, _: client.send_signal(received))
+    # If muster is killed, this shell's input closes with no line, and it ends the client and its tunnels.
+    watch, quiet = ["/bin/sh", "-c", 'read -r line || kill "$0"', str(client.pid)], subprocess.DEVNULL
+    watchdog = subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
+    status = client.wait()
+    watchdog.communicate(b"\n")
+    return status if status >= 0 else 128 - status
+
+
+@click.command("ssh-config")
+@click.argument("names", nargs=-1)
+@options.where
+def ssh_config(names: tuple[str, ...], state: str | None) -> None:
+    """Print ~/.ssh/config entries: NAME for the head, and NAME-RANK for each node."""
+    for entries in muster.ssh_config(*names, state=state):
+        click.echo(entries, nl=False)
+
+
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@options.combine(_rank, options.where)
+def cp(**keys: Any) -> None:
+    """Copy a file or folder to or from a node. One side is NAME:PATH, where PATH starts at the home."""
+    muster.copy(**keys)

@@ -79,3 +79,33 @@ def test_every_command_calls_a_public_function_and_every_public_name_is_document
     assert [command.name for command, names in called.items() if not names] == []
     assert public - set().union(*called.values()) == {"load", "plan", "apply", "Callbacks", "MusterError"}
     assert public <= set(re.findall(r"(\w+)[(`]", (CHECKOUT / "docs/python.md").read_text()))
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(
+    ("function", "keys"),
+    [
+        ("load", {"nmae": "other"}),
+        ("validate", {"nmae": None}),
+        ("doctor", {"nmae": "other"}),
+        ("plan_paths", {"nmae": "other", "destroy": True}),
+        ("apply_paths", {"detatch": False}),
+        ("apply_paths", {"on_event": print}),
+        ("destroy", {"nmae": "other"}),
+        ("stop", {"purge": True}),
+        ("start", {"detach": False}),
+    ],
+)
+def test_an_unknown_keyword_is_refused_before_anything_is_done(function, keys, here):
+    with pytest.raises(TypeError, match=rf"^{function}\(\) got an unexpected keyword argument '{next(iter(keys))}'"):
+        getattr(muster, function)("train.yaml", **keys)
+    assert not list(here.iterdir())
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize("answer", [False, None, "no"])
+def test_only_true_approves_a_plan(answer, here):
+    (here / "train.yaml").write_text("resources: {cloud: local}")
+    with pytest.raises(muster.MusterError, match="Not approved"):
+        muster.apply_paths("train.yaml", callbacks=muster.Callbacks(approve=lambda plan: answer))
+    assert muster.state_list().clusters == []
