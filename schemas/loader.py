@@ -26,9 +26,9 @@ from muster.schemas.inferred_secrets import notes_on_secrets, with_sources, with
 from muster.schemas.machine_settings import without_setting_credentials
 from muster.schemas.placeholders import with_placeholders
 from muster.schemas.settings import Settings, find_settings
+from muster.schemas.shared_keys import cloud_name
 from muster.schemas.spec import ClusterSpec, Overrides, Resources
 from muster.schemas.task.reader import read_task
-from muster.schemas.task.resources import cloud_name
 from muster.schemas.task.variables import VARIABLE_NAME, written_secrets
 from muster.schemas.yaml_reader import read_limited, read_yaml
 

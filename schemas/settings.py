@@ -11,7 +11,6 @@ from muster.schemas import shared_keys, validation
 from muster.schemas.diagnostics import Diagnostic, FieldPath, MusterError, collecting, error, raise_errors
 from muster.schemas.document import Document
 from muster.schemas.spec import Network
-from muster.schemas.task.resources import cloud_name
 from muster.schemas.yaml_reader import MAX_DEPTH
 
 FILE_NAME = "muster.toml"
@@ -35,7 +34,7 @@ def find_settings(folder: Path) -> Settings:
     settings = _read(path) if path else Settings()
     cloud = os.environ.get("MUSTER_CLOUD")
     state = os.environ.get("MUSTER_STATE") or settings.state
-    return replace(settings, state=state, cloud=cloud_name(cloud) if cloud else settings.cloud)
+    return replace(settings, state=state, cloud=shared_keys.cloud_name(cloud) if cloud else settings.cloud)
 
 
 def _read(path: Path) -> Settings:
@@ -62,7 +61,7 @@ def _read(path: Path) -> Settings:
     )
     if settings.cloud:
         with collecting(problems):
-            cloud_name(settings.cloud, ("cloud",))
+            shared_keys.cloud_name(settings.cloud, ("cloud",))
     raise_errors(map(document.locate, problems))
     return settings
 

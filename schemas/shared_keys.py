@@ -8,16 +8,28 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from muster.schemas import units
-from muster.schemas.diagnostics import Diagnostic, error, no_effect
+from muster.schemas.diagnostics import Diagnostic, FieldPath, did_you_mean, error, failure, no_effect
 from muster.schemas.document import Field
 from muster.schemas.patterns import Patterns
 from muster.schemas.spec import Network, ReadyCheck, Script
 
+CLOUD_NAMES = (
+    *("local", "aws", "gcp", "ssh", "azure", "kubernetes", "k8s", "slurm", "oci", "lambda", "runpod", "nebius"),
+    *("ibm", "scp", "cudo", "do", "fluidstack", "hyperbolic", "paperspace", "primeintellect", "seeweb"),
+    *("shadeform", "vast", "vsphere", "verda", "mithril", "yotta"),
+)
 _EXCLUSIVE = {
     "create": ("vpc", "subnets", "security_groups", "use_internal_ips"),
     "ssh_jump_host": ("ssh_proxy_command",),
 }
 _CHECK_KINDS: tuple[Literal["command", "tcp", "http"], ...] = ("command", "tcp", "http")
+
+
+def cloud_name(typed: str, at: FieldPath = ()) -> str:
+    if typed.lower() not in CLOUD_NAMES:
+        fix = did_you_mean(typed, CLOUD_NAMES) or "Use local, aws or gcp."
+        raise failure("Unknown cloud", f'There is no cloud called "{typed}".', fix, at=at)
+    return typed.lower()
 
 
 def read_script(text: Field, watch: Field, problems: list[Diagnostic]) -> Script | None:

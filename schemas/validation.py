@@ -41,8 +41,9 @@ def check(document: Document, schema_name: str) -> tuple[Field, list[Diagnostic]
 
 @functools.cache
 def _validator_version() -> str:
-    """Hashes the schemas, which refer to each other, and jsonschema's install time: its version is slow to look up."""
-    schemas = b"".join((SCHEMAS / f"{name}.schema.json").read_bytes() for name in ("task", "ray", "settings"))
+    """Hashes all that decides a pass. jsonschema's install time stands for its version, which is slow to look up."""
+    files = ("task.schema.json", "ray.schema.json", "settings.schema.json", "schema_errors.py")
+    schemas = b"".join((SCHEMAS / name).read_bytes() for name in files)
     library = importlib.util.find_spec("jsonschema")
     installed = Path(library.origin).stat().st_mtime_ns if library and library.origin else None
     return f"{hashlib.sha256(schemas).hexdigest()} {installed}"

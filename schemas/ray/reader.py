@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from muster.schemas import validation
 from muster.schemas.diagnostics import Diagnostic, FieldPath, did_you_mean, dotted, error, no_effect, note, warning
 from muster.schemas.document import Document, Field
-from muster.schemas.ray import mounts, provider, roles
+from muster.schemas.ray import provider, roles
 from muster.schemas.ray.defaults import RayFile
 from muster.schemas.ray.node_types import HEAD, NodeType, group_name, read_node_types
 from muster.schemas.ray.open_keys import OpenKeys
 from muster.schemas.settings import Settings
-from muster.schemas.spec import ClusterSpec, Group, Overrides, Resources, SshHost
+from muster.schemas.shared_keys import node_path
+from muster.schemas.spec import ClusterSpec, Group, Mount, Overrides, Resources, SshHost
 from muster.schemas.task.reader import read_task
 
 _OWN_KEYS = ("envs", "secrets", "power", "protect", "ready", "network", "ssh_keys")
@@ -61,14 +62,16 @@ def read_ray(document: Document, overrides: Overrides, settings: Settings) -> tu
     problems += _missing_role(file, groups[0])
     mode = {"RAY_AUTH_MODE": file["auth_mode"].text.lower()} if file["auth_mode"] else {}
     token_files = [roles.TOKEN_FILE] if roles.has_token(file) else []
+    mounts = _mounts(file, problems)
+    head_files = [_on_node(item.text, item, problems) for item in file["cluster_synced_files"].items()]
     spec = replace(
         base,
         groups=groups,
         script_folder="~",
-        mounts=mounts.read_mounts(file, problems),
+        mounts=mounts,
         envs=dict(sorted((mode | base.envs).items())),
         network=base.network if file.is_on_other_cloud else network,
-        head_files=(*mounts.read_head_files(file, problems), *token_files),
+        head_files=(*head_files, *token_files),
         keeps_standby=keeps_standby,
     )
     return spec, list(dict.fromkeys(problems))
@@ -147,3 +150,31 @@ def _missing_role(file: RayFile, head: Group) -> Iterator[Diagnostic]:
         detail = "Ray would give it full rights to compute and storage. muster gives it none."
         fix = f"If it needs some, set {'IamInstanceProfile' if file.cloud == 'aws' else 'serviceAccounts'}."
         yield kind("The head has no role", detail, fix, at=("resources",))
+
+
+def _mounts(file: RayFile, problems: list[Diagnostic]) -> tuple[Mount, ...]:
+    ignore_files = tuple(name.text for name in file["rsync_filter"].items())
+    excludes = tuple(re.sub(r"/\*\*\*$", "/", item.text) for item in file["rsync_exclude"].items())  # *** is rsync's
+    mounts: dict[tuple[str, bool], Mount] = {}
+    for key, source in file["file_mounts"].entries().items():
+        target, takes_name = _on_node(key, source, problems), key.endswith("/")
+        if "://" in source.text:
+            detail = "A Ray file's mounts are local files and folders."
+            problems.append(error("Not supported", detail, "Copy it in setup_commands.", at=source.path))
+        mount = Mount(source.text, target, ("file_mounts", key), ignore_files, excludes, takes_name)
+        if mounts.setdefault((target, takes_name), mount) is not mount:
+            detail = f"Another mount already fills {target}."
+            problems.append(error("Two mounts, one target", detail, "Give each its own target.", at=source.path))
+    if (continuous := file["file_mounts_sync_continuously"]).flag:
+        detail = "Files are sent at each apply, and not in between."
+        problems.append(no_effect(detail, at=continuous.path))
+    # The inner of two nested mounts goes last, and so wins.
+    return tuple(mounts[key] for key in sorted(mounts))
+
+
+def _on_node(typed: str, field: Field, problems: list[Diagnostic]) -> str:
+    path = node_path(typed, "~")
+    if not (typed and path):
+        detail = f'"{typed}" must be a path on the node, below /, with no ".." in it.'
+        problems.append(error("Invalid path", detail, "Write it like ~/data or /data.", at=field.path))
+    return path or typed

@@ -1,12 +1,14 @@
-"""Reads `workdir` and `file_mounts`."""
+"""Reads `workdir` and `file_mounts`, buckets included."""
 
+import posixpath
 import re
+from collections.abc import Iterator
+from typing import cast, get_args
 
-from muster.schemas.diagnostics import Diagnostic, collecting, failure, warning
+from muster.schemas.diagnostics import Diagnostic, collecting, failure, no_effect, warning
 from muster.schemas.document import Field
 from muster.schemas.shared_keys import node_path
-from muster.schemas.spec import BucketMount, Checkout, Mount
-from muster.schemas.task.buckets import has_unfilled_env, read_bucket
+from muster.schemas.spec import ANY_STORE, BucketMode, BucketMount, Checkout, Mount
 from muster.schemas.task.variables import Variables
 
 WORKDIR = "~/sky_workdir"
@@ -14,6 +16,8 @@ WORKDIR = "~/sky_workdir"
 _URL = r"((https?|ssh|git)://([\w.-]+@)?[\w\[]|file:///|/|([\w][\w.-]*@)?\w[\w.-]*:(?![:-]|//))[^\s\0]+"
 _REF = r"[^\s\0:^~?*\[\\+-][^\s\0:^~?*\[\\]*"
 _CREDENTIALS = r"(?i)https?://[^/]*@|[^/]*://[^/@]*:[^/]*@|[^/@]*:[^/@]*@|.*\?"
+_STORES = {"s3": "s3", "gs": "gs", "gcs": "gs"}
+_BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{1,61}[a-z0-9]")
 
 
 def read_mounts(
@@ -64,3 +68,77 @@ def read_checkout(workdir: Field, variables: Variables) -> Checkout:
         detail = f'"{ref}" is not a branch, a tag or a commit.'
         raise failure("Invalid value", detail, "Write it like main or v1.2", at=workdir["ref"].path)
     return Checkout(url, ref or None)
+
+
+def read_bucket(
+    target: str, field: Field, variables: Variables, problems: list[Diagnostic]
+) -> tuple[BucketMount, list[Mount]]:
+    """Returns the mount, and the local files to upload first."""
+
+    def fill(part: Field) -> str:
+        return variables.fill_path(part.text, part)
+
+    is_map = isinstance(field.value, dict)
+    source = field["source"] if is_map else field
+    sources = [fill(item) for item in source.items()]
+    url = next((text for text in sources if "://" in text), None)
+    typed = (url.partition("://")[0] if url else fill(field["store"])).lower()
+    if (url or typed) and typed not in _STORES:
+        detail = f"muster mounts S3 and GCS buckets, not {typed}."
+        raise failure("Not supported", detail, "Copy the data in `setup`.", at=field.path)
+    store = _STORES.get(typed, ANY_STORE)
+    mode = cast(BucketMode, fill(field["mode"]).upper() or "MOUNT") if is_map else "COPY"
+    if mode not in get_args(BucketMode):
+        raise failure("Invalid value", f'"{mode}" is not a mode.', "Use MOUNT, COPY or MOUNT_CACHED.", at=field.path)
+    name, _, prefix = url.partition("://")[2].partition("/") if url else (fill(field["name"]), "", "")
+    if url and (field["name"] or len(sources) > 1):
+        detail = "A source that is a bucket cannot be used with a name or with other sources."
+        raise failure("Conflicting keys", detail, "Keep one.", at=field.path)
+    if not _BUCKET_NAME.fullmatch(name) or (store == "s3" and "_" in name):
+        fix = "Give it a `name` of 3 to 63 lower-case letters, digits, dots and dashes."
+        detail = f'"{name}" cannot name a bucket.' if name else "This bucket has no name."
+        raise failure("Invalid bucket name", detail, fix, at=(field["name"] or field).path)
+    if ".." in prefix.split("/"):
+        raise failure("Invalid value", 'A path in a bucket cannot hold "..".', "Write it out.", at=source.path)
+    options = field["config"].entries().values()
+    read_only = field["type"].text.upper().endswith("_RO") or any(part["read_only"].flag for part in options)
+    if field["type"] or any(part.entries().keys() - {"read_only"} for part in options):
+        problems.append(no_effect("Of a mount's options, only read-only is used.", at=field.path))
+    persistent = bool(url) or not field["persistent"] or field["persistent"].flag
+    uploads = []
+    for text in () if url else sources:
+        # One folder's contents fill the bucket. Each item of a list goes under its own name.
+        inner = "/" + posixpath.basename(text.rstrip("/")) if isinstance(source.value, list) else ""
+        if inner in ("/.", "/.."):
+            detail = f'Each item goes under its own name, and "{text}" has none.'
+            raise failure("Invalid value", detail, "End it with the folder's name.", at=source.path)
+        uploads.append(Mount(text, f"{store}://{name}{inner}", ("file_mounts", str(field.path[-1]))))
+    mount = BucketMount(target, store, name, prefix.strip("/"), mode, not url, persistent, read_only)
+    problems += _warnings(field, mount, uploads, fill(field["store"]).lower())
+    return mount, uploads
+
+
+def has_unfilled_env(field: Field, variables: Variables) -> bool:
+    """Whether the mount names an env with no value yet. It cannot be checked, or planned, until it has one."""
+    is_map = isinstance(field.value, dict)
+    parts = [*field["source"].items(), field["name"], field["store"], field["mode"]] if is_map else [field]
+    return any(variables.is_unfilled(variables.fill_path(part.text, part)) for part in parts)
+
+
+def _warnings(field: Field, mount: BucketMount, uploads: list[Mount], store: str) -> Iterator[Diagnostic]:
+    if mount.prefix and mount.mode != "COPY":
+        detail = f"muster mounts {mount.prefix}/ alone, where SkyPilot takes a sub-path only to COPY it."
+        yield warning("Part of a bucket is mounted", detail, at=field["source"].path)
+    if store and _STORES.get(store) != mount.store:
+        yield no_effect("The source's address already names the store.", at=field["store"].path)
+    if field["persistent"] and not field["persistent"].flag and not mount.managed:
+        yield no_effect("muster deletes only buckets that it made.", at=field["persistent"].path)
+    for key in (key for key in field.entries() if key.startswith("_")):
+        yield no_effect("Keys that start with _ are not read.", at=field[key].path)
+    first: dict[str, Mount] = {}
+    for upload in uploads:
+        if upload.source.endswith("/"):
+            yield warning("Trailing slash in a mount", "It changes nothing.", at=field["source"].path)
+        if (other := first.setdefault(upload.target, upload)) is not upload:
+            detail = f"{other.source} and {upload.source} go to one place in the bucket, where the second wins."
+            yield warning("Two sources, one name", detail, "Rename one.", at=field["source"].path)

@@ -6,11 +6,11 @@ from pathlib import PurePath
 from msgspec.structs import replace
 
 from muster.schemas import shared_keys, validation
-from muster.schemas.diagnostics import Diagnostic, collecting, error
+from muster.schemas.diagnostics import Diagnostic, collecting, dotted, error, no_effect
 from muster.schemas.document import Document, Field
 from muster.schemas.settings import Settings
-from muster.schemas.spec import MAX_NODES, ClusterSpec, Group, Overrides
-from muster.schemas.task import assumptions, config, hosts, unsupported
+from muster.schemas.spec import MAX_NODES, ClusterSpec, Group, Network, Overrides
+from muster.schemas.task import hosts, unsupported
 from muster.schemas.task.mounts import WORKDIR, read_checkout, read_mounts
 from muster.schemas.task.resources import read_nodes
 from muster.schemas.task.service import read_probe
@@ -50,8 +50,8 @@ def read_task(
             spec = replace(spec, checkout=read_checkout(root["workdir"], variables))
     with collecting(problems):
         spec = replace(spec, probe=read_probe(root["service"], spec, variables, problems))
-    problems += assumptions.check_scripts(root, spec)
-    return replace(spec, cloud_networks=config.cloud_networks(root, spec, problems)), problems
+    problems += unsupported.check_scripts(root, spec)
+    return replace(spec, cloud_networks=_cloud_networks(root, spec, problems)), problems
 
 
 def _groups(root: Field, overrides: Overrides, problems: list[Diagnostic]) -> tuple[Group, ...]:
@@ -59,7 +59,7 @@ def _groups(root: Field, overrides: Overrides, problems: list[Diagnostic]) -> tu
         detail = "--workers counts a Ray file's node types, and this is a task file."
         problems.append(error("No such group", detail, "Use --num-nodes."))
     count = overrides.num_nodes or int(float(root["num_nodes"].text or 0))
-    nodes = read_nodes(root["resources"], config.setting(root, "docker", "run_options"), overrides, problems)
+    nodes = read_nodes(root["resources"], _config_setting(root, "docker", "run_options"), overrides, problems)
     if root["hosts"]:
         groups = hosts.host_groups(root["hosts"], nodes, count or None, overrides, problems)
     else:
@@ -72,3 +72,27 @@ def _groups(root: Field, overrides: Overrides, problems: list[Diagnostic]) -> tu
 
 def _name_from_file(file: str) -> str:
     return "-".join(re.findall(r"[A-Za-z0-9]+(?:[._-]{1,2}[A-Za-z0-9]+)*", PurePath(file).stem))[:100] or "cluster"
+
+
+def _config_setting(root: Field, part: str, key: str) -> Field:
+    current, older = (section[part][key] for section in unsupported.config_sections(root))
+    return current or older
+
+
+def _cloud_networks(root: Field, spec: ClusterSpec, problems: list[Diagnostic]) -> dict[str, Network]:
+    """Returns the network that `config.gcp` gives. It overrides muster.toml, and may not contradict `network`."""
+    vpc, subnets = _config_setting(root, "gcp", "vpc_name"), _config_setting(root, "gcp", "subnet_names")
+    given = [(field, key) for field, key in ((vpc, "vpc"), (subnets, "subnets")) if field.value]
+    may_be_on_gcp = any(choice.cloud in (None, "gcp") for choice in spec.choices)
+    own = root["network"]
+    for field, key in given:
+        if not may_be_on_gcp:
+            problems.append(no_effect(f"{dotted(field.path)}: It is for GCP.", at=field.path))
+        elif own[key] or own["create"].flag:
+            detail = f"{dotted(field.path)} cannot be used with network.{key if own[key] else 'create'}."
+            problems.append(error("Conflicting keys", detail, "Keep one.", at=field.path))
+    if not (given and may_be_on_gcp):
+        return {}
+    kept = spec.network if own else replace(spec.network, create=False, vpc=None, subnets=())
+    names = tuple(sorted(item.text for item in subnets.items()))
+    return {"gcp": replace(kept, vpc=vpc.text or kept.vpc, subnets=names or kept.subnets)}

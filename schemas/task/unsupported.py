@@ -1,10 +1,12 @@
-"""Reports the keys of SkyPilot's format that muster ignores or rejects."""
+"""Reports what a task file expects from SkyPilot and muster ignores or rejects: keys, variables and files."""
 
+import re
 from collections.abc import Iterator
 
-from muster.schemas.diagnostics import Diagnostic, dotted, error, no_effect, warning
+from muster.schemas.diagnostics import Diagnostic, did_you_mean, dotted, error, no_effect, warning
 from muster.schemas.document import Field
-from muster.schemas.task import config
+from muster.schemas.scripts import without_comments
+from muster.schemas.spec import ClusterSpec
 
 _SERVER = "It is for SkyPilot's server and managed jobs."
 _IGNORED = {
@@ -26,6 +28,13 @@ _REJECTED = {
     "volume_mounts": "muster has no volumes: use a larger disk_size.",
     "local_disk": "muster cannot choose machines by their instance storage: name an instance_type.",
 }
+_PER_STEP = ("NODE_RANK", "NODE_IPS", "NUM_GPUS_PER_NODE")
+PROVIDED = (
+    *(f"SKYPILOT_{step}{name}" for step in ("", "SETUP_") for name in _PER_STEP),
+    *(f"SKYPILOT_{name}" for name in ("NUM_NODES", "TASK_ID", "CLUSTER_INFO", "USER", "INTERNAL_JOB_ID")),
+)
+_READ = re.compile(r"\$(?:(SKYPILOT_\w+)|\{(SKYPILOT_\w+)(?!\w|:?[-=+]))")  # and not with a default
+_TEMPLATES = re.compile(r"(?<![\w-])sky_templates(?![\w-])")
 
 
 def check_keys(root: Field) -> Iterator[Diagnostic]:
@@ -55,8 +64,13 @@ def _check_service(root: Field) -> Iterator[Diagnostic]:
         yield from _warn_if_set(service["readiness_probe"][key], "muster probes only until the server first answers.")
 
 
+def config_sections(root: Field) -> tuple[Field, Field]:
+    """Returns `config` and its older spelling, in order of precedence."""
+    return root["config"], root["experimental"]["config_overrides"]
+
+
 def _check_config(root: Field) -> Iterator[Diagnostic]:
-    current, older = config.sections(root)
+    current, older = config_sections(root)
     if older:
         yield warning("Old key", "experimental.config_overrides is read as config.", "Rename it.", at=older.path)
     for section in (current, older):
@@ -79,3 +93,31 @@ def _reject_hook(hook: Field) -> Iterator[Diagnostic]:
     if hook.value:
         detail = "muster runs no hooks, and a hook often saves data."
         yield error("Not supported", detail, "Do that work at the end of `run`.", at=hook.path)
+
+
+def check_scripts(root: Field, spec: ClusterSpec) -> Iterator[Diagnostic]:
+    """Yields warnings, not errors, since a script may never reach such a line."""
+    scripts = {step: without_comments(root[step].text) for step in ("setup", "run")}
+    both = "\n".join(scripts.values())
+    defined = {*PROVIDED, *spec.envs, *spec.unfilled_envs, *spec.secrets, *re.findall(r"\b(SKYPILOT_\w+)=", both)}
+    targets = [*(mount.target for mount in spec.mounts), *(bucket.target for bucket in spec.buckets)]
+    has_templates = any(target == "~" or _TEMPLATES.search(target) for target in targets)
+    for step, script in scripts.items():
+        if not has_templates and (found := _TEMPLATES.search(script)):
+            detail = f"{_location(step, found)} uses ~/sky_templates, which only SkyPilot puts on its nodes."
+            fix = "Copy what it needs with file_mounts, or write out its commands. For Ray, use a Ray cluster file."
+            yield warning("Not provided", detail, fix, at=(step,))
+        for found in _READ.finditer(script):
+            if (name := found[1] or found[2]) in defined:
+                continue
+            defined.add(name)
+            if name.startswith("SKYPILOT_JOBGROUP_"):
+                why, fix = "and muster has no job groups", "Run the tasks as ranks of one cluster, or set it in envs."
+            else:
+                why, fix = "which is not set", f"{did_you_mean(name, PROVIDED)} If it is needed, set it in envs."
+            yield warning("Not provided", f"{_location(step, found)} reads {name}, {why}.", fix.lstrip(), at=(step,))
+
+
+def _location(step: str, found: re.Match[str]) -> str:
+    line = found.string.count("\n", 0, found.start()) + 1
+    return f"Line {line} of {step}"

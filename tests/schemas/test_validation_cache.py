@@ -52,12 +52,12 @@ def test_a_pass_holds_for_no_other_schema(cache):
     assert [found.summary for found in diagnostics_of("cloud: local")] == ["Unknown key"]
 
 
-@pytest.mark.parametrize("name", ["task", "ray", "settings"])
-def test_a_changed_schema_checks_again(name, cache, checked, here, monkeypatch):
+@pytest.mark.parametrize("name", ["task.schema.json", "ray.schema.json", "settings.schema.json", "schema_errors.py"])
+def test_a_changed_schema_or_validator_checks_again(name, cache, checked, here, monkeypatch):
     diagnostics_of(VALID)
-    for schema in validation.SCHEMAS.glob("*.schema.json"):
+    for schema in validation.SCHEMAS.glob("*schema*"):
         shutil.copy(schema, here)
-    with (here / f"{name}.schema.json").open("a") as stream:
+    with (here / name).open("a") as stream:
         stream.write("\n")
     monkeypatch.setattr(validation, "SCHEMAS", here)
     monkeypatch.setattr(validation, "_validator_version", validation._validator_version.__wrapped__)
