@@ -5,7 +5,7 @@ import sys
 from muster.engine.api import reporting, reports
 from muster.engine.ci import commands, comments, workflow
 from muster.engine.ci.github import retried
-from muster.engine.ci.inputs import Inputs
+from muster.engine.ci.workflow import Inputs
 from muster.engine.views.markdown import messages_markdown
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
 

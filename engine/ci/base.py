@@ -9,7 +9,7 @@ import subprocess
 
 from muster.engine.ci import workflow
 from muster.engine.ci.github import Pull
-from muster.engine.ci.inputs import given
+from muster.engine.ci.workflow import given
 from muster.schemas.diagnostics import failure
 
 _CHECK_OUT = "Run actions/checkout first, with no `ref` and no `path`."

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from muster.engine.api import reports
 from muster.engine.api.reports import Cost, DriftReport, Message, PlannedCluster, PlanReport, Report
-from muster.engine.views.changes import FAILOVER, RISKS, STEPS, Entry, candidate_rows, folded, location, tally
 from muster.engine.views.markdown_page import Fold, Page, code
+from muster.engine.views.plan_text import FAILOVER, RISKS, STEPS, Entry, candidate_rows, folded, location, tally
 from muster.engine.views.text import dollars, job_line
 from muster.schemas.diagnostics import counted
 

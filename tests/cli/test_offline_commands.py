@@ -10,7 +10,7 @@ import pytest
 
 from muster.engine import cli
 from muster.engine.state import documents
-from muster.engine.views import output_schemas
+from tests.cli import output_schemas
 from tests.support.mirror import CHECKOUT
 from tests.support.model import state_after
 
