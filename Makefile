@@ -71,4 +71,4 @@ lock:
 		--all-extras --group dev pyproject.toml --output-file requirements.lock
 
 schemas: install
-	$(BIN)/python -m muster.engine.views.output_schemas schemas/output
+	$(BIN)/python -m tests.cli.output_schemas schemas/output

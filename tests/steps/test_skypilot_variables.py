@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from muster.schemas.task.assumptions import PROVIDED
+from muster.schemas.task.unsupported import PROVIDED
 from tests.support.enclosure import with_framework
 from tests.support.mirror import CHECKOUT, TORCH
 
