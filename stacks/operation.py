@@ -17,22 +17,18 @@ class Record(Struct, frozen=True):
     resources: tuple[Resource, ...]
     in_progress: frozenset[str]  # the addresses that were being changed when last heard of
     established: bool
-    checkpoint_is_stale: bool
 
 
-class CheckpointFolder(Protocol):
+class CheckpointFolder(Struct, frozen=True):
     """The provisioner's own folder in the store. Items are paths from it."""
 
     url: str  # as Pulumi opens it
     location: str  # as a message names it
     path: Path | None  # None in a bucket
-
-    def read(self, item: str) -> bytes | None: ...
-
-    def children(self, item: str) -> list[str]: ...
-
-    def write(self, item: str, content: bytes | None) -> None:
-        """Raises if the lock is lost."""
+    passphrase: str  # for the secrets in it
+    read: Callable[[str], bytes | None]
+    children: Callable[[str], list[str]]
+    write: Callable[[str, bytes | None], None]  # raises if the lock is lost
 
 
 class Operation(Protocol):
@@ -41,12 +37,11 @@ class Operation(Protocol):
     actions: Mapping[str, str]  # what the plan does, by address
     planned: tuple[WantedMachine, ...]  # the machines that it leaves, which are none only for a destroy
     deviations: Sequence[Deviation]  # the drift that it repairs
-    checkpoints: CheckpointFolder
-    passphrase: str  # for secrets in the checkpoint
+    checkpoint_is_stale: bool  # a machine has changed since the checkpoint was written. It is stored with the result.
+    is_new: bool  # the cluster had no state when the apply began
 
     @property
-    def is_new(self) -> bool:
-        """Whether the cluster has no state yet, and so no record."""
+    def checkpoints(self) -> CheckpointFolder: ...
 
     def record(self) -> Record:
         """Returns what is stored now."""
@@ -60,14 +55,17 @@ class Operation(Protocol):
     def store_intent_early(self) -> None:
         """Winds the job down and stores the plan's intent, for a provisioner that must act before `converge`."""
 
-    def store_live(self, live: Sequence[LiveMachine]) -> None:
+    def observe(self) -> list[LiveMachine]:
+        """Lists the cluster's machines as the provisioner finds them now."""
+
+    def remove(self, machines: Sequence[LiveMachine]) -> None:
+        """Deletes machines, but never without the lock: what looks unrecorded may then be the next holder's."""
+
+    def refresh_machines(self) -> None:
         """Stores the power and addresses of known machines. One that has gone stays on record."""
 
-    def store_no_machines(self) -> None:
+    def store_no_machines(self, *, forget_job: bool = False) -> None:
         """Stores that every machine has been deleted."""
-
-    def mark_checkpoint_stale(self) -> None:
-        """Has the result say that a machine was changed outside the checkpoint."""
 
     def confirm_lock(self) -> None:
         """Raises if the lock is lost. Call it before deleting anything."""

@@ -114,7 +114,7 @@ class Provisioner(ABC):
             raise failure("Not supported", "This cloud removes a machine only through a plan.")
 
     def recover(self, operation: Operation) -> None:  # noqa: B027
-        """Cleans up after an apply that did not finish."""
+        """Begins an apply, and cleans up after one that did not finish."""
 
     def check(self, blueprint: Blueprint, operation: Operation) -> None:  # noqa: B027
         """Raises if `converge` would fail, or do what the plan did not show. It comes before the job is stopped."""

@@ -16,7 +16,7 @@ from muster.stacks.state_bucket import StateBucket
 
 STORE_SCHEMES = {"s3": ("aws", "boto3"), "gs": ("gcp", "requests", "google", "google.auth")}
 """For each, the cloud whose `state_bucket.py` drives it, and the modules which that needs."""
-
+_PROVISIONER_NEEDS = {"aws": ("boto3", "pulumi_aws"), "gcp": ("pulumi_gcp", "requests", "google", "google.auth")}
 _registered: dict[str, tuple[Callable[[], Catalog], Callable[[], Provisioner]]] = {}
 
 
@@ -57,6 +57,7 @@ def is_region(name: str, region: str) -> bool:
 def open_provisioner(name: str) -> Provisioner:
     if name in _registered:
         return _registered[name][1]()
+    require_extra(name, *_PROVISIONER_NEEDS.get(name, ()))
     provisioner: Provisioner = importlib.import_module(_module(name, "provisioner")).open_provisioner()
     return provisioner
 

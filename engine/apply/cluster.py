@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -9,8 +10,11 @@ from msgspec.structs import replace
 
 from muster.engine.apply import purge, stored_files
 from muster.engine.apply.hosts import apply_steps
-from muster.engine.apply.machines import MachineChanges
+from muster.engine.apply.machines import change_machines
+from muster.engine.apply.new_machines import removed_on_failure
+from muster.engine.apply.operation import ApplyOperation
 from muster.engine.apply.options import Options
+from muster.engine.apply.pending import wait_until_running
 from muster.engine.apply.refresh import save_observed
 from muster.engine.apply.secrets import secret_values
 from muster.engine.apply.setting_values import secure_setting_values
@@ -104,22 +108,21 @@ class ClusterApply:
                 raise archive.changed_since_plan(entry.source)
         return tree
 
-    def converge(self) -> bool:
+    def converge(self, gate: threading.Semaphore) -> bool:
         """Makes every change, starts the job and frees the lock. Returns whether `follow` is to be called."""
         plan, transaction, options = self.plan, self._transaction, self._options
-        machines = MachineChanges(
-            self._cluster, plan, transaction, self._report, self._setting_values, options, self._drift.deviations
-        )
-        self._cleanup.callback(machines.close)
+        deviations = self._drift.deviations
+        operation = ApplyOperation(self._cluster, plan, transaction, self._report, options, deviations, self._wind_down)
+        self._cleanup.callback(operation.close)
         follows = plan.mode == "apply" and not options.detach and bool(plan.spec.probe or not plan.spec.detach)
-        with transaction, autostop.holding(self._hold_autostop), machines.removed_on_failure(), self._saving_staged():
+        with transaction, autostop.holding(self._hold_autostop), removed_on_failure(operation), self._saving_staged():
             if self.state and plan.spec.drops_mounts_of(self.state.spec) and not options.abandon_uploads:
                 with self._quick_fleet() as fleet:
                     wind_down.await_uploads(transaction, fleet, self._report)  # while the role still allows them
             changes_machines = any(change.is_infrastructure for change in plan.changes)
             if changes_machines:
                 with self._offering_other_clouds():
-                    machines.apply(self._wind_down)
+                    change_machines(operation, self._setting_values)
             if plan.mode == "destroy":
                 purge.forget_cluster(transaction)
                 return False
@@ -129,7 +132,7 @@ class ClusterApply:
             if (tree := self._transfer.tree) and not (plan.held or plan.uses_snapshot):
                 stored_files.upload_to_buckets(self._cluster, plan, transaction, tree, self._report)
                 stored_files.store_snapshot(self._cluster, plan, transaction, tree, self._scratch)
-            if not machines.wait_until_running(detach=options.detach):
+            if not wait_until_running(operation, gate):
                 return False
             if plan.step_changes:
                 context = (self._cluster, transaction, self._connected(), self._transfer, self._report, self._scratch)

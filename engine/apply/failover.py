@@ -5,41 +5,36 @@ import uuid
 from msgspec.structs import replace
 
 from muster.engine.apply.operation import ApplyOperation
-from muster.engine.state.blueprints import blueprint_of
 from muster.engine.state.model import ClusterState, Machine
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, listed
 from muster.stacks.errors import CloudError
 from muster.stacks.machines import Site
-from muster.stacks.provider import Candidate, Provisioner
+from muster.stacks.provider import Candidate
 
 
 class Failover:
-    def __init__(self, provisioner: Provisioner, operation: ApplyOperation) -> None:
-        self._provisioner, self._operation = provisioner, operation
+    def __init__(self, operation: ApplyOperation) -> None:
+        self._provisioner, self._operation = operation.cluster.provisioner, operation
         self._plan, self._transaction = operation.plan, operation.transaction
-        self._lineage = uuid.uuid4().hex[:16] if operation.is_new else self._transaction.state.lineage
+        self._lineage = self._transaction.state.lineage if self._transaction.current else uuid.uuid4().hex[:16]
         self._refusals: list[Diagnostic] = []
         self._moving: ClusterState | None = None
 
     def create(self) -> None:
         """Makes a new cluster at the first candidate that has room, after removing what a failed try left."""
         if (current := self._transaction.current) and current.in_progress:
-            self._tear_down()
+            self._operation.destroy(keep_data=False)
         self._search(self._plan.candidates)
 
     def move(self) -> None:
         """Moves a cluster that has lost all its machines. Its buckets, and its record of jobs, go with it."""
         self._moving = home = self._transaction.state
-        self._tear_down()
+        self._operation.destroy(keep_data=True)
         try:
             self._search(self._plan.candidates[1:])
         except CloudError:  # nothing is left anywhere, so the next try starts at home again
             self._transaction.save(replace(home, in_progress={}))
             raise
-
-    def _tear_down(self) -> None:
-        self._provisioner.destroy(self._operation, keep_data=bool(self._moving))
-        self._transaction.save(replace(self._transaction.state, machines=(), in_progress={}))
 
     def _state_at(self, site: Site) -> ClusterState:
         plan = self._plan
@@ -48,12 +43,11 @@ class Failover:
         return replace(plan.first_state(self._lineage, site), resources=plan.resources, reviewed=plan.candidates)
 
     def _search(self, candidates: tuple[Candidate, ...]) -> None:
-        plan, operation = self._plan, self._operation
         for candidate in candidates:
-            machines = plan.machines_at(candidate)
-            blueprint = blueprint_of(self._state_at(candidate.site), machines, plan.resources, (), operation.public_key)
+            machines = self._plan.machines_at(candidate)
             try:
-                if any(self._try(site, machines) for site in self._provisioner.preflight(blueprint, operation.warn)):
+                sites = self._operation.preflight(self._state_at(candidate.site), machines)
+                if any(self._try(site, machines) for site in sites):
                     return
             except CloudError as problem:
                 if not problem.may_work_elsewhere:
@@ -76,7 +70,7 @@ class Failover:
                 kept = error("Machines are kept", f"They may bill in {site}.", f"Apply again, or destroy {plan.name}.")
                 raise MusterError(*problem.diagnostics, kept) from None
             try:
-                self._tear_down()
+                operation.destroy(keep_data=bool(self._moving))
             except MusterError as second:
                 fix = f"Run `muster destroy {plan.name}`."
                 left = error("Not cleaned up", f"Something may be left in {site}.", fix)
@@ -85,7 +79,7 @@ class Failover:
                 raise
             self._skip(site, problem)
             return False
-        operation.store_result(self._provisioner, machines)
+        operation.store_result(machines)
         return True
 
     def _skip(self, site: Site, problem: CloudError) -> None:

@@ -1,84 +1,105 @@
-"""The part of an apply that changes machines, and the cloud's other resources."""
+"""Has the provisioner carry out a plan: a new cluster finds a site, and one that exists is changed where it is."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
-from muster.engine.apply import pending
-from muster.engine.apply.new_machines import NewMachines
+from msgspec.structs import replace
+
+from muster.engine.apply import new_machines, static_hosts
+from muster.engine.apply.failover import Failover
 from muster.engine.apply.operation import ApplyOperation
-from muster.engine.apply.options import Options
-from muster.engine.apply.provisioning import provision
-from muster.engine.apply.static_hosts import StaticHosts
-from muster.engine.cluster import Cluster
-from muster.engine.events import Progress, Report
-from muster.engine.plans import ClusterPlan
-from muster.engine.state.transaction import Transaction
-from muster.stacks import retry
-from muster.stacks.errors import Interrupted
-from muster.stacks.machines import Deviation
+from muster.engine.events import Progress
+from muster.engine.state.keys import create_keys
+from muster.engine.state.live_machines import with_live_machines
+from muster.schemas.diagnostics import MusterError, error
+from muster.stacks.errors import CloudError, Interrupted
+from muster.stacks.machines import leftovers
+from muster.stacks.retry import Retry, exponential
 
 
-class MachineChanges:
-    """All that an apply asks of its provisioner. `deviations` is the drift that the plan repairs."""
+def change_machines(operation: ApplyOperation, setting_values: Mapping[str, str]) -> None:
+    """Makes the plan's changes. When this raises, state knows every machine that is left, and what is still to do."""
+    transaction = operation.transaction
+    operation.progress("")
+    if operation.is_new:
+        transaction.clear_leftovers()
+        operation.keys = create_keys(transaction, setting_values)
+    transaction.on_lost(operation.close)
+    with new_machines.marking(operation):
+        try:
+            operation.pause(0)  # in case it is closed already
+            operation.cluster.provisioner.recover(operation)
+            if operation.plan.mode == "destroy":
+                static_hosts.stop_job_and_leave(operation)
+                operation.store_intent(())
+                operation.destroy(keep_data=False)
+            else:
+                _provision(operation)
+        except Interrupted:
+            transaction.confirm()  # which names a lost lock as the cause
+            raise
+        finally:
+            operation.close_provisioner()
+    static_hosts.join(operation)
+    if not any(machine.pending for machine in transaction.state.machines):
+        operation.report(Progress(operation.plan.name, None, "machines", "done"))
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        plan: ClusterPlan,
-        transaction: Transaction,
-        report: Report,
-        setting_values: Mapping[str, str],
-        options: Options,
-        deviations: Sequence[Deviation],
-    ) -> None:
-        self._cluster, self._plan, self._transaction, self._report = cluster, plan, transaction, report
-        self._setting_values, self._options, self._deviations = setting_values, options, deviations
-        self._closed = threading.Event()
-        self._operation: ApplyOperation | None = None
-        self._new_machines = NewMachines(cluster, plan, transaction, self._closed)
 
-    def close(self) -> None:
-        """Interrupts the work, and removes nothing. Any thread may call it."""
-        self._closed.set()
-        if self._operation:
-            self._operation.close()
+def _provision(operation: ApplyOperation) -> None:
+    plan, transaction = operation.plan, operation.transaction
 
-    def removed_on_failure(self) -> contextlib.AbstractContextManager[None]:
-        """If the block fails, removes the new machines that never accepted a login."""
-        return self._new_machines.removed_on_failure(keep=self._options.keep_unreachable)
+    def announce(problem: CloudError, seconds: float) -> None:
+        operation.progress(f"{problem.diagnostics[0].summary}: trying again in {seconds:g} s")
 
-    def apply(self, before_disrupting: Callable[[], None]) -> None:
-        """Makes the plan's changes to the infrastructure. Calls `before_disrupting` before it ends any process."""
-        plan, transaction, report = self._plan, self._transaction, self._report
-        report(Progress(plan.name, None, "machines", "started"))
-        hosts = StaticHosts(self._cluster, plan, transaction, report)
-        self._operation = ApplyOperation(
-            plan, transaction, report, self._setting_values, self._deviations, lambda: hosts.leave(before_disrupting)
-        )
-        transaction.on_lost(self._operation.close)
-        with self._new_machines.marking(), contextlib.closing(self._operation):
-            try:
-                self._pause(0)  # `close` may have come before there was an operation
-                provision(self._cluster.provisioner, self._operation, retry_until_up=self._options.retry_until_up)
-            except Interrupted:
-                transaction.confirm()  # which names a lost lock as the cause
+    retrying = Retry(
+        CloudError,
+        exponential(5, 60),
+        when=lambda problem: operation.options.retry_until_up and problem.may_work_elsewhere,
+        before_wait=announce,
+        sleep=operation.pause,
+    )
+    if transaction.current and transaction.state.established:
+        try:
+            retrying(_change_in_place, operation)
+        except CloudError as problem:
+            if not (problem.may_work_elsewhere and plan.recovers and len(plan.candidates) > 1):
                 raise
-        hosts.join()
-        if not pending.reasons(transaction.state):
-            report(Progress(plan.name, None, "machines", "done"))
+            Failover(operation).move()
+        return
+    try:
+        retrying(lambda: Failover(operation).create())
+    except MusterError:
+        left = transaction.current
+        if not (left and (left.established or left.in_progress)):
+            transaction.forget()
+        raise
 
-    def wait_until_running(self, *, detach: bool) -> bool:
-        """Waits for machines that are in a queue. False if some are still pending, and the apply should end here."""
-        if self._plan.spec.power != "running" or not pending.reasons(self._transaction.state):
-            return True
-        if detach:
-            self._report(pending.left_pending(self._transaction.state))
-            return False
-        pending.wait(self._cluster, self._transaction, self._report, self._pause)
-        self._new_machines.note_booting()
-        return True
 
-    def _pause(self, seconds: float) -> None:
-        if retry.sleep(seconds, self._closed):
-            raise Interrupted
+def _change_in_place(operation: ApplyOperation) -> None:
+    plan, transaction, provisioner = operation.plan, operation.transaction, operation.cluster.provisioner
+    # `stop` leaves a machine that has gone as it is.
+    wanted = [machine for machine in plan.machines if machine.id or plan.mode == "apply"]
+    if plan.mode != "stop":
+        sites = operation.preflight(replace(transaction.state, spec=plan.spec), wanted)
+        transaction.save(replace(transaction.state, site=sites[0]))
+    provisioner.check(operation.blueprint(wanted, plan.resources), operation)
+    if any(change.disrupts for change in plan.changes):
+        static_hosts.stop_job_and_leave(operation)
+    operation.store_intent(plan.machines)
+    try:
+        provisioner.converge(operation.blueprint(wanted, plan.resources), operation)
+    except CloudError as problem:
+        try:
+            _release_new_machines(operation)
+        except MusterError as second:
+            left = error("Not cleaned up", "New machines may still be running.", "Apply again, or destroy.")
+            raise MusterError(*dict.fromkeys((*problem.diagnostics, *second.diagnostics)), left) from None
+        raise
+    operation.store_result(plan.machines)
+
+
+def _release_new_machines(operation: ApplyOperation) -> None:
+    """Removes the new machines of a gang that cannot fill. The old ones are never given up for an error."""
+    state, live = operation.transaction.state, operation.observe()
+    operation.remove(leftovers(state.identity, live))
+    operation.checkpoint_is_stale = True
+    operation.transaction.save(with_live_machines(state, live))

@@ -2,120 +2,130 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.engine.apply.options import Options
+from muster.engine.cluster import Cluster
 from muster.engine.events import Progress, Report
 from muster.engine.plans import ClusterPlan
 from muster.engine.state.blueprints import blueprint_of, wanted_machines
-from muster.engine.state.keys import create_keys, read_keys
+from muster.engine.state.keys import ClusterKeys
 from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.machine_settings import edit_shape
-from muster.engine.state.model import Machine
+from muster.engine.state.model import ClusterState, Machine
 from muster.engine.state.store import key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, failure, listed
 from muster.stacks import retry
 from muster.stacks.errors import SETTLING_PAUSES, Interrupted
-from muster.stacks.machines import Blueprint, Deviation, LiveMachine, Resource, Shape, WantedMachine, leftovers
+from muster.stacks.machines import Blueprint, Deviation, LiveMachine, Resource, Shape, Site, WantedMachine, leftovers
 from muster.stacks.operation import CheckpointFolder, Operation, Record
-from muster.stacks.provider import Provisioner
 
 
-class _CheckpointFolder(CheckpointFolder):
-    def __init__(self, transaction: Transaction) -> None:
-        self._transaction, self._blobs = transaction, transaction.store.blobs
-        self._key = key_of(transaction.name, "pulumi")
-        self.url, self.location = self._blobs.pulumi_url(self._key), self._blobs.describe(self._key)
-        self.path = None if self._blobs.bucket else Path(self.location)
-
-    def read(self, item: str) -> bytes | None:
-        return self._blobs.read(f"{self._key}/{item}")
-
-    def children(self, item: str) -> list[str]:
-        return self._blobs.children(f"{self._key}/{item}")
-
-    def write(self, item: str, content: bytes | None) -> None:
-        self._transaction.put(f"pulumi/{item}", content)
-
-
+@dataclass
 class ApplyOperation(Operation):
-    """One plan's changes to the infrastructure. A new cluster gets its keys here."""
+    """One plan's changes to the infrastructure, and all that they need."""
 
-    def __init__(
-        self,
-        plan: ClusterPlan,
-        transaction: Transaction,
-        report: Report,
-        setting_values: Mapping[str, str],
-        deviations: Sequence[Deviation],
-        wind_down: Callable[[], None],
-    ) -> None:
-        self.plan, self.transaction, self.wind_down, self._report = plan, transaction, wind_down, report
-        if transaction.current:
-            self._keys = read_keys(transaction.store, plan.name)
-        else:
-            transaction.clear_leftovers()
-            self._keys = create_keys(transaction, setting_values)
-        self.actions = {change.address: change.action for change in plan.changes}
-        self.planned = wanted_machines(plan.machines)
-        self.deviations = deviations if transaction.current and transaction.state.established else ()
-        self.checkpoints = _CheckpointFolder(transaction)
-        self.passphrase = self._keys.pulumi_passphrase
-        self._checkpoint_is_stale = False
+    cluster: Cluster
+    plan: ClusterPlan
+    transaction: Transaction
+    report: Report
+    options: Options
+    deviations: Sequence[Deviation]
+    stop_job: Callable[[], None]  # which also waits for its uploads
+
+    def __post_init__(self) -> None:
+        state = self.transaction.current
+        self.is_new, self.checkpoint_is_stale = not state, bool(state and state.checkpoint_is_stale)
+        if not (state and state.established):
+            self.deviations = ()
+        self.actions = {change.address: change.action for change in self.plan.changes}
+        self.planned = wanted_machines(self.plan.machines)
+        self.booting_since = time.monotonic()  # when the machines' time to accept a login began
+        self.closed = threading.Event()
+        self._callbacks: list[Callable[[], None]] = []
         self._warned: set[Diagnostic] = set()
-        self._closed, self._callbacks = threading.Event(), list[Callable[[], None]]()
+
+    @cached_property
+    def keys(self) -> ClusterKeys:
+        return self.cluster.read_keys()
+
+    @cached_property
+    def checkpoints(self) -> CheckpointFolder:
+        blobs, key = self.transaction.store.blobs, key_of(self.plan.name, "pulumi")
+        return CheckpointFolder(
+            url=blobs.pulumi_url(key),
+            location=blobs.describe(key),
+            path=None if blobs.bucket else Path(blobs.describe(key)),
+            passphrase=self.keys.pulumi_passphrase,
+            read=lambda item: blobs.read(f"{key}/{item}"),
+            children=lambda item: blobs.children(f"{key}/{item}"),
+            write=lambda item, content: self.transaction.put(f"pulumi/{item}", content),
+        )
 
     def close(self) -> None:
-        """Ends the provisioner's work. Any thread may call it, and more than once."""
-        self._closed.set()
+        """Interrupts the work, and removes nothing. Any thread may call it, and more than once."""
+        self.closed.set()
+        self.close_provisioner()
+
+    def close_provisioner(self) -> None:
         with contextlib.ExitStack() as cleanup:
             for callback in self._callbacks:
                 cleanup.callback(callback)
 
     def on_close(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)
-        if self._closed.is_set():
+        if self.closed.is_set():
             callback()
 
     def pause(self, seconds: float) -> None:
-        if retry.sleep(seconds, self._closed):
+        if retry.sleep(seconds, self.closed):
             raise Interrupted
 
     def progress(self, detail: str) -> None:
-        self._report(Progress(self.plan.name, None, "machines", "started", detail))
+        self.report(Progress(self.plan.name, None, "machines", "started", detail))
 
-    def warn(self, diagnostic: Diagnostic) -> None:
-        """Reports a preflight's warning once, however many preflights give it."""
-        if diagnostic not in self._warned:
-            self._warned.add(diagnostic)
-            self._report(diagnostic)
+    def preflight(self, state: ClusterState, machines: Sequence[Machine]) -> list[Site]:
+        """Returns the sites that could work. A warning is reported once, however many preflights give it."""
+
+        def warn(diagnostic: Diagnostic) -> None:
+            if diagnostic not in self._warned:
+                self._warned.add(diagnostic)
+                self.report(diagnostic)
+
+        blueprint = blueprint_of(state, machines, self.plan.resources, self.deviations, self.keys.client.public)
+        return self.cluster.provisioner.preflight(blueprint, warn)
+
+    def observe(self) -> list[LiveMachine]:
+        return self.cluster.provisioner.observe(self.transaction.state.identity)
+
+    def remove(self, machines: Sequence[LiveMachine]) -> None:
+        self.transaction.confirm()
+        self.cluster.provisioner.remove(self.transaction.state.identity, machines)
+
+    def destroy(self, *, keep_data: bool) -> None:
+        self.cluster.provisioner.destroy(self, keep_data=keep_data)
+        self.transaction.save(replace(self.transaction.state, machines=(), in_progress={}))
 
     def confirm_lock(self) -> None:
         self.transaction.confirm()
 
     def reveal(self, shape: Shape) -> Shape:
-        return edit_shape(shape, self._keys.reveal)
-
-    @property
-    def is_new(self) -> bool:
-        return not self.transaction.current
+        return edit_shape(shape, self.keys.reveal)
 
     def record(self) -> Record:
         state = self.transaction.state
-        machines, in_progress = wanted_machines(state.machines), frozenset(state.in_progress)
-        return Record(
-            state.identity, machines, state.resources, in_progress, state.established, state.checkpoint_is_stale
-        )
+        machines = wanted_machines(state.machines)
+        return Record(state.identity, machines, state.resources, frozenset(state.in_progress), state.established)
 
     def blueprint(self, machines: Sequence[Machine | WantedMachine], resources: tuple[Resource, ...]) -> Blueprint:
-        return blueprint_of(self.transaction.state, machines, resources, self.deviations, self.public_key)
-
-    @property
-    def public_key(self) -> str:
-        return self._keys.client.public
+        return blueprint_of(self.transaction.state, machines, resources, self.deviations, self.keys.client.public)
 
     def store_intent(self, machines: tuple[Machine, ...]) -> None:
         """Lists the new machines, without ids. Those that go or change stay as they are until the result is stored."""
@@ -132,28 +142,25 @@ class ApplyOperation(Operation):
         self.transaction.save(intent)
 
     def store_intent_early(self) -> None:
-        self.wind_down()
+        self.stop_job()
         self.store_intent(self.plan.machines)
 
-    def store_live(self, live: Sequence[LiveMachine]) -> None:
+    def refresh_machines(self) -> None:
         state = self.transaction.state
-        pairs = zip(state.machines, with_live_machines(state, live).machines, strict=True)
+        pairs = zip(state.machines, self.cluster.refresh_machines(state).machines, strict=True)
         self.transaction.save(replace(state, machines=tuple(now if now.id else before for before, now in pairs)))
 
-    def store_no_machines(self) -> None:
+    def store_no_machines(self, *, forget_job: bool = False) -> None:
         state = self.transaction.state
-        self.transaction.save(replace(state, machines=(), job=None if self.plan.mode == "destroy" else state.job))
+        self.transaction.save(replace(state, machines=(), job=None if forget_job else state.job))
 
-    def mark_checkpoint_stale(self) -> None:
-        self._checkpoint_is_stale = True
-
-    def store_result(self, provisioner: Provisioner, machines: tuple[Machine, ...]) -> None:
+    def store_result(self, machines: tuple[Machine, ...]) -> None:
         """Stores what the cloud has, whatever `converge` did. A planned change that did not happen is an error."""
         state, cluster = self.transaction.state, self.transaction.state.identity
         for seconds in SETTLING_PAUSES:
             self.pause(seconds)
-            live = provisioner.observe(cluster)
-            duplicates = provisioner.duplicates(live, self)
+            live = self.observe()
+            duplicates = self.cluster.provisioner.duplicates(live, self)
             whole = [machine for machine in live if machine.id not in duplicates]
             done = with_live_machines(replace(state, machines=machines), whole, adopt=True)
             pairs = zip(done.machines, machines, strict=True)
@@ -162,8 +169,7 @@ class ApplyOperation(Operation):
                 break
         keys = {machine.key for machine in machines}
         ours = [*leftovers(cluster, live), *(machine for machine in live if machine.id in cluster.machines)]
-        self.confirm_lock()
-        provisioner.remove(cluster, [m for m in ours if m.key not in keys or m.id in duplicates])
+        self.remove([m for m in ours if m.key not in keys or m.id in duplicates])
         host_keys = {member.id: member.host.host_key for member in state.members}
         done = done.with_hosts({m.id: replace(m.host, host_key=host_keys.get(m.id)) for m in done.members})
         # What was uploaded went with its bucket.
@@ -173,7 +179,7 @@ class ApplyOperation(Operation):
             uploaded={url: hashed for url, hashed in state.uploaded.items() if url.split("/")[2] not in emptied},
             resources=self.plan.resources,
             in_progress=dict.fromkeys(wrong, "node"),
-            checkpoint_is_stale=self._checkpoint_is_stale,
+            checkpoint_is_stale=self.checkpoint_is_stale,
             established=True,
         )
         self.transaction.save(result)

@@ -1,17 +1,17 @@
 """Waits for machines that are in a queue. They keep their place whatever happens to the apply."""
 
-from collections.abc import Callable
+import threading
+import time
 
-from muster.engine.cluster import Cluster
-from muster.engine.events import Progress, Report
+from muster.engine.apply.operation import ApplyOperation
+from muster.engine.events import Progress
 from muster.engine.state.model import ClusterState, StalePlan
-from muster.engine.state.transaction import Transaction
-from muster.schemas.diagnostics import Diagnostic, failure, listed, note
+from muster.schemas.diagnostics import failure, listed, note
 from muster.stacks.errors import CloudError
 from muster.stacks.retry import exponential, poll
 
 
-def reasons(state: ClusterState) -> list[str]:
+def _reasons(state: ClusterState) -> list[str]:
     """Says why machines are pending, with one line for each reason. Empty if none is."""
     addresses: dict[str, list[str]] = {}
     for machine in state.machines:
@@ -20,42 +20,50 @@ def reasons(state: ClusterState) -> list[str]:
     return [f"{listed(waiting)} pending: {reason}" for reason, waiting in addresses.items()]
 
 
-def left_pending(state: ClusterState) -> Diagnostic:
-    fix = f"Nothing runs on {state.name} until you apply again. `muster destroy {state.name}` leaves the queue."
-    return note("Machines are pending", "\n".join(reasons(state)), fix)
-
-
-def wait(cluster: Cluster, transaction: Transaction, report: Report, pause: Callable[[float], None]) -> None:
-    """Waits without the lock until no machine is pending, and stores them as they then are."""
-    name, before = transaction.name, transaction.state
+def wait_until_running(operation: ApplyOperation, gate: threading.Semaphore) -> bool:
+    """Waits until no machine is pending, without the lock or its turn at `gate`. False if the apply is to end here."""
+    name, transaction = operation.plan.name, operation.transaction
+    if operation.plan.spec.power != "running" or not (lines := _reasons(transaction.state)):
+        return True
+    if operation.options.detach:
+        fix = f"Nothing runs on {name} until you apply again. `muster destroy {name}` leaves the queue."
+        operation.report(note("Machines are pending", "\n".join(lines), fix))
+        return False
     try:
         with transaction.unlocked():
-            seen = _poll(cluster, before, report, pause)
+            gate.release()
+            try:
+                seen = _poll(operation)
+            finally:
+                gate.acquire()
     except StalePlan:  # which would be planned again, and so undo the other command: even a destroy
         detail = f"Another command changed {name} while this one waited in the queue, so this one goes no further."
         raise failure("Cluster changed while pending", detail, f"See `muster status {name}`.") from None
     transaction.save(seen)
+    operation.booting_since = time.monotonic()
     if lost := _lost(seen):
         detail = f"{listed(lost)} ended while {name} waited in the queue."
         raise failure("A pending machine did not start", detail, "Apply again.")
-    report(Progress(name, None, "machines", "done"))
+    operation.report(Progress(name, None, "machines", "done"))
+    return True
 
 
-def _poll(cluster: Cluster, state: ClusterState, report: Report, pause: Callable[[float], None]) -> ClusterState:
+def _poll(operation: ApplyOperation) -> ClusterState:
     """Reports each new reason, and returns the state once no machine is pending or one is lost."""
+    state = operation.transaction.state
     said: list[str] = []
-    for _ in poll(exponential(0.5, 15), sleep=pause):
+    for _ in poll(exponential(0.5, 15), sleep=operation.pause):
         try:
-            state = cluster.refresh_machines(state)
+            state = operation.cluster.refresh_machines(state)
         except CloudError as problem:
             if problem.kind != "transient":
                 raise
-        lines = reasons(state)
+        lines = _reasons(state)
         if not lines or _lost(state):
             break
         for line in lines:
             if line not in said:
-                report(Progress(state.name, None, "machines", "started", line))
+                operation.progress(line)
         said = lines
     return state
 

@@ -72,7 +72,7 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
                 return Outcome(cluster.name, None)
             with gate:
                 begun[cluster.name] = work
-                follows = work.converge()
+                follows = work.converge(gate)
             job = work.follow() if follows else work.state.job if work.state else None
             return Outcome(cluster.name, job.status if job else None)
 

@@ -1,11 +1,111 @@
-"""Opens the AWS provisioner. This loads without the `aws` extra, so that it can say how to install it."""
+"""The provisioner for EC2: it ties the other modules here together."""
 
-from muster.stacks.errors import require_extra
-from muster.stacks.provider import Provisioner
+import contextlib
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+from muster.schemas.diagnostics import Diagnostic, failure, note
+from muster.stacks import bucket_access
+from muster.stacks.aws import buckets, drift, errors, inventory, names, removal
+from muster.stacks.aws.preflight import Preflight
+from muster.stacks.aws.session import Session, translated
+from muster.stacks.errors import CloudError
+from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
+from muster.stacks.pulumi.provisioner import Program, PulumiProvisioner
 
 
-def open_provisioner() -> Provisioner:
-    require_extra("aws", "boto3", "pulumi_aws")
-    from muster.stacks.aws.ec2_backend import AwsProvisioner
+class AwsProvisioner(PulumiProvisioner):
+    login_timeout = 600.0
 
-    return AwsProvisioner()
+    def __init__(self) -> None:
+        self._sessions: dict[str, Session] = {}
+
+    @contextlib.contextmanager
+    def _in(self, cluster: Identity) -> Iterator[Session]:
+        """Opens the cluster's region. Refuses another account, where its machines would read as gone."""
+        region = cluster.site.region
+        session = self._sessions.get(region) or self._sessions.setdefault(region, Session(region))
+        with translated():
+            if (account := cluster.site.pins.get("account", session.account)) != session.account:
+                detail = f"{cluster.name} is in account {account}, and these credentials are for {session.account}."
+                raise failure("Wrong AWS account", detail, "Sign in to the cluster's account.")
+            yield session
+
+    def preflight(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
+        with self._in(blueprint.cluster) as session:
+            return Preflight(session, blueprint, warn).sites()
+
+    def program(self, blueprint: Blueprint) -> Program:
+        from muster.stacks.aws.program import ClusterProgram
+
+        with self._in(blueprint.cluster) as session:
+            return Program(ClusterProgram(blueprint, session.partition, buckets.to_create(session, blueprint)))
+
+    def complete(self, blueprint: Blueprint, discarded: Sequence[Resource]) -> bool:
+        cluster = blueprint.cluster
+        losing = {
+            machine.key
+            for machine in blueprint.machines
+            if machine.live_shape
+            and "instance_profile" in machine.live_shape.attributes.keys() - machine.shape.attributes.keys()
+        }
+        with self._in(cluster) as session:
+            removal.detach_profiles(session, [name for name, key in cluster.machines.items() if key in losing])
+            for machine_id, key in cluster.machines.items():
+                # Pulumi would also take away the tags that others have added.
+                for machine in (m for m in blueprint.machines if m.key == key and key in blueprint.repairs):
+                    tags = names.machine_tags(cluster, machine).items()
+                    session.ec2.create_tags(Resources=[machine_id], Tags=[{"Key": k, "Value": v} for k, v in tags])
+            for resource in discarded:
+                buckets.delete_if_owned(session, resource.attributes["name"], cluster.lineage)
+        return bool(losing)
+
+    def classify(self, message: str) -> CloudError:
+        return errors.classify(message)
+
+    def observe(self, cluster: Identity) -> list[LiveMachine]:
+        with self._in(cluster) as session:
+            return inventory.live_machines(session, cluster)
+
+    def inspect(self, blueprint: Blueprint) -> list[Deviation]:
+        with self._in(blueprint.cluster) as session:
+            return list(drift.deviations(session, blueprint))
+
+    def halted_themselves(self, cluster: Identity) -> bool:
+        with self._in(cluster) as session:
+            return inventory.halted_themselves(session, cluster)
+
+    def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
+        with self._in(cluster) as session:
+            removal.terminate(session, [machine.id for machine in machines])
+
+    def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
+        with self._in(cluster) as session:
+            removal.sweep(session, cluster, recorded)
+
+    def obstacles(self, cluster: Identity) -> list[str]:
+        with self._in(cluster) as session:
+            return inventory.deletion_blockers(session, cluster)
+
+    def console(self, cluster: Identity, machine_id: str) -> str:
+        with self._in(cluster) as session:
+            return session.ec2.get_console_output(InstanceId=machine_id).get("Output", "")
+
+    def upload(self, cluster: Identity, files: Mapping[str, str]) -> None:
+        with self._in(cluster) as session:
+            buckets.upload(session, files)
+
+    def bucket_place(self, cluster: Identity, bucket: str) -> str:
+        region = cluster.site.pins.get(bucket_access.pin(bucket), bucket_access.ABSENT)
+        return cluster.site.region if region == bucket_access.ABSENT else region
+
+    def diagnose(self, known: Sequence[Identity]) -> Iterator[Diagnostic]:
+        session = Session(os.environ.get("AWS_REGION") or (known[0].site.region if known else "us-east-1"))
+        if not known and not session.has_credentials:
+            yield note("AWS", "No credentials, which only applying to AWS needs.")
+            return
+        yield note("AWS", f"Signed in as {session.caller}.")
+        yield from super().diagnose(known)
+
+
+open_provisioner = AwsProvisioner

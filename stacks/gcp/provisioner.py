@@ -1,11 +1,83 @@
-"""Opens the GCP provisioner. This loads without the `gcp` extra, so that it can say how to install it."""
+"""The provisioner for Compute Engine and the TPU API: it ties the other modules here together."""
 
-from muster.stacks.errors import require_extra
-from muster.stacks.provider import Provisioner
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+from muster.schemas.diagnostics import Diagnostic, note
+from muster.stacks.errors import CloudError, NoAccess
+from muster.stacks.gcp import buckets, drift, errors, inventory, power, removal
+from muster.stacks.gcp.preflight import Preflight
+from muster.stacks.gcp.session import Session
+from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
+from muster.stacks.pulumi.provisioner import Program, PulumiProvisioner
 
 
-def open_provisioner() -> Provisioner:
-    require_extra("gcp", "pulumi_gcp", "requests", "google", "google.auth")
-    from muster.stacks.gcp.compute_backend import GcpProvisioner
+class GcpProvisioner(PulumiProvisioner):
+    """Looks for a cluster in its pinned project. Compute Engine does not say who stopped a machine."""
 
-    return GcpProvisioner()
+    login_timeout = 600.0
+
+    def __init__(self) -> None:
+        self._session = Session()
+
+    def preflight(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
+        cluster = blueprint.cluster
+        project = cluster.site.pins.get("project") or cluster.network.project or self._session.default_project
+        return Preflight(self._session, project, blueprint, warn).sites()
+
+    def program(self, blueprint: Blueprint) -> Program:
+        from muster.stacks.gcp.program import ClusterProgram
+
+        return Program(ClusterProgram(blueprint, buckets.to_create(self._session, blueprint)))
+
+    def complete(self, blueprint: Blueprint, discarded: Sequence[Resource]) -> bool:
+        session, cluster = self._session, blueprint.cluster
+        ids = {machine.key: machine.id for machine in self.observe(cluster)}
+        turning = (m for m in blueprint.machines if m.key in ids and m.power != (m.live_power or "running"))
+        power.set_power(session, {ids[machine.key]: machine.power for machine in turning})
+        if "firewall" in blueprint.repairs:
+            removal.delete_added_rules(session, cluster)
+        for resource in discarded:
+            buckets.delete_if_owned(session, resource.attributes["name"], cluster.lineage)
+        return False  # the program does not name power, so the checkpoint is as good as it was
+
+    def classify(self, message: str) -> CloudError:
+        return errors.classify(message)
+
+    def observe(self, cluster: Identity) -> list[LiveMachine]:
+        return inventory.live_machines(self._session, cluster)
+
+    def inspect(self, blueprint: Blueprint) -> list[Deviation]:
+        return list(drift.deviations(self._session, blueprint))
+
+    def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
+        removal.delete_machines(self._session, machines)
+
+    def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
+        removal.sweep(self._session, cluster, recorded)
+
+    def obstacles(self, cluster: Identity) -> list[str]:
+        return inventory.deletion_blockers(self._session, cluster)
+
+    def console(self, cluster: Identity, machine_id: str) -> str:
+        if inventory.service_of(machine_id) == "tpu":
+            return ""
+        return str(self._session.call("GET", "compute", f"{machine_id}/serialPort").get("contents", ""))
+
+    def upload(self, cluster: Identity, files: Mapping[str, str]) -> None:
+        buckets.upload(self._session, files)
+
+    def bucket_place(self, cluster: Identity, bucket: str) -> str:
+        return "gs"
+
+    def diagnose(self, known: Sequence[Identity]) -> Iterator[Diagnostic]:
+        try:
+            project = known[0].site.pins["project"] if known else self._session.default_project
+        except NoAccess as problem:
+            yield note("GCP", f"{problem.diagnostics[0].summary}, which only applying to GCP needs.")
+            return
+        self._session.call("GET", "compute", f"projects/{project}")
+        yield note("GCP", f"Signed in to the project {project}.")
+        yield from super().diagnose(known)
+
+
+open_provisioner = GcpProvisioner

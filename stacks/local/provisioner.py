@@ -14,15 +14,9 @@ from muster.stacks.local import sandbox
 from muster.stacks.local.catalog import RESTARTING_FIELDS, is_confined
 from muster.stacks.local.node import LocalNode
 from muster.stacks.machines import Blueprint, Identity, LiveMachine, Site
-from muster.stacks.provider import Provisioner
-from muster.stacks.pulumi.backend import Program
-from muster.stacks.pulumi.provisioner import PulumiProvisioner
+from muster.stacks.pulumi.provisioner import Program, PulumiProvisioner
 
 _PACKAGE = "musterlocal"
-
-
-def open_provisioner() -> Provisioner:
-    return LocalProvisioner()
 
 
 class LocalProvisioner(PulumiProvisioner):
@@ -66,7 +60,7 @@ class LocalProvisioner(PulumiProvisioner):
     def halted_themselves(self, cluster: Identity) -> bool:
         return all(LocalNode(Path(folder)).halt_marker.exists() for folder in cluster.machines)
 
-    def delete_machines(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
+    def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
         for machine in machines:
             LocalNode(Path(machine.id)).delete()
 
@@ -93,3 +87,6 @@ def _all_clusters() -> Path:
 
 def _folder(cluster: Identity) -> Path:
     return Path(cluster.site.pins["folder"])
+
+
+open_provisioner = LocalProvisioner

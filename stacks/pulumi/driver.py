@@ -27,8 +27,8 @@ from muster.schemas.diagnostics import MusterError, error, failure
 from muster.stacks import registry, toolchain
 from muster.stacks.errors import CloudError, Interrupted
 from muster.stacks.pulumi import watchdog
-from muster.stacks.pulumi.backend import Program
 from muster.stacks.pulumi.checkpoint import Checkpoint
+from muster.stacks.pulumi.provisioner import Program
 
 _PARALLEL = 32
 _OLDEST_CLI = VersionInfo.parse(toolchain.OLDEST_PULUMI)

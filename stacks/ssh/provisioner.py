@@ -24,10 +24,6 @@ _QUESTION = """bash -c 'echo "muster-reached $((100 * BASH_VERSINFO[0] + BASH_VE
 _ANSWER = re.compile(r"muster-reached (?P<bash>\d+) (?:\S+ \S+ (?P<address>[0-9A-Fa-f:.]+) (?P<port>\d+))?")
 
 
-def open_provisioner() -> Provisioner:
-    return SshProvisioner()
-
-
 class SshProvisioner(Provisioner):
     """Chooses which hosts are in a cluster. The engine cleans those that leave, as it does any shared machine."""
 
@@ -151,3 +147,6 @@ def _ask(login: ssh_login.Login, scratch: Path) -> subprocess.CompletedProcess[s
 
 def _is_local(address: str) -> bool:
     return address in ("localhost", "::1") or address.startswith("127.")
+
+
+open_provisioner = SshProvisioner

@@ -32,24 +32,25 @@ def plan(request, lab, monkeypatch):
     return muster.plan(muster.load("train.yaml")).clusters[0]
 
 
-def converge(provisioner, operation, machines):
-    resources = operation.plan.resources
+def converge(operation, machines):
+    provisioner, resources = operation.cluster.provisioner, operation.plan.resources
     provisioner.check(operation.blueprint(machines, resources), operation)
     operation.store_intent(machines)
     provisioner.converge(operation.blueprint(machines, resources), operation)
-    operation.store_result(provisioner, machines)
+    operation.store_result(machines)
     return operation.transaction.state
 
 
 def test_a_cluster_is_made_shrunk_and_destroyed(lab, plan):
-    provisioner, store = registry.open_provisioner(plan.cloud), lab.root / "store"
+    store = lab.root / "store"
     with operation_for(store, plan) as operation:
+        provisioner = operation.cluster.provisioner
         provisioner.recover(operation)
         operation.transaction.save(plan.first_state("0123456789abcdef", plan.candidates[0].site))
-        site = provisioner.preflight(operation.blueprint(plan.machines, plan.resources), print)[0]
+        site = operation.preflight(operation.transaction.state, plan.machines)[0]
         operation.transaction.save(replace(operation.transaction.state, site=site))
         assert provisioner.observe(operation.record().cluster) == []
-        state = converge(provisioner, operation, plan.machines)
+        state = converge(operation, plan.machines)
         assert provisioner.inspect(operation.blueprint(state.machines, state.resources)) == []
 
     provisioner = registry.open_provisioner(plan.cloud)  # a later command has only state and the cloud to go by
@@ -61,8 +62,9 @@ def test_a_cluster_is_made_shrunk_and_destroyed(lab, plan):
     (change,) = (change for change in plan.changes if change.address == dropped.address(plan.name))
     shrink = replace(plan, machines=(kept,), changes=(replace(change, action="delete"),))
     with operation_for(store, shrink) as operation:
+        provisioner = operation.cluster.provisioner
         provisioner.recover(operation)
-        state = converge(provisioner, operation, shrink.machines)
+        state = converge(operation, shrink.machines)
         assert provisioner.observe(state.identity) == [machine for machine in live if machine.id == kept.id]
         provisioner.destroy(operation)
         assert provisioner.observe(state.identity) == []

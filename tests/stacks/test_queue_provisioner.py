@@ -132,6 +132,17 @@ def test_a_request_that_is_dropped_fails_the_apply_and_costs_the_others_nothing(
     assert lab.node_folders() == [kept] and lab.planned()["train.node[1]"] == "create"
 
 
+def test_clusters_that_wait_do_not_keep_a_ninth_out_of_the_queue(lab):
+    names = {f"c{number}" for number in range(9)}
+    for name in names:
+        lab.write(f"clusters/{name}.yaml", f"resources: {{cloud: {CLOUD}}}\nrun: echo")
+    apply = lab.start("apply", "clusters", "-y", bufsize=0)
+    read_until(apply, REASON, times=len(names), stream="stderr")
+    assert len(lab.node_folders()) == len(names)
+    apply.send_signal(signal.SIGINT)
+    assert "Interrupted" in lab.finish(apply, code=1).err
+
+
 if __name__ == "__main__":
     registry.register(CLOUD, QueueCatalog, QueueProvisioner)
     del sys.argv[0]

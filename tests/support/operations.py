@@ -3,6 +3,8 @@
 import contextlib
 
 from muster.engine.apply.operation import ApplyOperation
+from muster.engine.apply.options import Options
+from muster.engine.cluster import Cluster
 from muster.engine.state.keys import create_keys
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
@@ -12,8 +14,11 @@ from muster.engine.state.transaction import Transaction
 def operation_for(folder, plan, state=None):
     """Holds the lock of a store in `folder`, which first gets `state` if one is given."""
     with Transaction(Store(str(folder)), plan.name, "apply") as transaction:
-        if state:
+        if state or not transaction.current:
             create_keys(transaction)
+        if state:
             transaction.save(state)
-        with contextlib.closing(ApplyOperation(plan, transaction, print, {}, (), lambda: None)) as operation:
+        cluster = Cluster(transaction.store, plan.name, plan.cloud)
+        operation = ApplyOperation(cluster, plan, transaction, print, Options(), (), lambda: None)
+        with contextlib.closing(operation):
             yield operation

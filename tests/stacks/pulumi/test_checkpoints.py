@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from muster.stacks.pulumi import checkpoint_files
+from muster.stacks.pulumi.checkpoint import flush_checkpoint
 
 
 @pytest.mark.slow
@@ -45,5 +45,5 @@ def test_a_flush_reaches_each_file_and_the_folders_that_name_it(tmp_path, monkey
     (folder / "stacks").mkdir(parents=True)
     (folder / "stacks/cluster.json").write_text("{}")
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
-    checkpoint_files.flush(folder)
+    flush_checkpoint(folder)
     assert flushed >= {(folder / name).stat().st_ino for name in ("", "stacks", "stacks/cluster.json")}
