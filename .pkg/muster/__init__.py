@@ -8,10 +8,9 @@ if TYPE_CHECKING:
     from muster.engine.api.applying import Callbacks, apply, apply_paths
     from muster.engine.api.clouds import doctor, offers, update_catalog
     from muster.engine.api.drift import drift
-    from muster.engine.api.jobs import cancel, execute, logs
+    from muster.engine.api.jobs import cancel, copy, execute, logs, ssh_command, ssh_config
     from muster.engine.api.lifecycle import destroy, recover, start, stop
     from muster.engine.api.planning import load, plan, plan_paths, show, validate
-    from muster.engine.api.ssh import copy, ssh_command, ssh_config
     from muster.engine.api.state import *
     from muster.engine.api.status import status
     from muster.schemas.diagnostics import MusterError
@@ -27,10 +26,9 @@ _NAMES_BY_MODULE = {
     "engine.api.applying": "Callbacks apply apply_paths",
     "engine.api.clouds": "doctor offers update_catalog",
     "engine.api.drift": "drift",
-    "engine.api.jobs": "cancel execute logs",
+    "engine.api.jobs": "cancel copy execute logs ssh_command ssh_config",
     "engine.api.lifecycle": "destroy recover start stop",
     "engine.api.planning": "load plan plan_paths show validate",
-    "engine.api.ssh": "copy ssh_command ssh_config",
     "engine.api.state": "force_unlock state_forget state_history state_init state_list state_move state_pull "
     "state_push state_restore",
     "engine.api.status": "status",

@@ -1,19 +1,25 @@
-"""logs, exec and cancel."""
+"""logs, exec, cancel, ssh, ssh-config and cp, which log in to a cluster's nodes."""
 
+import contextlib
+import os
 import shlex
-from collections.abc import Callable, Sequence
+import subprocess
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from muster.engine.api.targets import PathLike, open_store
 from muster.engine.events import Output, Report, ignore
 from muster.engine.jobs import connect
 from muster.engine.jobs.cancel import cancel as cancel_job
-from muster.engine.jobs.connect import connected
 from muster.engine.nodes import node_scripts
 from muster.engine.nodes.fleet import in_parallel, succeeded
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.openssh import temporary_folder, write_config
+from muster.engine.state.store import Store
 from muster.schemas.diagnostics import failure, note
+from muster.stacks import toolchain
 from muster.stacks.transport.link import ConnectionFailed
 
 
@@ -28,7 +34,7 @@ def logs(
 ) -> None:
     """Passes each line of the last job's logs to `on_event`. With `follow`, it returns when the job ends."""
     store = open_store(state)
-    with connected(store, store.require(name)) as fleet:
+    with connect.connected(store, store.require(name)) as fleet:
         job, tails = fleet.state.job, store.log_tails(fleet.state)
 
         def step_of(node: Node) -> str | None:
@@ -98,12 +104,17 @@ def execute(
             for descriptor, masker in maskers.items():
                 if rest := masker.finish():
                     on_output(node.rank, descriptor, rest)
+
+    def run_to_end(node: Node) -> int:
+        try:
+            return run(node)
+        finally:  # even after a failed login, or the later ranks' output would wait for ever
             on_output(node.rank, 1, b"")
 
     with connect.connected(store, store.require(name)) as fleet:
         nodes = connect.running_nodes(fleet, ranks)
         on_start([node.rank for node in nodes])
-        codes = succeeded(in_parallel(nodes, run))
+        codes = succeeded(in_parallel(nodes, run_to_end))
     if failed := [f"rank {node.rank} exited {code}" for node, code in zip(nodes, codes, strict=True) if code]:
         raise failure("Command failed", f"{', '.join(failed).capitalize()}.")
 
@@ -113,3 +124,66 @@ def cancel(name: str, *, state: PathLike | None = None) -> Cancelled:
     store = open_store(state)
     job = cancel_job(store, name)
     return Cancelled(job.number, False) if job else Cancelled(None, store.require(name).spec.is_service)
+
+
+@contextlib.contextmanager
+def ssh_command(
+    name: str,
+    *words: str,
+    state: PathLike | None = None,
+    rank: int = 0,
+    forwards: Iterable[str] = (),
+    tty: bool = False,
+) -> Iterator[list[str]]:
+    """Yields the `ssh` command line that logs in to a node, or runs `words` there. It works until the block ends."""
+    with _temporary_config(open_store(state), name, rank) as (config, folder):
+        command = [str(toolchain.require("ssh")), "-F", str(config)]
+        command += ["-o", "ExitOnForwardFailure=yes", "-o", "LogLevel=ERROR"]
+        for forward in forwards:
+            parts = forward.split(":")
+            command += ["-L", forward if len(parts) > 2 else f"{parts[0]}:localhost:{parts[-1]}"]
+        if tty:
+            command.append("-t")
+        login = f'node=~/{folder}; . "$node/agent.sh"; login_shell "$0"'
+        yield [*command, f"{name}-{rank}", shlex.join(["bash", "-c", login, " ".join(words)])]
+
+
+def ssh_config(*names: str, state: PathLike | None = None) -> Iterator[str]:
+    """Yields each cluster's ~/.ssh/config entries: NAME for the head, and NAME-RANK for each node."""
+    store = open_store(state)
+    states = [store.require(name) for name in dict.fromkeys(names)] if names else store.states()
+    ranks = {f"{stored.name}-{member.rank}".lower(): stored.name for stored in states for member in stored.members}
+    for name in (stored.name for stored in states if stored.name.lower() in ranks):
+        detail = f"{name} is both a cluster and a node of {ranks[name.lower()]}, and ssh would take the first."
+        raise failure("Two hosts of one name", detail, "Ask for each cluster by itself, and keep them in two files.")
+    for stored in states:
+        connect.allow_own_logins(store, stored)
+        with connect.connected(store, stored) as fleet:
+            yield write_config(fleet.state, fleet.keys).read_text()
+
+
+def copy(source: PathLike, target: PathLike, *, state: PathLike | None = None, rank: int = 0) -> None:
+    """Copies a file or folder to or from a node. One side is NAME:PATH, where PATH starts at the home."""
+    sides = [os.fspath(source), os.fspath(target)]
+    remote = [side for side in sides if ":" in side and "/" not in side.partition(":")[0]]
+    if len(remote) != 1:
+        raise failure("Cannot copy", "Exactly one side must be on a node.", "Write it like train:sky_workdir/out ./out")
+    name, _, path = remote[0].partition(":")
+    if path.startswith("~"):
+        path = path.removeprefix("~").lstrip("/")
+    sides[sides.index(remote[0])] = f"{name}-{rank}:{path}"
+    with _temporary_config(open_store(state), name, rank) as (config, _):
+        scp = [str(toolchain.require("scp")), "-S", str(toolchain.require("ssh")), "-F", str(config), "-r", "-p", "--"]
+        if subprocess.run([*scp, *sides], check=False).returncode:
+            raise failure("Cannot copy", "scp failed, for the reason above.", "Check both paths.")
+
+
+@contextlib.contextmanager
+def _temporary_config(store: Store, name: str, rank: int) -> Iterator[tuple[Path, str]]:
+    """Yields an ssh_config file, and the node's private folder."""
+    with contextlib.ExitStack() as cleanup:
+        with connect.connected(store, store.require(name)) as fleet:
+            (node,) = connect.running_nodes(fleet, [rank])
+            node.connect()
+            found = write_config(fleet.state, fleet.keys, cleanup.enter_context(temporary_folder())), node.folder
+        yield found

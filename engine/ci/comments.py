@@ -6,7 +6,6 @@ import re
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -22,12 +21,6 @@ _AUTHOR = "github-actions[bot]"  # no person can have this login
 _BINDING = re.compile(r"[^\n]*\n<!-- head=([0-9a-f]+) artifact=(\d+) sha256=([0-9a-f]+) -->")
 _OUTCOME, _APPLIED = "\n\n<!-- outcome -->\n", "**Applied**"
 PLAN_FILE = "reviewed.plan"
-
-
-class Binding(NamedTuple):
-    head: str
-    artifact: int
-    digest: str
 
 
 class Draft(Struct):
@@ -104,12 +97,12 @@ def reviewed_plan(hub: GitHub, commit: str, branch: str, key: str) -> tuple[Comm
         raise _unreviewed(f"{name} has no plan with these `paths` and this `name`")
     if not (match := _BINDING.match(comment.body)):
         raise _unreviewed(f"the last plan of {name} failed")
-    binding = Binding(match[1], int(match[2]), match[3])
-    if binding.head != pull.head.sha:
-        raise _unreviewed(f"the plan of {name} is for an older push, {binding.head[:12]}")
+    head, artifact, plan_digest = match.groups()
+    if head != pull.head.sha:
+        raise _unreviewed(f"the plan of {name} is for an older push, {head[:12]}")
     if _OUTCOME + _APPLIED in comment.body:
         raise _unreviewed(f"the plan of {name} has been applied already")
-    return comment, _download(hub, binding, name)
+    return comment, _download(hub, int(artifact), head, plan_digest, name)
 
 
 def refuse_older_commit(hub: GitHub, commit: str, changed: Iterable[ClusterStatus]) -> None:
@@ -119,18 +112,18 @@ def refuse_older_commit(hub: GitHub, commit: str, changed: Iterable[ClusterStatu
             raise _unreviewed(f"{cluster.name} has since been applied from a later commit, {cluster.commit[:12]}")
 
 
-def _download(hub: GitHub, binding: Binding, name: str) -> bytes:
-    artifact = hub.artifact(binding.artifact)
+def _download(hub: GitHub, artifact_id: int, head: str, plan_digest: str, name: str) -> bytes:
+    artifact = hub.artifact(artifact_id)
     if not artifact or artifact.expired:
         raise _unreviewed(f"the saved plan of {name} has expired or was deleted")
     run = artifact.workflow_run
-    if not run or run.head_repository_id != run.repository_id or run.head_sha != binding.head:
+    if not run or run.head_repository_id != run.repository_id or run.head_sha != head:
         raise _unreviewed(f"the saved plan of {name} was made by a run of a fork or of another commit")
     try:
-        plan = zipfile.ZipFile(io.BytesIO(hub.artifact_zip(binding.artifact))).read(PLAN_FILE)
+        plan = zipfile.ZipFile(io.BytesIO(hub.artifact_zip(artifact_id))).read(PLAN_FILE)
     except (zipfile.BadZipFile, KeyError):
         plan = b""
-    if digest(plan) != binding.digest:
+    if digest(plan) != plan_digest:
         raise _unreviewed(f"the saved plan of {name} is not the one that its comment showed")
     return plan
 

@@ -53,10 +53,7 @@ class _LoadedOnDemand(click.Group):
             raise MusterError(closed, *bills) from None
 
 
-@click.group(
-    cls=_LoadedOnDemand,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
+@click.group(cls=_LoadedOnDemand, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="muster-cluster", prog_name="muster")
 @options.where
 def muster(state: str | None) -> None:

@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 
 from tests.support.lab import eventually
+from tests.support.refused_logins import refusing
 from tests.support.terminal import on_a_terminal
 from tests.support.web_server import head_address, serve
 
@@ -41,6 +42,11 @@ def test_exec_passes_its_words_on_as_they_are(lab):
     )
     assert "Rank 1 exited 5" in lab.shell("exit $((MUSTER_NODE_RANK * 5))", code=1).err
     assert "no rank 2" in lab.shell("true", "--ranks", "2", code=1).err
+
+
+def test_exec_prints_the_other_ranks_when_one_cannot_be_reached(lab):
+    done = lab.shell("echo up", code=1, wrapper=refusing("node-0-*"))
+    assert done.by_rank() == {1: ["up"]} and "SSH connection refused" in done.err
 
 
 @pytest.mark.slow
