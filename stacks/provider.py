@@ -7,7 +7,7 @@ from typing import Literal, Protocol, runtime_checkable
 from msgspec import Struct
 
 from muster.schemas.diagnostics import Diagnostic, MusterError, failure
-from muster.schemas.spec import ClusterSpec, ReadyCheck, Resources, Value
+from muster.schemas.spec import ANY_STORE, ClusterSpec, ReadyCheck, Resources, Value
 from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Shape, Site
 from muster.stacks.operation import Operation
 from muster.stacks.pricing.offers import Offer
@@ -50,33 +50,40 @@ class Capabilities(Struct, frozen=True):
         return self.why_no_stop is None
 
 
-class Catalog(Protocol):
+class Catalog(ABC):
     """What planning asks of a cloud. It reads its files once, so the same question gets the same answer."""
 
     name: str
     title: str  # as scripts see it in SKYPILOT_CLUSTER_INFO
-    store: str  # the scheme of its buckets' addresses
-    is_billed: bool  # if not, it is never chosen unasked, and `status` always looks at it
+    store: str = ANY_STORE  # the scheme of its buckets' addresses
+    is_billed = False  # if not, it is never chosen unasked, and `status` always looks at it
 
     def offers(self, wanted: Resources) -> list[Offer]:
         """Lists offers, cheapest first. May raise NotThisCloud, as may `propose`."""
+        return []
 
     def nearest(self, wanted: Resources) -> str:
         """Gives advice for a request that has no offers."""
+        return f"The {self.name} cloud has no prices."
 
+    @abstractmethod
     def propose(self, spec: ClusterSpec, current: Candidate | None, applied: ClusterSpec | None) -> Proposal:
         """Lists candidates, best first. An existing cluster gets its own site, and keeps what still fits."""
 
+    @abstractmethod
     def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
         """Says what each field that differs does to a machine."""
 
-    def capabilities(self, shape: Shape) -> Capabilities: ...
+    def capabilities(self, shape: Shape) -> Capabilities:
+        return Capabilities()
 
     def portable_pins(self, site: Site) -> dict[str, str]:
         """Returns the pins that a cluster keeps when it moves to another region."""
+        return {}
 
     def power_off_command(self, shape: Shape) -> str | None:
         """Returns the shell with which such a machine powers itself off, and stops billing. None if it cannot."""
+        return None
 
 
 class Provisioner(ABC):

@@ -1,7 +1,8 @@
-"""What a cluster in a public cloud has beside its machines."""
+"""What a cluster in a public cloud has beside its machines, and the address ranges that its network checks use."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from ipaddress import IPv4Network
 from typing import Any
 
 from muster.schemas.spec import ClusterSpec, Network, Opening
@@ -63,3 +64,15 @@ def wanted_resources(spec: ClusterSpec, needs_role: bool) -> Iterator[Resource]:
     for name in sorted({bucket.name for bucket in spec.own_buckets if bucket.managed}):
         attributes = {"name": name, "persistent": name in kept}
         yield Resource("bucket", f"bucket[{name}]", attributes, on_delete="keep" if name in kept else "lose_data")
+
+
+def ipv4_sources(ssh_from: Iterable[str]) -> list[str]:
+    """Returns the ranges that can reach a machine, which has only IPv4 addresses."""
+    return [block for block in ssh_from if ":" not in block] or [ANYWHERE]
+
+
+def covers(block: str | None, inner: str) -> bool:
+    """Whether `block` is an IPv4 range that contains all of `inner`."""
+    if not block or ":" in block:
+        return False
+    return IPv4Network(inner, strict=False).subnet_of(IPv4Network(block, strict=False))

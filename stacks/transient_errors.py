@@ -3,8 +3,14 @@
 import re
 
 from muster.schemas.diagnostics import MusterError
-from muster.stacks.pulumi.plugin_errors import GAVE_UP_WAITING, NO_ANSWER
 
+# Go's words for a request that got no answer.
+NO_ANSWER = (
+    "connection reset by peer|connection refused|broken pipe|i/o timeout|TLS handshake timeout|unexpected EOF"
+    "|no such host|server misbehaving|client connection lost|Client.Timeout exceeded"
+    '|use of closed network connection|": EOF'
+)
+GAVE_UP_WAITING = "timeout while waiting for state to become"
 # Pulumi's plugins sign in and call by themselves, and pass on only text.
 _NO_LOGIN = (
     "no valid credential sources|failed to (retrieve|refresh|get) (cached )?(credentials|SSO token)|ExpiredToken"

@@ -1,7 +1,7 @@
 """AWS's catalog: its regions, the forms of its names, and its limits."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from muster.schemas.diagnostics import Diagnostic, error, listed
@@ -9,10 +9,9 @@ from muster.schemas.spec import ClusterSpec, Resources
 from muster.stacks.aws import hardware, shapes
 from muster.stacks.errors import NotThisCloud
 from muster.stacks.machines import Shape
-from muster.stacks.pricing.offers import Offer
 from muster.stacks.pricing.price_tables import MachineType, load_price_table
 from muster.stacks.pricing.priced_catalog import PricedCatalog, require_form
-from muster.stacks.provider import Capabilities, Catalog, Effect
+from muster.stacks.provider import Capabilities, Catalog
 
 # Every account has these. The others need an opt-in, so they are used only when named.
 _DEFAULT_REGIONS = (
@@ -31,6 +30,7 @@ def open_catalog() -> Catalog:
 
 class AwsCatalog(PricedCatalog):
     name, title, store = "aws", "AWS", "s3"
+    make_shape, effects = staticmethod(shapes.make_shape), staticmethod(shapes.effects)
 
     def default_regions(self) -> list[str]:
         known = self.prices.regions
@@ -65,14 +65,8 @@ class AwsCatalog(PricedCatalog):
         is_ordinary = shapes.architecture(machine.name) == "x86_64" and re.match(r"(?!m5\.)[cmr][5-9]", machine.name)
         return bool(machine.accelerators or is_ordinary)
 
-    def make_shape(self, offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
-        return shapes.make_shape(offer, wanted, spec, current)
-
     def needs_role(self, spec: ClusterSpec, shapes: list[Shape]) -> bool:
         return bool(spec.own_buckets) and not all(choice.instance_profile for choice in spec.choices)
-
-    def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
-        return shapes.effects(before, after)
 
     def capabilities(self, shape: Shape) -> Capabilities:
         reason = "Spot machines come from one-time requests, so that none outlives its node, and those cannot stop."
@@ -90,9 +84,8 @@ class AwsCatalog(PricedCatalog):
         if len((choice.user_data or "").encode()) > _MAX_USER_DATA:
             yield error("Invalid value", "EC2 takes 16 KB of UserData.", "Move it to a command.", at=("resources",))
         if invalid := [bucket.name for bucket in spec.own_buckets if "_" in bucket.name]:
-            yield error(
-                "Invalid bucket name", f"S3 allows no _ in {listed(invalid)}.", "Use a dash.", at=("file_mounts",)
-            )
+            detail = f"S3 allows no _ in {listed(invalid)}."
+            yield error("Invalid bucket name", detail, "Use a dash.", at=("file_mounts",))
 
 
 def _disk_problem(choice: Resources) -> str | None:

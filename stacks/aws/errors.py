@@ -4,7 +4,7 @@ import re
 
 from muster.schemas.diagnostics import error
 from muster.stacks.errors import CloudError, ErrorKind
-from muster.stacks.pulumi.plugin_errors import GAVE_UP_WAITING, NO_ANSWER
+from muster.stacks.transient_errors import GAVE_UP_WAITING, NO_ANSWER
 
 _KINDS: dict[ErrorKind, str] = {
     "quota": "VcpuLimitExceeded InstanceLimitExceeded MaxSpotInstanceCountExceeded VolumeLimitExceeded "

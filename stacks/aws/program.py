@@ -8,9 +8,8 @@ import pulumi
 import pulumi_aws as aws
 
 from muster.stacks.aws import buckets, names
-from muster.stacks.aws.images import image_pin
 from muster.stacks.aws.preflight import extra_groups
-from muster.stacks.aws.shapes import RESTARTING
+from muster.stacks.aws.shapes import RESTARTING, image_pin
 from muster.stacks.machines import Blueprint, WantedMachine
 from muster.stacks.pulumi.secrets import secret_if_needed
 from muster.stacks.resources import ANYWHERE, NETWORK_RANGE, OWN_ROLE, SUBNET_RANGE, opening_from

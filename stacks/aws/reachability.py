@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-from muster.stacks.cidr import covers, ipv4_sources
-from muster.stacks.resources import ANYWHERE
+from muster.stacks.resources import ANYWHERE, covers, ipv4_sources
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2 import type_defs as ec2

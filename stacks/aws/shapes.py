@@ -23,6 +23,10 @@ def architecture(instance_type: str) -> str:
     return "arm64" if re.match(r"a1\.|[a-z]+[0-9]+g|[a-z0-9]+-(gb|vera)", instance_type) else "x86_64"
 
 
+def image_pin(shape: Shape) -> str:
+    return f"image/{shape.attributes['image']}/{shape.attributes['architecture']}"
+
+
 def make_shape(offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
     accelerators = {name: max(1, round(count)) for name, count in offer.machine.accelerators.items()}
     accelerators = accelerators or hardware.assumed_accelerators(offer.machine.name)

@@ -38,15 +38,11 @@ _NO_RESPONSE = (
 )
 
 
-def open_bucket(name: str) -> StateBucket:
-    return S3Bucket(name)
-
-
 def pulumi_environment() -> dict[str, str]:
     return {}
 
 
-class S3Bucket:
+class S3Bucket(StateBucket):
     def __init__(self, name: str) -> None:
         self._name = name
         with self._translated(""):
@@ -132,6 +128,9 @@ class S3Bucket:
         except botocore.exceptions.BotoCoreError as problem:  # the rest are about profiles, tokens and keys
             fix = "Sign in as you would for the aws command (AWS_PROFILE, or a role)."
             raise failure("No AWS credentials", f"The state is in s3://{self._name}. {problem}.", fix) from None
+
+
+open_bucket = S3Bucket
 
 
 def _condition(version: str | None) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """GCP's catalog: its regions, the forms of its names, and its limits."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from muster.stacks.pricing.defaults import PLAIN_IMAGE
 from muster.stacks.pricing.offers import Offer
 from muster.stacks.pricing.price_tables import MachineType, load_price_table
 from muster.stacks.pricing.priced_catalog import PricedCatalog, require_form
-from muster.stacks.provider import Capabilities, Catalog, Effect
+from muster.stacks.provider import Capabilities, Catalog
 from muster.stacks.resources import OWN_ROLE
 
 _PREFERRED_REGIONS = ("us-central1", "us-east1", "us-west1", "us-east4", "europe-west4", "europe-west1")
@@ -34,6 +34,7 @@ def open_catalog() -> Catalog:
 
 class GcpCatalog(PricedCatalog):
     name, title, store = "gcp", "GCP", "gs"
+    make_shape, effects = staticmethod(shapes.make_shape), staticmethod(shapes.effects)
 
     def default_regions(self) -> list[str]:
         known = self.prices.regions
@@ -83,9 +84,6 @@ class GcpCatalog(PricedCatalog):
     def lacks_driver(self, shape: Shape) -> bool:
         return bool(shape.accelerators) and shape.attributes.get("image") == PLAIN_IMAGE
 
-    def make_shape(self, offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
-        return shapes.make_shape(offer, wanted, spec, current)
-
     def needs_role(self, spec: ClusterSpec, shapes: list[Shape]) -> bool:
         return any(shape.attributes.get("service_account") == OWN_ROLE for shape in shapes)
 
@@ -95,9 +93,6 @@ class GcpCatalog(PricedCatalog):
             return ()
         command = _DRIVER_READY if len(with_gpus) == len(found) else f"{_HAS_NO_GPU} || {{ {_DRIVER_READY}; }}"
         return (ReadyCheck("command", command, timeout=900, interval=5, stable_for=30),)
-
-    def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
-        return shapes.effects(before, after)
 
     def capabilities(self, shape: Shape) -> Capabilities:
         if shape.hosts > 1:

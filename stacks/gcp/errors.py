@@ -4,7 +4,7 @@ import re
 
 from muster.schemas.diagnostics import error
 from muster.stacks.errors import CloudError, ErrorKind
-from muster.stacks.pulumi.plugin_errors import GAVE_UP_WAITING, NO_ANSWER
+from muster.stacks.transient_errors import GAVE_UP_WAITING, NO_ANSWER
 
 # The provider passes on messages, and seldom their codes. The first that matches decides.
 _KINDS: tuple[tuple[ErrorKind, str], ...] = (

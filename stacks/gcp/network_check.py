@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
 from muster.schemas.spec import Network
-from muster.stacks.cidr import covers, ipv4_sources
 from muster.stacks.errors import CloudError
 from muster.stacks.gcp import firewall, names
 from muster.stacks.gcp.session import Json, Session, if_allowed
-from muster.stacks.resources import ANYWHERE
+from muster.stacks.resources import ANYWHERE, covers, ipv4_sources
 
 
 @dataclass

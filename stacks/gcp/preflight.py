@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, failure, listed, warning
 from muster.stacks.errors import CloudError
-from muster.stacks.gcp import buckets, hardware, images, inventory, names, shapes
+from muster.stacks.gcp import buckets, hardware, inventory, names, shapes
 from muster.stacks.gcp.network_check import NetworkCheck
 from muster.stacks.gcp.session import ApiError, Json, Session, if_allowed
 from muster.stacks.machines import Blueprint, Shape, Site
+from muster.stacks.pricing.defaults import PLAIN_IMAGE
 
 _ALL_GPUS = "GPUS_ALL_REGIONS"
+_UBUNTU = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-{}"
 
 
 @dataclass
@@ -39,8 +41,8 @@ class Preflight:
             self._check_os_login()
             self._check_iam_api()
         for shape in _distinct(shape for shape in new if not shapes.is_tpu(shape)):
-            pin = images.image_pin(shape)
-            pins[pin] = images.find_image(self.session, self.project, shape, pins.get(pin))
+            pin = shapes.image_pin(shape)
+            pins[pin] = _find_image(self.session, self.project, shape, pins.get(pin))
         zones = sorted(zone for zone in map(names.last, region["zones"]) if site.zone in (None, zone))
         zones = [zone for zone in zones if zone in (cluster.network.zones or zones)]
         for shape in _distinct(launching):
@@ -153,3 +155,39 @@ class Preflight:
 
 def _distinct(found: Iterable[Shape]) -> list[Shape]:
     return list({repr(shape.fields): shape for shape in found}.values())
+
+
+def _find_image(session: Session, project: str, shape: Shape, pinned: str | None) -> str:
+    wanted, architecture = shape.attributes["image"], shapes.architecture(shape.instance_type)
+    if pinned or wanted not in (shapes.GPU_IMAGE, PLAIN_IMAGE):
+        path = pinned or (names.path_of(wanted) if "/" in wanted else f"projects/{project}/global/images/{wanted}")
+        image = session.find("compute", path)
+    elif wanted == PLAIN_IMAGE:
+        image = session.find("compute", _UBUNTU.format("arm64" if architecture == "arm64" else "amd64"))
+    else:
+        image = _newest_with_cuda(session, architecture)
+    if not image:
+        fix = "Set resources.image_id to projects/PROJECT/global/images/NAME, or .../images/family/FAMILY."
+        raise failure("No such image", f"There is no image {pinned or wanted}.", fix)
+    if image.get("architecture", "").lower() in {"arm64", "x86_64"} - {architecture}:
+        detail = f"{image['name']} is for {image['architecture'].lower()}, and {shape.instance_type} is {architecture}."
+        raise failure("Wrong architecture", detail, "Change the image or the machine type.")
+    if (size := shape.disk_size) < (minimum := int(image.get("diskSizeGb", 0))):
+        detail = f"{image['name']} needs a disk of {minimum} GB, and disk_size is {size}."
+        raise failure("Disk too small", detail, f"Set resources.disk_size to {minimum} or more.")
+    return names.path_of(image["selfLink"])
+
+
+def _newest_with_cuda(session: Session, architecture: str) -> Json | None:
+    """Finds the newest Deep Learning image by listing them, since family names change with each CUDA and driver."""
+    current = [
+        image
+        for image in session.items("compute", f"projects/{shapes.DEEP_LEARNING_PROJECT}/global/images")
+        if re.match(r"common-cu\d+", image.get("family", "")) and "deprecated" not in image
+        if image.get("architecture", "X86_64").lower() == architecture
+    ]
+    return max(current, key=_version, default=None)
+
+
+def _version(image: Json) -> tuple[list[int], str]:
+    return [*map(int, re.findall(r"\d+", image["family"]))], image["creationTimestamp"]

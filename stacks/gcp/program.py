@@ -8,7 +8,6 @@ import pulumi_gcp as gcp
 
 from muster.stacks import bucket_access
 from muster.stacks.gcp import buckets, firewall, hardware, inventory, names, shapes
-from muster.stacks.gcp.images import image_pin
 from muster.stacks.machines import Blueprint, WantedMachine
 from muster.stacks.pulumi.secrets import secret_if_needed
 from muster.stacks.resources import OWN_ROLE, SUBNET_RANGE
@@ -161,7 +160,7 @@ class ClusterProgram:
             "provisioning_model": "SPOT" if is_spot else "STANDARD",
             "instance_termination_action": "DELETE" if is_spot else None,  # or its disk would keep billing
         }
-        image = self._site.pins[image_pin(shape)]
+        image = self._site.pins[shapes.image_pin(shape)]
         disk: Any = {
             "image": image,
             "size": machine.shape.disk_size,

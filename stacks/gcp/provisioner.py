@@ -1,14 +1,19 @@
 """The provisioner for Compute Engine and the TPU API: it ties the other modules here together."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from muster.schemas.diagnostics import Diagnostic, note
+from muster.schemas.spec import Power
 from muster.stacks.errors import CloudError, NoAccess
-from muster.stacks.gcp import buckets, drift, errors, inventory, power, removal
+from muster.stacks.gcp import buckets, drift, errors, inventory, removal
 from muster.stacks.gcp.preflight import Preflight
-from muster.stacks.gcp.session import Session
+from muster.stacks.gcp.session import Session, poll_while_busy
 from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
 from muster.stacks.pulumi.provisioner import Program, PulumiProvisioner
+
+_STABLE_STATES = ("RUNNING", "READY", "STOPPED", "TERMINATED", "SUSPENDED")
 
 
 class GcpProvisioner(PulumiProvisioner):
@@ -33,7 +38,7 @@ class GcpProvisioner(PulumiProvisioner):
         session, cluster = self._session, blueprint.cluster
         ids = {machine.key: machine.id for machine in self.observe(cluster)}
         turning = (m for m in blueprint.machines if m.key in ids and m.power != (m.live_power or "running"))
-        power.set_power(session, {ids[machine.key]: machine.power for machine in turning})
+        _set_power(session, {ids[machine.key]: machine.power for machine in turning})
         if "firewall" in blueprint.repairs:
             removal.delete_added_rules(session, cluster)
         for resource in discarded:
@@ -78,6 +83,46 @@ class GcpProvisioner(PulumiProvisioner):
         self._session.call("GET", "compute", f"projects/{project}")
         yield note("GCP", f"Signed in to the project {project}.")
         yield from super().diagnose(known)
+
+
+def _set_power(session: Session, wanted: Mapping[str, Power]) -> None:
+    """Stops or starts machines, by id, through the API: Pulumi cannot do so for TPUs, and VMs share their code.
+
+    If some get no capacity, the rest stop again, since part of a gang would only bill.
+    """
+    with ThreadPoolExecutor(16) as pool:
+        attempts = {machine: pool.submit(_set_one, session, machine, power) for machine, power in wanted.items()}
+        problems = [problem for attempt in attempts.values() if (problem := attempt.exception())]
+        if any(isinstance(problem, CloudError) and problem.may_work_elsewhere for problem in problems):
+            started = [machine for machine in wanted if wanted[machine] == "running"]
+            with contextlib.suppress(CloudError):
+                list(pool.map(lambda machine: _set_one(session, machine, "stopped"), started))
+    if problems:
+        raise problems[0]
+
+
+def _set_one(session: Session, machine_id: str, power: Power) -> None:
+    """Stops or starts one machine, and waits while it is busy or between states."""
+    service = inventory.service_of(machine_id)
+    for _ in poll_while_busy(machine_id):
+        machine = session.find(service, machine_id)
+        if machine is None or inventory.fault_of(machine):
+            return  # the engine observes it next, and reports that
+        if (state := inventory.state_of(machine)) not in _STABLE_STATES:
+            continue
+        if inventory.power_of(machine) == power:
+            return
+        verb = "stop" if power == "stopped" else "resume" if state == "SUSPENDED" else "start"
+        try:
+            if service == "tpu":
+                operation = session.call("POST", service, f"{machine_id}:{verb}", {})
+            else:  # a machine with local SSDs, as a3 has, refuses to stop unless it is told what becomes of them
+                query = {"discardLocalSsd": "true"} if verb == "stop" else {}
+                operation = session.call("POST", service, f"{machine_id}/{verb}", None, **query)
+            session.finish(service, operation)
+        except CloudError as problem:
+            if problem.kind != "busy":
+                raise
 
 
 open_provisioner = GcpProvisioner

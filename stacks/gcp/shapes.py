@@ -35,6 +35,10 @@ def architecture(instance_type: str) -> str:
     return "arm64" if re.match(r"(t2a|[cn]4a|a[4-9]x)-", instance_type) else "x86_64"
 
 
+def image_pin(shape: Shape) -> str:
+    return f"image/{shape.attributes['image']}/{architecture(shape.instance_type)}"
+
+
 def make_shape(offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shape | None) -> Shape:
     existing, name = current.attributes if current else {}, offer.machine.name
     counts = offer.machine.accelerators or hardware.built_in(name) or hardware.assumed_gpus(name)

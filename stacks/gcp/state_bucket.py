@@ -27,10 +27,6 @@ from muster.stacks.state_bucket import (
 _TIMEOUT = (10, 30)  # to connect and to answer, which is well within a lock's lease
 
 
-def open_bucket(name: str) -> StateBucket:
-    return GcsBucket(name)
-
-
 def pulumi_environment() -> dict[str, str]:
     """Points Pulumi at the same endpoint as the state. This is its only setting for that, and it means plain HTTP."""
     endpoint = urlsplit(Session().url("storage", ""))
@@ -54,7 +50,7 @@ class _Upload:
         return (self.content[start : start + (1 << 16)] for start in range(0, len(self), 1 << 16))
 
 
-class GcsBucket:
+class GcsBucket(StateBucket):
     def __init__(self, name: str) -> None:
         self._name, self._session = name, Session()
         self._objects = self._session.url("storage", f"b/{name}/o")
@@ -127,6 +123,9 @@ class GcsBucket:
             raise MusterError(*problem.diagnostics) from None
         except (requests.JSONDecodeError, KeyError):
             raise unexpected_reply(url) from None
+
+
+open_bucket = GcsBucket
 
 
 def _condition(version: str | None) -> dict[str, str]:

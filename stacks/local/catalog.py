@@ -2,16 +2,14 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from msgspec import Struct
-
 from muster.schemas.diagnostics import Diagnostic, error, failure, note, warning
-from muster.schemas.spec import ANY_STORE, ClusterSpec, Network, Resources
-from muster.stacks.local import podman, sandbox
+from muster.schemas.spec import ClusterSpec, Network, Resources
+from muster.stacks.local import sandbox
 from muster.stacks.machines import Shape, Site, differences
-from muster.stacks.pricing.offers import Offer
-from muster.stacks.provider import Candidate, Capabilities, Catalog, Effect, Proposal
+from muster.stacks.provider import Candidate, Catalog, Effect, Proposal
 
 RESTARTING_FIELDS = ("instance_type", "accelerators", "cpus", "memory")
 _REPLACING_FIELDS = ("image", "use_spot", "confined")
@@ -19,19 +17,14 @@ _DEFAULT_DISK_GB = 256
 
 
 def open_catalog() -> Catalog:
-    return LocalCatalog(has_podman=podman.find() is not None)
+    return LocalCatalog(has_podman=sandbox.find_podman() is not None)
 
 
-class LocalCatalog(Struct):
+@dataclass
+class LocalCatalog(Catalog):
     can_confine: bool | None = None  # None until a new cluster needs to know, since finding out takes a process
     has_podman: bool = True
-    name: str = "local"
-    title: str = "Local"
-    store: str = ANY_STORE
-    is_billed: bool = False
-
-    def offers(self, wanted: Resources) -> list[Offer]:
-        return []
+    name, title = "local", "Local"
 
     def nearest(self, wanted: Resources) -> str:
         return "The local cloud has no prices: it rehearses any request."
@@ -57,12 +50,6 @@ class LocalCatalog(Struct):
             return "restart" if name in RESTARTING_FIELDS else "update"
 
         return {name: effect(name) for name in differences(before, after)}
-
-    def capabilities(self, shape: Shape) -> Capabilities:
-        return Capabilities()
-
-    def portable_pins(self, site: Site) -> dict[str, str]:
-        return {}
 
     def power_off_command(self, shape: Shape) -> str | None:
         """Kills a confined node. The marker can be written only in its own root, where -1 means only its processes."""

@@ -14,7 +14,7 @@ import msgspec
 
 from muster.schemas.diagnostics import failure
 from muster.stacks import retry, toolchain
-from muster.stacks.local import podman, sandbox, sshd
+from muster.stacks.local import sandbox, sshd
 from muster.stacks.machines import Endpoint
 from muster.stacks.processes import ProcessId, kill_marked, kill_trees
 
@@ -104,8 +104,8 @@ class LocalNode:
         if not confined:
             return server
         programs = [toolchain.require("sshd"), toolchain.require("ssh")]
-        if engine := podman.find():
-            podman.install(engine, self.root)
+        if engine := sandbox.find_podman():
+            sandbox.install_podman(engine, self.root)
             programs.append(engine)
         return [*sandbox.command(self.root, self.folder.name, programs), *server]
 

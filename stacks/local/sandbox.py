@@ -1,5 +1,6 @@
-"""Gives a node its own root file system, with bubblewrap."""
+"""Gives a node its own root file system, with bubblewrap, and a rootless podman whose store is on its disk."""
 
+import shlex
 import shutil
 import subprocess
 from collections.abc import Iterable
@@ -15,6 +16,15 @@ SHARED_WITH_HOST = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc",
 RESERVED = (*SHARED_WITH_HOST, "/proc", "/dev", CONFIG)
 # As any uid but 0, sshd needs no privilege-separation account.
 _NAMESPACES = ("--unshare-user", "--uid", "1000", "--gid", "1000", "--unshare-pid", "--unshare-uts")
+# A node has one user id, no cgroups, and a /proc that cannot be mounted again for a private pid namespace.
+_PODMAN_SETTINGS = {
+    "containers.conf": (
+        '[containers]\npidns = "host"\nlog_driver = "k8s-file"\ndefault_ulimits = []\n'
+        '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\nlock_type = "file"\n{runtime}'
+        f'[network]\nnetwork_config_dir = "{HOME}/.config/containers/networks"\n'
+    ),
+    "policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}\n',
+}
 
 
 def works() -> bool:
@@ -49,3 +59,22 @@ def command(root: Path, hostname: str, programs: Iterable[Path]) -> list[str]:
     for gpu in sorted(Path("/dev").glob("nvidia*")):
         words += ["--dev-bind", str(gpu), str(gpu)]
     return words
+
+
+def find_podman() -> Path | None:
+    return Path(found).resolve() if (found := shutil.which("podman")) else None
+
+
+def install_podman(podman: Path, root: Path) -> None:
+    """Installs podman on a node, also as `docker`: this machine's Docker would bind the wrong folders."""
+    settings = root / HOME.lstrip("/") / ".config/containers"
+    settings.mkdir(parents=True, exist_ok=True)
+    runtime = 'runtime = "runc"\n' if podman.with_name("runc").exists() else ""  # crun refuses hybrid cgroups
+    for name, text in _PODMAN_SETTINGS.items():
+        if not (settings / name).exists():
+            (settings / name).write_text(text.replace("{runtime}", runtime))
+    start = f"PATH={shlex.quote(str(podman.parent))}:$PATH exec {shlex.quote(str(podman))}"
+    for name in ("podman", "docker"):
+        wrapper = root / CONFIG.lstrip("/") / "bin" / name
+        wrapper.write_text(f'#!/bin/sh\n{start} --log-level fatal --storage-opt ignore_chown_errors=true "$@"\n')
+        wrapper.chmod(0o755)

@@ -1,8 +1,8 @@
 """The catalog of any cloud that has prices: it finds a spec's candidates, and what they cost."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -14,16 +14,13 @@ from muster.stacks.machines import Shape, Site
 from muster.stacks.pricing import offers, spec_checks
 from muster.stacks.pricing.offers import Offer
 from muster.stacks.pricing.price_tables import MachineType, PriceTable
-from muster.stacks.provider import Candidate, Capabilities, Effect, Proposal
+from muster.stacks.provider import Candidate, Catalog, Proposal
 
 _MAX_CANDIDATES = 8
 _Option = tuple[Offer, Resources]
 
 
-class PricedCatalog(ABC):
-    name: str
-    title: str
-    store: str
+class PricedCatalog(Catalog):
     is_billed = True
 
     def __init__(self, prices: PriceTable) -> None:
@@ -55,18 +52,9 @@ class PricedCatalog(ABC):
     @abstractmethod
     def diagnostics(self, spec: ClusterSpec, choice: Resources) -> Iterator[Diagnostic]: ...
 
-    @abstractmethod
-    def capabilities(self, shape: Shape) -> Capabilities: ...
-
-    @abstractmethod
-    def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]: ...
-
     def lacks_driver(self, shape: Shape) -> bool:
         """Whether it has NVIDIA's GPUs, and the default image that has no driver for them."""
         return False
-
-    def portable_pins(self, site: Site) -> dict[str, str]:
-        return {}
 
     def power_off_command(self, shape: Shape) -> str | None:
         return "sudo -n poweroff"

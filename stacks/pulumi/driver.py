@@ -33,7 +33,6 @@ from muster.stacks.pulumi.provisioner import Program
 _PARALLEL = 32
 _OLDEST_CLI = VersionInfo.parse(toolchain.OLDEST_PULUMI)
 _QUIET_OPERATIONS = {automation.OpType.SAME, automation.OpType.REFRESH, automation.OpType.READ}
-
 _ON_RECORDED_RESOURCES = {automation.OpType.UPDATE, automation.OpType.DELETE}
 
 
@@ -165,12 +164,8 @@ class Driver:
 
         A delete that failed may have taken effect. After an update that failed, a plugin records what was wanted.
         """
-
-        def on_read(step: Step) -> None:
-            """Ignores the step: a refresh reports what it finds as if it had done it."""
-
         if self._to_refresh:
-            with self._running(program, on_read) as (stack, on_event):
+            with self._running(program, lambda _: None) as (stack, on_event):  # it reports its findings as steps
                 stack.refresh(target=sorted(self._to_refresh), on_event=on_event, parallel=_PARALLEL)
             self._to_refresh.clear()
 

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
-from muster.schemas.spec import ANY_STORE, ClusterSpec, Network, Resources
+from muster.schemas.spec import ClusterSpec, Network, Resources
 from muster.stacks.machines import Shape, Site, differences
-from muster.stacks.pricing.offers import Offer
 from muster.stacks.provider import Candidate, Capabilities, Catalog, Effect, Proposal
 
 _WHICH_HOME = ("host", "user", "port")
@@ -17,18 +16,8 @@ _OWN_WARNING = ("ports", "idle_minutes", "autostop_down", "autostop_waits_for")
 _AS_WRITTEN = {"images": "image_id", "runtime_version": "accelerator_args"}
 
 
-def open_catalog() -> Catalog:
-    return SshCatalog()
-
-
-class SshCatalog:
-    name = "ssh"
-    title = "SSH"
-    store = ANY_STORE
-    is_billed = False
-
-    def offers(self, wanted: Resources) -> list[Offer]:
-        return []
+class SshCatalog(Catalog):
+    name, title = "ssh", "SSH"
 
     def nearest(self, wanted: Resources) -> str:
         return "The ssh cloud has no prices: its machines are those in a spec's hosts."
@@ -50,11 +39,8 @@ class SshCatalog:
         reason = "These machines are your own, and muster never powers them off. `muster cancel` ends the job."
         return Capabilities(why_no_stop=reason, has_disk=False, is_shared=True, ranks_follow_spec=True)
 
-    def portable_pins(self, site: Site) -> dict[str, str]:
-        return {}
 
-    def power_off_command(self, shape: Shape) -> str | None:
-        return None
+open_catalog = SshCatalog
 
 
 def _shape(wanted: Resources, network: Network, rank: int) -> Shape:

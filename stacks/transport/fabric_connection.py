@@ -1,19 +1,23 @@
 """One SSH connection, through Fabric. Paramiko's errors are classified here."""
 
+import contextlib
 import functools
 import io
 import logging
+import os
+import re
+import signal
 import socket
+import subprocess
+import tempfile
 from typing import Any
 
 import fabric
 import paramiko
 
 from muster.stacks.machines import Endpoint
-from muster.stacks.transport.channel import ChannelSession
+from muster.stacks.transport.channel import ChannelSession, TimedSocket
 from muster.stacks.transport.link import SILENCE_TIMEOUT, ConnectionFailed, dropped
-from muster.stacks.transport.proxy import Proxy
-from muster.stacks.transport.timed_socket import TimedSocket
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
@@ -48,6 +52,32 @@ class _PinnedKey(paramiko.MissingHostKeyPolicy):
         self.key = shown
 
 
+class _Proxy:
+    """Runs a ProxyCommand on one end of a socket pair, which times out and closes as Paramiko's wrapper does not."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        tokens = {"h": endpoint.address, "p": str(endpoint.port), "r": endpoint.user, "%": "%"}
+        command = re.sub(r"%([hpr%])", lambda match: tokens[match[1]], endpoint.proxy_command or "")
+        self.socket, theirs = socket.socketpair()
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the command)
+        with theirs:
+            self._process = subprocess.Popen(
+                command, shell=True, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=self._stderr, process_group=0
+            )
+
+    def close(self) -> str:
+        """Kills the command, and returns the last lines of its stderr."""
+        if self._stderr.closed:
+            return ""
+        self.socket.close()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # not waited for yet, so the id is still ours
+        self._process.wait()
+        with self._stderr:
+            self._stderr.seek(0)
+            return "; ".join(self._stderr.read().decode(errors="replace").splitlines()[-2:])
+
+
 class FabricConnection:
     def __init__(
         self, endpoint: Endpoint, private_key: str, host_key: str | None, timeout: float, silence: int = SILENCE_TIMEOUT
@@ -65,13 +95,11 @@ class FabricConnection:
         config = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
         self._fabric = fabric.Connection(endpoint.address, endpoint.user, endpoint.port, config, connect_kwargs=options)
         self._socket: TimedSocket | None = None
-        self._proxy = Proxy(endpoint) if endpoint.proxy_command else None
+        self._proxy = _Proxy(endpoint) if endpoint.proxy_command else None
         policy = _PinnedKey(host_key)
         self._fabric.client.set_missing_host_key_policy(policy)
         try:
-            connected = (
-                self._proxy.socket if self._proxy else _connect(endpoint, max(1, min(timeout, _CONNECT_TIMEOUT)))
-            )
+            connected = self._proxy.socket if self._proxy else _connect(endpoint, timeout)
             self._socket = self._fabric.connect_kwargs["sock"] = TimedSocket(connected, silence)
             with self._socket.waiting(banner_timeout + min(silence, _LOGIN_TIMEOUT)):
                 self._fabric.open()
@@ -110,7 +138,7 @@ class FabricConnection:
 
 
 def _connect(endpoint: Endpoint, timeout: float) -> socket.socket:
-    sock = socket.create_connection((endpoint.address, endpoint.port), timeout)
+    sock = socket.create_connection((endpoint.address, endpoint.port), max(1, min(timeout, _CONNECT_TIMEOUT)))
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return sock
 
