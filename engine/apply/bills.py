@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.model import ClusterState, Machine, hourly_cost
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted
@@ -20,13 +21,10 @@ class Bill(Diagnostic, frozen=True):
     cluster: str = ""
 
 
-def _attached(problem: BaseException) -> tuple[Diagnostic, ...]:
-    return tuple(getattr(problem, "diagnostics", ()))
-
-
 def attach(problem: BaseException, diagnostics: Sequence[Diagnostic]) -> None:
     """Adds diagnostics to an exception of any kind, with the bills last. A traceback ends with them too."""
-    vars(problem)["diagnostics"] = tuple(sorted((*_attached(problem), *diagnostics), key=lambda d: isinstance(d, Bill)))
+    every = (*getattr(problem, "diagnostics", ()), *diagnostics)
+    vars(problem)["diagnostics"] = tuple(sorted(every, key=lambda found: isinstance(found, Bill)))
     for added in diagnostics:
         problem.add_note(f"{added.summary}: {added.detail} {added.fix}".rstrip())
 
@@ -52,15 +50,13 @@ def reported_on_failure(store: Store, names: Sequence[str], *, live: bool = Fals
 
 def as_the_cloud_has_it(state: ClusterState) -> ClusterState:
     """Returns the state with its live machines, or unchanged if the cloud cannot be asked."""
-    from muster.engine.state.live_machines import with_live_machines
-
     with contextlib.suppress(MusterError):
         return with_live_machines(state, registry.open_provisioner(state.cloud).observe(state.identity))
     return state
 
 
 def report(problem: BaseException, names: Iterable[str], find: Callable[[str], Bill | None]) -> None:
-    billed = {found.cluster for found in _attached(problem) if isinstance(found, Bill)}
+    billed = {found.cluster for found in getattr(problem, "diagnostics", ()) if isinstance(found, Bill)}
     attach(problem, [])  # merged errors have bills in their middle
     for name in (name for name in names if name not in billed):
         try:
@@ -70,10 +66,6 @@ def report(problem: BaseException, names: Iterable[str], find: Callable[[str], B
             bill = Bill("note", f"{name} may still bill", detail, f"See `muster status {name}`.", cluster=name)
         if bill:
             attach(problem, [bill])
-
-
-def nothing_left(name: str) -> Bill:
-    return Bill("note", "Nothing bills", f"{name} has no machines.", cluster=name)
 
 
 def billable_machines(state: ClusterState) -> tuple[Machine, ...]:

@@ -128,7 +128,7 @@ class ClusterApply:
                 return False
             self._stage_spec()
             if changes_machines:
-                transaction.save(transaction.state)
+                transaction.flush()
             if (tree := self._transfer.tree) and not (plan.held or plan.uses_snapshot):
                 stored_files.upload_to_buckets(self._cluster, plan, transaction, tree, self._report)
                 stored_files.store_snapshot(self._cluster, plan, transaction, tree, self._scratch)
@@ -157,13 +157,9 @@ class ClusterApply:
             yield
         except Exception:
             with contextlib.suppress(MusterError):  # which would hide the cause
-                self._save_staged()
+                self._transaction.flush()
             raise
-        self._save_staged()
-
-    def _save_staged(self) -> None:
-        if self.state:
-            self._transaction.save(self.state)
+        self._transaction.flush()
 
     def _state_as_planned(self) -> ClusterState:
         state = replace(self._transaction.state, spec=self.plan.spec, origin=self.plan.origin)

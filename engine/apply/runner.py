@@ -1,4 +1,4 @@
-"""Applies a plan: every cluster is checked before the first is touched, then they go side by side."""
+"""Applies a plan: every cluster is checked before the first is touched, then they are applied in parallel."""
 
 import contextlib
 import threading
@@ -21,7 +21,7 @@ from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError, note
 from muster.stacks.errors import CloudError, NoAccess
 
-_SIDE_BY_SIDE = 8  # each has a Pulumi and a provider of its own, which take hundreds of MB
+_MAX_PARALLEL = 8  # each has a Pulumi and a provider of its own, which take hundreds of MB
 _LOCKING_GRACE = 2
 
 
@@ -33,7 +33,7 @@ class Outcome:
 
 def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
     ensure_open_files(sum(len(list(members_of(cluster.machines))) for cluster in plan.clusters))
-    store, gate = Store(plan.state), threading.Semaphore(_SIDE_BY_SIDE)
+    store, gate = Store(plan.state), threading.Semaphore(_MAX_PARALLEL)
     for name in plan.destroyed:
         with contextlib.suppress(MusterError), Transaction(store, name, "destroy") as transaction:
             if not transaction.current:
@@ -100,7 +100,9 @@ def _reporting_bills(store: Store, works: dict[str, ClusterApply]) -> Iterator[N
         if ask and state:  # its job may have ended, or a machine gone, since the lock was freed
             with contextlib.suppress(MusterError):
                 state = bills.as_the_cloud_has_it(store.read(name) or state)
-        return bills.bill_of(state, store) if state else bills.nothing_left(name)
+        if not state:
+            return bills.Bill("note", "Nothing bills", f"{name} has no machines.", cluster=name)
+        return bills.bill_of(state, store)
 
     try:
         yield

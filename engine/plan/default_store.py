@@ -1,15 +1,19 @@
-"""The store that specs are planned against when none is named."""
+"""Finds the store for specs when none is named, and keeps a project from making one cluster in two stores."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from muster.engine.plan.origins import project_root
-from muster.engine.state import projects
+from muster.engine.plan import origins
+from muster.engine.state import known_clusters, projects, tracking
+from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
-from muster.schemas.diagnostics import MusterError, failure, listed
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, listed, warning
+from muster.schemas.loader import SpecFile
 
 
 def default_address(paths: Sequence[Path]) -> str | None:
@@ -32,17 +36,104 @@ def _store_for(folder: Path, own: Path) -> Path:
     store = projects.default_store(folder)
     if store == own or projects.has_clusters(store):
         return store
-    was_applied_here = any(source_of(state, own, folder).parent == folder for state in _states_in(own))
-    return own if was_applied_here else store
+    with contextlib.suppress(MusterError):
+        if any(_source_of(state, own, folder).parent == folder for state in Store(str(own)).states()):
+            return own
+    return store
 
 
-def source_of(state: ClusterState, store: Path, folder: Path) -> Path:
+def _source_of(state: ClusterState, store: Path, folder: Path) -> Path:
     """Returns the file that a cluster came from: one beside its store, or else one in the project of `folder`."""
     beside = (projects.marked_root(store.parent) or store.parent) / state.origin.file
-    return (beside if beside.exists() else project_root(folder / "spec") / state.origin.file).resolve()
+    return (beside if beside.exists() else origins.root_above(folder) / state.origin.file).resolve()
 
 
-def _states_in(store: Path) -> list[ClusterState]:
+class DuplicateNames:
+    """Looks in other stores for a cluster that this one lacks. With a store that was named, that is only a warning."""
+
+    def __init__(self, store: Store, *, is_named: bool) -> None:
+        self._store, self._is_named = store, is_named
+        self._stores_below = functools.cache(projects.stores_below)
+        self._known = functools.cache(known_clusters.everything)
+
+    def problems(self, file: SpecFile) -> Iterator[Diagnostic]:
+        name, nearby = file.spec.name, self._nearby(file)
+        for other in nearby:
+            yield self._refusal(name, os.path.relpath(other))
+        for known in self._known():
+            if known.name == name and Path(known.store) not in nearby:
+                yield from self._problems_with_known(known, file)
+
+    def _nearby(self, file: SpecFile) -> list[Path]:
+        """Returns the other default stores that have this project's cluster of that name."""
+        folder = file.path.resolve().parent
+        root = projects.root_of(folder)
+        above = (each / projects.STORE_NAME for each in (*folder.parents, Path.cwd()))
+        found = []
+        for other in dict.fromkeys((*self._stores_below(root), *filter(projects.is_store, above))):
+            if str(other) == self._store.real_location or not (state := _read(other, file.spec.name)):
+                continue
+            if projects.shared_root(other.parent) == root or _source_of(state, other, folder) == file.path.resolve():
+                found.append(other)
+        return found
+
+    def _problems_with_known(self, known: KnownCluster, file: SpecFile) -> Iterator[Diagnostic]:
+        here, root = self._store.real_location, origins.project_root(file.path)
+        copy = _read(known.safe_copy, known.name)
+        if known.store == here:
+            if copy and not known.purged and not tracking.was_destroyed_in(self._store, known):
+                yield self._refusal(known.name, str(known.safe_copy))
+            return
+        if copy and not known.purged and _is_default_store_of(known, copy, file):
+            yield self._refusal(known.name, known.store)
+            return
+        is_own = known.project == str(projects.root_of(root)) or (copy and origins.is_from_repository(copy, root))
+        if is_own and copy and not os.path.exists(known.store):  # noqa: PTH110 (Path's raises where it may not look)
+            yield self._refusal(known.name, str(known.safe_copy))
+        elif here in known.earlier_stores and not os.path.exists(here):  # noqa: PTH110
+            yield self._refusal(known.name, known.store)
+        elif is_own:
+            yield _duplicate_warning(known.name, "that was purged" if known.purged else f"in {known.store}")
+
+    def _refusal(self, name: str, other: str) -> Diagnostic:
+        if self._is_named:
+            return _duplicate_warning(name, f"in {other}")
+        there, here = shlex.quote(other), shlex.quote(self._store.address)
+        detail = f"This project already has a {name}, in {there}, and would pay for a second."
+        fix = f"Pass --state {there}, or move it: muster state push {name} --state {there} --to {here}"
+        return error("Cluster is in another store", detail, fix)
+
+
+def _is_default_store_of(known: KnownCluster, state: ClusterState, file: SpecFile) -> bool:
+    """Whether this very file was applied into it. With no root, the store is in the folder where that was done."""
+    store = Path(known.store)
+    is_source = (store.parent / state.origin.file).resolve() == file.path.resolve()
+    return is_source and store.name == projects.STORE_NAME and _read(store, known.name) is not None
+
+
+def refuse_repeated_destroy(store: Store, state: ClusterState) -> None:
+    """Raises if a nearer default store's cluster of this name was just destroyed: this one is another cluster."""
+    from muster.engine.state import repair  # with all that writes state, which other plans do not need
+
+    if not (root := projects.shared_root(Path.cwd())):
+        return
+    for folder in projects.stores_above(Path.cwd(), root):
+        if (nearer := Store(str(folder))).real_location == store.real_location:
+            return
+        last = repair.history(nearer, state.name)[-1].state if nearer.was_destroyed(state.name) else None
+        applied_at = state.applied.at if state.applied else ""
+        if last and last.lineage != state.lineage and applied_at <= last.updated_at:
+            detail = f"The {state.name} of {os.path.relpath(folder)} is already destroyed. {store.address} has another."
+            fix = f"If you mean that one, pass --state {shlex.quote(store.address)}."
+            raise failure("Another cluster of this name", detail, fix)
+
+
+def _duplicate_warning(name: str, where: str) -> Diagnostic:
+    detail = f"This project has a {name} {where}, and this would be a second."
+    return warning("A cluster of this name exists", detail, "See `muster status --all`.")
+
+
+def _read(store: Path, name: str) -> ClusterState | None:
     with contextlib.suppress(MusterError):
-        return Store(str(store)).states()
-    return []
+        return Store(str(store)).read(name)
+    return None

@@ -12,7 +12,7 @@ from msgspec.structs import astuple, replace
 from muster.engine.changes import AnyChange, Change, CloudChange, RunChange, ScriptChange, SettingsChange, StepChange
 from muster.engine.plans import ClusterPlan
 from muster.engine.state.credentials import Migration
-from muster.engine.state.decoding import drop_drift
+from muster.engine.state.decoding import without_drift
 from muster.engine.state.machine_settings import edit_candidates, edit_endpoints, edit_shapes
 from muster.engine.state.model import HOST_SCRIPTS, StepInputs, members_of
 from muster.schemas.inferred_secrets import split_envs
@@ -33,14 +33,15 @@ class _Moved(Struct):
     resumes_job: bool = False
     rechecks_job: bool = False
     resends_files: bool = False
-    uses_kept_files: bool = False
+    uses_kept_files: bool = False  # it follows from the other fields
 
 
 def migrate_plan(fields: dict[str, Any]) -> tuple[ClusterPlan, dict[str, str]]:
     """Returns the plan without credentials, and the values that it needs to be applied."""
     moved = convert({name: fields.pop(name) for name in _Moved.__struct_fields__ if name in fields}, _Moved)
-    drop_drift(fields)
-    plan, in_settings = _with_settings_hidden(convert(fields | {"changes": []}, ClusterPlan), moved)
+    plan = convert(without_drift(fields) | {"changes": []}, ClusterPlan)
+    typed = tuple(_typed(change, moved, plan) for change in moved.changes)
+    plan, in_settings = _with_settings_hidden(replace(plan, changes=typed))
     migration = Migration(plan.spec, plan.machines, filter(None, [moved.setup, *moved.scripts.values()]))
     needed = migration.values | in_settings
     # A change's `before` may hold credentials that the spec no longer has.
@@ -70,8 +71,7 @@ def _typed(change: Change, moved: _Moved, plan: ClusterPlan) -> AnyChange:
     return SettingsChange(*shown) if change.type == "settings" else CloudChange(*shown)
 
 
-def _with_settings_hidden(plan: ClusterPlan, moved: _Moved) -> tuple[ClusterPlan, dict[str, str]]:
-    plan = replace(plan, changes=tuple(_typed(change, moved, plan) for change in moved.changes))
+def _with_settings_hidden(plan: ClusterPlan) -> tuple[ClusterPlan, dict[str, str]]:
     found: dict[str, str] = {}
     hide = hiding(found)
     spec, machines = edit_spec(plan.spec, hide), edit_shapes(plan.machines, hide)
@@ -79,9 +79,8 @@ def _with_settings_hidden(plan: ClusterPlan, moved: _Moved) -> tuple[ClusterPlan
     changes = tuple(_change_with_settings_hidden(change, hide) for change in plan.changes)
     if not found:
         return plan, {}
-    return replace(
-        plan, spec=spec, machines=edit_endpoints(machines, hide), candidates=candidates, changes=changes
-    ), found
+    machines = edit_endpoints(machines, hide)
+    return replace(plan, spec=spec, machines=machines, candidates=candidates, changes=changes), found
 
 
 def _change_with_settings_hidden(change: AnyChange, hide: Edit) -> AnyChange:

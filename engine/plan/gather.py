@@ -9,21 +9,14 @@ from msgspec.structs import replace
 from muster.engine.files.file_tree import FileTree
 from muster.engine.files.scanning import scan
 from muster.engine.observed import Drift, Observed
-from muster.engine.plan import default_store, guards, origins
+from muster.engine.plan import guards, origins
 from muster.engine.plan.cloud_choice import choose_cloud, unknown_clouds
-from muster.engine.plan.duplicate_names import DuplicateNames, refuse_repeated_destroy
+from muster.engine.plan.default_store import DuplicateNames, default_address, refuse_repeated_destroy
 from muster.engine.plan.planner import Request, make_plan
 from muster.engine.plans import ClusterPlan, Mode, Plan
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
-from muster.schemas.diagnostics import (
-    Diagnostic,
-    MusterError,
-    did_you_mean,
-    error,
-    note,
-    raise_errors,
-)
+from muster.schemas.diagnostics import Diagnostic, MusterError, did_you_mean, error, note, raise_errors
 from muster.schemas.loader import SpecFile, specs_in
 from muster.schemas.spec import ClusterSpec
 from muster.stacks import registry
@@ -40,32 +33,32 @@ def plan_specs(
     refresh: Refresh | None = None,
     folders: Sequence[Path] = (),
 ) -> Plan:
-    """Clusters whose files have gone from `folders` are planned for destruction."""
+    """Plans each spec's cluster, and the destruction of those whose files have gone from `folders`."""
     is_named = bool(address)
-    address = address or default_store.default_address([*(file.path for file in specs), *folders])
+    address = address or default_address([*(file.path for file in specs), *folders])
     store, open_catalog = Store(address), functools.cache(registry.open_catalog)
     duplicates = DuplicateNames(store, is_named=is_named)
     clusters, trees = [], {}
     diagnostics = list(_option_errors(specs, rerun))
     unmatched, whole = set(replacing), {folder.resolve() for folder in folders}
     scanned: dict[object, FileTree] = {}  # specs that are side by side often sync the same files
+    root_of = functools.cache(origins.root_above)
     beside = functools.cache(lambda folder: {path.name for path in specs_in(folder)})
-    for file, stored in zip(specs, store.blobs.map(store.read, [file.spec.name for file in specs]), strict=True):
+    for file, state in zip(specs, store.blobs.map(store.read, [file.spec.name for file in specs]), strict=True):
         found = list(file.warnings)
         try:
-            state, drift = stored, Drift()
-            if refresh and stored:
-                observed = refresh(store, stored)
+            drift = Drift()
+            if refresh and state:
+                observed = refresh(store, state)
                 state, drift = observed.state, observed.drift
                 found += observed.diagnostics
             path = file.path.resolve()
-            is_among = path.parent in whole
-            origin = origins.origin_of(file.path, file.claimed_name, state.origin.among_specs if state else is_among)
-            found += _unfilled_envs(file)
-            if state:
-                found += origins.origin_problems(file, origin, state, store)
-            else:
-                found += duplicates.problems(file)
+            root, is_among = root_of(path.parent), state.origin.among_specs if state else path.parent in whole
+            origin = origins.origin_of(path, root, file.claimed_name, is_among)
+            for env in file.spec.unfilled_envs:
+                fix = f"Pass --env {env}=VALUE."
+                found.append(error("Env has no value", f"{env} is required.", fix, at=("envs", env)))
+            found += origins.origin_problems(file, root, origin, state, store) if state else duplicates.problems(file)
             chosen = choose_cloud(file, state, open_catalog)
             found += unknown_clouds(file)
             spec = file.spec.on_cloud(chosen.cloud.name, chosen.cloud.store)
@@ -119,25 +112,17 @@ def plan_stored(names: Sequence[str], mode: Mode, address: str | None, refresh: 
             refuse_repeated_destroy(store, state)
         observed = refresh(store, state) if refresh else Observed(state)
         state = observed.state
-        spec = (
-            state.spec if mode == "destroy" else replace(state.spec, power="stopped" if mode == "stop" else "running")
-        )
-        cluster, warnings = make_plan(
-            Request(spec, state.origin, None, mode, drift=observed.drift), state, registry.open_catalog(state.cloud)
-        )
+        power = {"stop": "stopped", "start": "running"}.get(mode, state.spec.power)
+        request = Request(replace(state.spec, power=power), state.origin, None, mode, drift=observed.drift)
+        cluster, warnings = make_plan(request, state, registry.open_catalog(state.cloud))
         clusters.append(cluster)
         diagnostics += warnings
     return replace(stored_plan(clusters, diagnostics, address), destroyed=destroyed)
 
 
 def stored_plan(clusters: Sequence[ClusterPlan], diagnostics: Sequence[Diagnostic], address: str | None) -> Plan:
-    root = origins.project_root(Path("here"))  # a secret's value may stand in the spec
+    root = origins.root_above(Path.cwd())  # a secret's value may stand in the spec
     return Plan(tuple(clusters), tuple(diagnostics), address, {plan.name: root / plan.origin.file for plan in clusters})
-
-
-def _unfilled_envs(file: SpecFile) -> Iterator[Diagnostic]:
-    for name in file.spec.unfilled_envs:
-        yield error("Env has no value", f"{name} is required.", f"Pass --env {name}=VALUE.", at=("envs", name))
 
 
 def _has_step(spec: ClusterSpec, step: str) -> bool:
@@ -147,8 +132,7 @@ def _has_step(spec: ClusterSpec, step: str) -> bool:
 def _option_errors(specs: Sequence[SpecFile], rerun: Collection[str]) -> Iterator[Diagnostic]:
     for step in rerun:
         if step not in _RERUNNABLE:
-            yield error(
-                "Unknown step", f'"{step}" is no step.', did_you_mean(step, _RERUNNABLE) or "Use sync, setup or run."
-            )
+            fix = did_you_mean(step, _RERUNNABLE) or "Use sync, setup or run."
+            yield error("Unknown step", f'"{step}" is no step.', fix)
         elif not any(_has_step(file.spec, step) for file in specs):
             yield error("Nothing to rerun", f"The spec has no {step}.", f"Leave out --rerun {step}.")

@@ -35,7 +35,12 @@ class MachinePlanner(Struct, frozen=True):
         changes = changes + others if self.mode == "destroy" else others + changes
         if self.state and self.mode != "destroy":
             changes += _repairs(self.state, self.drift, changes)
-        return machines, changes + _unfinished_changes(self.state, changes)
+        # What an interrupted apply was changing is planned again, even if the spec has gone back since.
+        covered = {change.address for change in changes}
+        for address, kind in self.state.in_progress.items() if self.state else ():
+            if address not in covered:
+                changes.append(CloudChange(address, kind, "update", _UNFINISHED, {}, {}))
+        return machines, changes
 
     def _machines(self) -> tuple[tuple[Machine, ...], list[CloudChange]]:
         """Plans the machines. Survivors keep their order, a replacement keeps the rank, and new ones come last."""
@@ -44,17 +49,13 @@ class MachinePlanner(Struct, frozen=True):
         wanted = dict.fromkeys((group.name, index) for group in groups for index in range(group.count))
         if self.mode in ("stop", "start"):
             wanted = dict.fromkeys(slot for slot, old in stored.items() if not old.standby)
-        slots = dict.fromkeys(
-            [*list(wanted)[:1], *(s for s in stored if s in wanted and not stored[s].standby), *wanted]
-        )
-        if any(
-            self.catalog.capabilities(shape).ranks_follow_spec for shape in self.proposal.candidates[0].shapes.values()
-        ):
+        survivors = [slot for slot, old in stored.items() if slot in wanted and not old.standby]
+        slots = dict.fromkeys([*list(wanted)[:1], *survivors, *wanted])
+        shapes = self.proposal.candidates[0].shapes.values()
+        if any(self.catalog.capabilities(shape).ranks_follow_spec for shape in shapes):
             slots = wanted
-        planned: list[tuple[Machine | None, CloudChange | None]] = [
-            self._machine(group, index, stored.get((group, index))) for group, index in slots
-        ]
-        planned += [self._removal(old) for slot, old in stored.items() if slot not in wanted]
+        removals = [self._removal(old) for slot, old in stored.items() if slot not in wanted]
+        planned = [*(self._machine(*slot, stored.get(slot)) for slot in slots), *removals]
         return tuple(machine for machine, _ in planned if machine), [change for _, change in planned if change]
 
     def _removal(self, old: Machine) -> tuple[Machine | None, CloudChange | None]:
@@ -62,9 +63,8 @@ class MachinePlanner(Struct, frozen=True):
             return None, self._change("delete", "muster leaves the host, and removes only what it put there", old, None)
         if self.mode == "destroy":
             return None, self._change("delete", "the cluster is being destroyed", old, None)
-        if self.mode == "apply" and not (
-            self.spec.keeps_standby and old.id and not old.fault and self.catalog.capabilities(old.shape).can_stop
-        ):
+        can_stand_by = old.id and not old.fault and self.catalog.capabilities(old.shape).can_stop
+        if self.mode == "apply" and not (self.spec.keeps_standby and can_stand_by):
             return None, self._change("delete", "the cluster is shrinking", old, None)
         if old.standby and old.power == "stopped":
             return old, None
@@ -78,9 +78,8 @@ class MachinePlanner(Struct, frozen=True):
         generation = (self.state.generation if self.state else 0) + 1
         fresh = Machine(group, index, generation, shape, self.spec.power, (Host(),) * shape.hosts)
         if old is None:
-            return fresh, self._change(
-                "create", "the cluster is growing" if self.state and self.state.machines else "new cluster", None, fresh
-            )
+            reason = "the cluster is growing" if self.state and self.state.machines else "new cluster"
+            return fresh, self._change("create", reason, None, fresh)
         if old.id is None:
             return fresh, self._change("create", "its machine does not exist", None, fresh)
         if old.fault:
@@ -152,11 +151,8 @@ def _resource_changes(cluster: str, state: ClusterState | None, wanted: tuple[Re
             reason = f"{listed(n for n in names if old.attributes.get(n) != new.attributes.get(n))} changed"
             yield CloudChange(address, new.type, "update", reason, old.attributes, new.attributes, risks=risks)
     for old in stored.values():
-        reason = (
-            "muster lets go of it, and it stays with all that it holds"
-            if old.on_delete == "keep"
-            else "it is no longer needed"
-        )
+        is_kept = old.on_delete == "keep"
+        reason = "muster lets go of it, and it stays with all that it holds" if is_kept else "it is no longer needed"
         risks = ("loses_disk",) if old.on_delete == "lose_data" else ()
         yield CloudChange(f"{cluster}.{old.name}", old.type, "delete", reason, old.attributes, None, risks=risks)
 
@@ -171,20 +167,9 @@ def _repairs(state: ClusterState, drift: Drift, planned: list[CloudChange]) -> I
     for address in dict.fromkeys(off.subject for off in drift.deviations if off.subject not in covered):
         found, kind = drift.at(address), address.removeprefix(f"{state.name}.").partition("[")[0]
         if kind == "stray":
-            yield CloudChange(
-                address, kind, "delete", found[0].actual, {"id": found[0].value}, None, risks=("loses_disk",)
-            )
+            yield CloudChange(address, kind, "delete", found[0].actual, {"id": found[0].value}, risks=("loses_disk",))
         elif kind == "bucket":
             yield CloudChange(address, kind, "create", "it has gone", None, {"name": found[0].value})
         else:
             before, after = ({"found": [getattr(off, side) for off in found]} for side in ("actual", "expected"))
             yield CloudChange(address, kind, "update", "it has drifted", before, after)
-
-
-def _unfinished_changes(state: ClusterState | None, planned: list[CloudChange]) -> list[CloudChange]:
-    """Plans whatever an interrupted apply was changing, even if the spec has gone back since."""
-    covered = {change.address for change in planned}
-    in_progress = state.in_progress if state else {}
-    return [
-        CloudChange(at, kind, "update", _UNFINISHED, {}, {}) for at, kind in in_progress.items() if at not in covered
-    ]

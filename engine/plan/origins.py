@@ -14,8 +14,11 @@ from muster.schemas.loader import SpecFile, claimed_name, spec_files
 
 
 def project_root(spec_path: Path) -> Path:
+    return root_above(spec_path.resolve().parent)
+
+
+def root_above(folder: Path) -> Path:
     """Returns the folder at which paths in state start, so that they hold in every clone."""
-    folder = spec_path.resolve().parent
     return projects.marked_root(folder) or projects.unmarked_root(folder)
 
 
@@ -37,17 +40,15 @@ def checkout_of(root: Path) -> tuple[str, str | None]:
     return project, commit
 
 
-def origin_of(spec_path: Path, claimed: str, among_specs: bool = False) -> Origin:
-    file = spec_path.resolve()
-    base = os.path.relpath(Path.cwd(), file.parent)
-    return Origin(os.path.relpath(file, project_root(file)), base, claimed, among_specs)
+def origin_of(file: Path, root: Path, claimed: str, among_specs: bool = False) -> Origin:
+    return Origin(os.path.relpath(file, root), os.path.relpath(Path.cwd(), file.parent), claimed, among_specs)
 
 
 def stored_names(path: Path, store: Store) -> list[str]:
     """Returns the clusters that came from a spec or a folder of specs, under whatever name they were applied."""
     states = store.states()
     names = [name for file in spec_files(path) for name in names_from(file, states) or _if_destroyed(file, store)]
-    root = project_root(path / "spec" if path.is_dir() else path)
+    root = root_above(path.resolve()) if path.is_dir() else project_root(path)
     for state in states:
         if state.name in names and is_another_projects(state, root, store):
             fix = f"If you mean that cluster, give its name: {state.name}."
@@ -64,7 +65,7 @@ def _if_destroyed(file: Path, store: Store) -> list[str]:
 
 def names_from(file: Path, states: Sequence[ClusterState]) -> list[str]:
     """Returns the cluster that came from a file. Its `name` must agree too, since projects may share a store."""
-    origin = origin_of(file, claimed_name(file))
+    origin = origin_of(file.resolve(), project_root(file), claimed_name(file))
     own = [s.name for s in states if (s.origin.file, s.origin.claimed) == (origin.file, origin.claimed)]
     if not own and (same_name := next((s for s in states if s.name == origin.claimed), None)):
         if _still_claims(project_root(file) / same_name.origin.file, file):
@@ -78,7 +79,7 @@ def names_from(file: Path, states: Sequence[ClusterState]) -> list[str]:
 
 def from_folder(folder: Path, states: Sequence[ClusterState]) -> list[ClusterState]:
     """Returns the clusters that came from a folder, but for those that are known to be another project's."""
-    root = project_root(folder / "spec")
+    root = root_above(folder.resolve())
     found = [state for state in states if (root / state.origin.file).parent == folder.resolve()]
     project = checkout_of(root)[0] if found else ""
     return [state for state in found if not (project and state.project) or project == state.project]
@@ -89,9 +90,9 @@ def orphans(
 ) -> tuple[list[ClusterState], list[Diagnostic]]:
     """Returns this project's clusters whose file has gone from one of the folders, and warnings for unsure cases."""
     gone, warnings = [], []
-    states = [state for state in store.states() if state.name not in claimed] if folders else []
+    states = store.states(without=claimed) if folders else []
     for folder in folders:
-        root = project_root(folder / "spec")
+        root = root_above(folder.resolve())
         for state in from_folder(folder, states):
             fix = f"If it is no longer wanted, run `muster destroy {state.name}`."
             if os.path.lexists(root / state.origin.file):
@@ -107,15 +108,15 @@ def orphans(
     return gone, warnings
 
 
-def origin_problems(file: SpecFile, origin: Origin, state: ClusterState, store: Store) -> Iterator[Diagnostic]:
+def origin_problems(file: SpecFile, root: Path, new: Origin, state: ClusterState, store: Store) -> Iterator[Diagnostic]:
     fix = f"Give this file another `name`, or pass -c {state.name} to take the cluster over."
-    if not file.name_was_given and is_another_projects(state, project_root(file.path), store):
+    if not file.name_was_given and is_another_projects(state, root, store):
         yield error("Name taken", _applied_elsewhere(state), fix, at=("name",))
-    elif origin.file != state.origin.file:
-        if not file.name_was_given and _still_claims(project_root(file.path) / state.origin.file, file.path):
+    elif new.file != state.origin.file:
+        if not file.name_was_given and _still_claims(root / state.origin.file, file.path):
             detail = f'"{state.name}" was applied from {state.origin.file}, which still describes it.'
             yield error("Name taken", detail, fix, at=("name",))
-    elif origin.base != state.origin.base and any(not m.source.startswith(("/", "~")) for m in file.spec.mounts):
+    elif new.base != state.origin.base and any(not m.source.startswith(("/", "~")) for m in file.spec.mounts):
         earlier = os.path.relpath(file.path.resolve().parent / state.origin.base)
         detail = f"Relative paths started at {earlier} when it was applied, and start here now."
         yield warning("Planned from another folder", detail, f"Pass -C {earlier} for the same files.")

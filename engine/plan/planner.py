@@ -1,14 +1,15 @@
 """The planner: a pure function of a spec, stored state, what was observed, the files' hashes and a cloud's catalog."""
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 from msgspec.structs import replace
 
-from muster.engine.changes import AnyChange, SettingsChange, StepChange
+from muster.engine.changes import AnyChange, RunChange, SettingsChange, StepChange
 from muster.engine.files.withheld_files import leftovers
 from muster.engine.observed import Drift, basis_of
-from muster.engine.plan import machines as infrastructure
-from muster.engine.plan import risks
 from muster.engine.plan.costs import with_stored_prices
+from muster.engine.plan.machines import MachinePlanner
 from muster.engine.plans import ClusterPlan, Mode
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import ClusterState, Machine, Manifest, Origin, hourly_cost, members_of
@@ -66,9 +67,8 @@ def _plan(
     if request.mode == "apply":
         request = replace(request, spec=_with_default_checks(request.spec, proposal, state))
     spec = request.spec
-    machines, cloud_changes = infrastructure.MachinePlanner(
-        spec, state, catalog, proposal, request.mode, request.replace, request.drift
-    ).plan()
+    planner = MachinePlanner(spec, state, catalog, proposal, request.mode, request.replace, request.drift)
+    machines, cloud_changes = planner.plan()
     changes: list[AnyChange] = [*cloud_changes]
     files = None
     held: list[str] = []
@@ -97,12 +97,12 @@ def _plan(
         cost_before=state.hourly_cost if state else 0.0,
         cost_after=hourly_cost(machines),
     )
-    diagnostics += risks.objections(plan, state, catalog)
+    diagnostics += _objections(plan, state, catalog)
     if request.rerun and spec.power == "stopped":
         fix = "Set `power: running`."
         diagnostics.append(error("Cannot rerun", "The cluster is to be stopped.", fix, at=("power",)))
     raise_errors(diagnostics)
-    return risks.with_interruptions(plan, state) if state else plan, diagnostics
+    return _with_interruptions(plan, state) if state else plan, diagnostics
 
 
 def _propose(request: Request, state: ClusterState | None, catalog: Catalog) -> Proposal:
@@ -177,13 +177,8 @@ def _settings_change(spec: ClusterSpec, state: ClusterState | None) -> list[Sett
     """Plans the settings. A new cluster shows them only for a proxy command, which runs on the machine that applies."""
 
     def settings(of: ClusterSpec) -> dict[str, object]:
-        network = of.network
-        return {
-            "protect": of.protect,
-            "detach": of.detach,
-            "ssh_proxy_command": network.ssh_proxy_command,
-            "ssh_user": network.ssh_user,
-        }
+        ssh = {"ssh_proxy_command": of.network.ssh_proxy_command, "ssh_user": of.network.ssh_user}
+        return {"protect": of.protect, "detach": of.detach, **ssh}
 
     address, after = f"{spec.name}.settings", settings(spec)
     if state is None and spec.network.ssh_proxy_command:
@@ -192,3 +187,52 @@ def _settings_change(spec: ClusterSpec, state: ClusterState | None) -> list[Sett
     if changed := [name for name in before if before[name] != after[name]]:
         return [SettingsChange(address, "settings", "update", f"{listed(changed)} changed", before, after)]
     return []
+
+
+def _with_interruptions(plan: ClusterPlan, state: ClusterState) -> ClusterPlan:
+    """Marks the changes that would interrupt a job or a service."""
+    serving = {member.id: member.machine.address(state.name) for member in state.members if member.host.serving}
+    serving_addresses = set(serving.values())
+    serving_ranks = {member.rank for member in members_of(plan.machines) if member.id in serving} if serving else set()
+    run = plan.change("run")
+    has_live_job = state.job and state.job.live and not (isinstance(run, RunChange) and run.start == "resume")
+
+    def interrupts(change: AnyChange) -> bool:
+        if change.disrupts:
+            return bool(has_live_job) or change.address in serving_addresses
+        if change.type == "mount":
+            return bool(has_live_job) and plan.spec.drops_mounts_of(state.spec)
+        if change.type in ("start", "container"):
+            return not serving_ranks.isdisjoint(change.ranks)
+        return bool(has_live_job) and change.type == "run"
+
+    changes = (replace(c, risks=(*c.risks, "interrupts_job")) if interrupts(c) else c for c in plan.changes)
+    return replace(plan, changes=tuple(changes))
+
+
+def _objections(plan: ClusterPlan, state: ClusterState | None, catalog: Catalog) -> Iterator[Diagnostic]:
+    if plan.spec.protect or (state and state.spec.protect):
+        yield from _harm_to_protected(plan, state, catalog)
+    if plan.spec.power == "stopped" and plan.mode != "destroy":
+        shapes = (shape for candidate in plan.candidates for shape in candidate.shapes.values())
+        if reason := next(filter(None, (catalog.capabilities(shape).why_no_stop for shape in shapes)), None):
+            yield error("Cannot stop", reason, "Use `muster destroy` instead.", at=("power",))
+    gone = [change.address for change in plan.changes if change.action in ("create", "replace")]
+    if plan.mode == "start" and gone:
+        detail = f"{listed(gone)}: no machine exists that can run."
+        yield error("Cannot start", detail, "Run `muster apply` with the spec.")
+    if state and not state.established and plan.mode in ("stop", "start"):
+        yield error(f"Cannot {plan.mode}", "The first apply did not finish.", "Apply again, or destroy the cluster.")
+
+
+def _harm_to_protected(plan: ClusterPlan, state: ClusterState | None, catalog: Catalog) -> Iterator[Diagnostic]:
+    losses = [change for change in plan.changes if "loses_disk" in change.risks]
+    lost = [change.address for change in losses if change.type != "container"]
+    emptied = [change.address for change in losses if change.type == "container"]
+    removed = [change.address for change in plan.changes if change.action in ("delete", "replace")]
+    shared = {m.address(plan.name) for m in state.machines if catalog.capabilities(m.shape).is_shared} if state else ()
+    left = [] if lost else [address for address in removed if address in shared]
+    for harm, victims in {"lose the disk of": lost, "leave": left, "lose what was written in": emptied}.items():
+        if victims:
+            fix = "Apply `protect: false` by itself first."
+            yield error("Cluster is protected", f"This would {harm} {listed(victims)}.", fix, at=("protect",))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from muster.engine.plan import costs
 from muster.engine.plan.planner import Request, make_plan
 from muster.engine.plans import ClusterPlan
-from muster.engine.state.model import ClusterState
+from muster.engine.state.model import ClusterState, Job
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, error, note
 from muster.stacks.provider import Catalog, Proposal
 
@@ -17,18 +17,13 @@ class OutOfRetries(MusterError):
 
 
 def plan_recovery(state: ClusterState, cloud: Catalog, budget: int) -> ClusterPlan | Diagnostic | None:
-    """`state` is the live view. Returns a plan, or a note on why there is none, or None if it is not on spot."""
+    """Plans from the live state. Returns a plan, or a note on why there is none, or None if it is not on spot."""
     job = state.job
     if not (job and state.established and state.spec.may_use_spot):
         return None
-    is_cut_short = job.status == "starting" and job.recoveries
-    if (
-        state.spec.power != "running"
-        or state.autostopped
-        or job.interrupted
-        or not (job.status == "lost" or is_cut_short)
-    ):
-        return note("Nothing to recover", f"{state.name}: job {job.number} {_fate(state)}.")
+    is_lost = job.status == "lost" or (job.status == "starting" and job.recoveries)
+    if state.spec.power != "running" or state.autostopped or job.interrupted or not is_lost:
+        return note("Nothing to recover", f"{state.name}: job {job.number} {_fate(state, job)}.")
     if job.recoveries >= budget:
         detail = f"{state.name} has been brought back {counted(job.recoveries, 'time')}."
         raise OutOfRetries(error("Out of retries", detail, "Raise --budget, or apply its spec, or destroy it."))
@@ -37,7 +32,7 @@ def plan_recovery(state: ClusterState, cloud: Catalog, budget: int) -> ClusterPl
     if any(machine.id for machine in plan.machines):
         return plan
     elsewhere = []
-    with contextlib.suppress(MusterError):  # the spec may have changed since, so the places are worked out again
+    with contextlib.suppress(MusterError):  # the spec may have changed since, so the candidates are worked out again
         reviewed = {candidate.outline for candidate in state.reviewed}
         elsewhere = [found for found in cloud.propose(state.spec, None, None).candidates if found.outline in reviewed]
     pins = cloud.portable_pins(state.site)
@@ -59,11 +54,10 @@ def plan_stopping_survivors(state: ClusterState, cloud: Catalog) -> ClusterPlan 
     return replace(make_plan(request, state, cloud)[0], spec=state.spec)
 
 
-def _fate(state: ClusterState) -> str:
-    assert state.job
+def _fate(state: ClusterState, job: Job) -> str:
     if state.spec.power != "running":
         return "waits for `muster start`"
-    if state.job.interrupted:
+    if job.interrupted:
         return "was interrupted by a change that has not finished"
     words = {"failed": "failed by itself", "cancelled": "was cancelled", "running": "is running"}
-    return words.get(state.job.status, state.job.status.replace("starting", "is starting"))
+    return words.get(job.status, job.status.replace("starting", "is starting"))

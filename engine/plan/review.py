@@ -1,4 +1,4 @@
-"""Whether a fresh plan does only what a reviewed one showed. Synced files may differ: other commits land meanwhile."""
+"""Checks that a fresh plan does only what a reviewed one showed. Synced files may differ, after other merges."""
 
 from collections.abc import Iterator
 
@@ -27,9 +27,8 @@ def as_reviewed(fresh: Plan, reviewed: Plan) -> Plan:
         if not differences:
             clusters.append(cluster)
         elif reviewed.changes and old and not old.changes and (old.mode, old.spec) == (cluster.mode, cluster.spec):
-            diagnostics.append(
-                warning("Left alone", f"{cluster.name} had no changes in the review, and {differences}.")
-            )
+            detail = f"{cluster.name} had no changes in the review, and {differences}."
+            diagnostics.append(warning("Left alone", detail))
         else:
             diagnostics.append(error("Not what was reviewed", f"{cluster.name}: {differences}.", _FIX))
     raise_errors(diagnostics)
@@ -46,7 +45,7 @@ def _differences(fresh: ClusterPlan, old: ClusterPlan | None) -> Iterator[str]:
     if fresh.spec != old.spec:
         changed = [key for key in old.spec.__struct_fields__ if getattr(old.spec, key) != getattr(fresh.spec, key)]
         yield f"its spec has changed since ({listed(key.replace('groups', 'resources') for key in changed)})"
-    elif not _places(fresh) <= _places(old):
+    elif {candidate.outline for candidate in fresh.candidates} - {candidate.outline for candidate in old.candidates}:
         yield "it may be made in other places, or on other machines"
     shown = {change.address: change for change in old.changes}
     # Machines that autostop has powered off come back for a reviewed change. Those that it deleted are set up anew.
@@ -71,7 +70,3 @@ def _same(change: Change, shown: Change) -> bool:
     """Compares two changes. One to a resource that has changed since would have someone else's work undone."""
     starts_alike = change.before == shown.before or change.action in ("setup", "run")
     return (change.action, change.after) == (shown.action, shown.after) and starts_alike
-
-
-def _places(plan: ClusterPlan) -> set[object]:
-    return {candidate.outline for candidate in plan.candidates}

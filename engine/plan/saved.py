@@ -10,7 +10,8 @@ from muster.engine.changes import StepChange
 from muster.engine.files import file_tree
 from muster.engine.files.scanning import scan
 from muster.engine.plans import ClusterPlan, Plan
-from muster.engine.state import documents, validation
+from muster.engine.state import documents
+from muster.engine.state.decoding import check_cluster, require
 from muster.engine.steps import STEPS
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
 
@@ -32,13 +33,13 @@ class _Synced(TypedDict):
 
 
 def _check(saved: _SavedPlan) -> None:
-    validation.require("\0" not in "".join((saved.state or "", *saved.spec_paths.values())), "A path holds a NUL")
+    require("\0" not in "".join((saved.state or "", *saved.spec_paths.values())), "A path holds a NUL")
     for cluster in saved.clusters:
-        validation.check_cluster(cluster.spec, cluster.origin, cluster.machines)
-        validation.require(cluster.candidates, f"{cluster.name} has no `placements`")
+        check_cluster(cluster.spec, cluster.origin, cluster.machines)
+        require(cluster.candidates, f"{cluster.name} has no `placements`")
         for change in cluster.changes:
             is_known = not isinstance(change, StepChange) or any(step.name == change.type for step in STEPS)
-            validation.require(is_known, f"There is no step called {change.type}")
+            require(is_known, f"There is no step called {change.type}")
             for side in filter(None, (change.before, change.after)):
                 convert(side.get("accelerators", {}), dict[str, int])
             if change.type == "sync":
@@ -61,23 +62,25 @@ def write_plan(plan: Plan, path: Path) -> None:
 
 
 def read_plan(path: Path) -> Plan:
-    file, fix = str(path), "Make a new one with `muster plan --out`."
-    fields = documents.decode(path.read_bytes(), dict[str, Any], newest=FORMAT_VERSION, file=file, what="plan", fix=fix)
-    with documents.explained(file=file, what="plan", fix=fix):
-        given: dict[str, dict[str, str]] = {}
-        if fields["format_version"] == 1:
-            from muster.engine.plan.format_1 import migrate_plan
+    wording = {"file": str(path), "what": "plan", "fix": "Make a new one with `muster plan --out`."}
+    given: dict[str, dict[str, str]] = {}
 
-            migrated = [migrate_plan(old) for old in convert(fields.get("clusters"), list[dict[str, Any]])]
-            fields["clusters"], given = [plan for plan, _ in migrated], {plan.name: values for plan, values in migrated}
-        saved = convert(fields, _SavedPlan)
+    def migrate(fields: dict[str, Any]) -> dict[str, Any]:
+        from muster.engine.plan.format_1 import migrate_plan
+
+        migrated = [migrate_plan(old) for old in convert(fields.get("clusters"), list[dict[str, Any]])]
+        given.update((plan.name, values) for plan, values in migrated)
+        return fields | {"clusters": [plan for plan, _ in migrated]}
+
+    saved = documents.decode(path.read_bytes(), _SavedPlan, newest=FORMAT_VERSION, migrate=migrate, **wording)
+    with documents.explained(**wording):
         _check(saved)
     paths = {name: Path(spec) for name, spec in saved.spec_paths.items()}
     return Plan(saved.clusters, saved.diagnostics, saved.state, paths, given_secrets=given)
 
 
 def tree_for(plan: Plan, cluster: ClusterPlan) -> file_tree.FileTree | None:
-    """The local files as they are now, for a plan that read any."""
+    """Returns the local files as they are now, for a plan that read any."""
     if cluster.files is None or cluster.uses_snapshot:
         return None
     known = plan.trees.get(cluster.name)

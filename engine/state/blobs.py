@@ -1,6 +1,7 @@
-"""The little that state needs from a place to live."""
+"""The interface of a store's backend: a folder or a bucket."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
@@ -10,6 +11,11 @@ STORE_MARKER = "muster-store"
 """A file of this name makes its folder a store, which is never synced."""
 BELONGINGS = ("pulumi", "jobs", "logs", "manifests", "files", "unreached")
 """The folders that go with a cluster, when it is destroyed and when it moves."""
+
+
+def names_manifest(document: bytes, file: str) -> bool:
+    """Whether a state document refers to this file of `manifests/`."""
+    return Path(file).stem.encode() in document
 
 
 class Conflict(Exception):
@@ -22,10 +28,10 @@ class Blobs(Protocol):
     bucket: str | None
 
     def marker(self) -> bytes:
-        """What `initialise` was given. It is empty for a folder that became a store by being written to."""
+        """Returns what `initialise` was given. It is empty for a folder that became a store by being written to."""
 
     def initialise(self, marker: bytes) -> bool:
-        """False, with nothing changed, if it is a store already."""
+        """Makes it a store. Returns False, with nothing changed, if it is one already."""
 
     def read(self, key: str) -> bytes | None: ...
 
@@ -36,17 +42,17 @@ class Blobs(Protocol):
         """Writes or deletes atomically, whatever the key holds."""
 
     def age(self, key: str) -> float:
-        """Seconds since the key was written, by the store's own clock. 0 if it is absent."""
+        """Returns the seconds since the key was written, by the store's own clock. 0 if it is absent."""
 
     def children(self, prefix: str) -> list[str]: ...
 
     def walk(self, prefix: str) -> list[str]:
-        """The rest of every key under the prefix, at any depth."""
+        """Returns the rest of every key under the prefix, at any depth."""
 
     def clear(self, prefix: str) -> None: ...
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Side by side, where a request takes long enough for that to pay."""
+        """Calls the function on each item, in parallel if requests are slow."""
 
     def describe(self, key: str) -> str: ...
 

@@ -7,16 +7,13 @@ import re
 import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from muster.engine.state.blobs import STORE_MARKER, Conflict
+from muster.engine.state.blobs import STORE_MARKER, Conflict, R, T
 from muster.schemas.diagnostics import failure
 from muster.stacks import registry
 from muster.stacks.retry import Retry, exponential
 from muster.stacks.state_bucket import ABSENT, StateBucket, StoreUnavailable, VersionMismatch
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 TRIES = 7
 FIRST_PAUSE = 0.1
@@ -46,6 +43,9 @@ class BucketBlobs:
         self.bucket: str | None = f"{self._scheme}://{self._name}"
         self._seen: dict[str, _Seen] = {}
         self._marker: bytes | None = None
+        # The waits outgrow the second that Cloud Storage wants between writes of an object.
+        waits = exponential(FIRST_PAUSE, 4, jitter=3 * FIRST_PAUSE)
+        self._retry = Retry(StoreUnavailable, waits, tries=TRIES, timeout=LOCK_TIMEOUT)
 
     @functools.cached_property
     def _service(self) -> StateBucket:
@@ -83,10 +83,10 @@ class BucketBlobs:
 
     def write(self, key: str, content: bytes | None) -> None:
         self.marker()
-        _retrying()(self._store, key, content, None)
+        self._retry(self._store, key, content, None)
 
     def age(self, key: str) -> float:
-        return _retrying()(self._service.age, self._prefix + key)
+        return self._retry(self._service.age, self._prefix + key)
 
     def children(self, prefix: str) -> list[str]:
         self.marker()
@@ -108,7 +108,7 @@ class BucketBlobs:
 
     def pulumi_url(self, prefix: str) -> str:
         self.marker()
-        return _retrying()(self._service.pulumi_url, self._prefix + prefix)
+        return self._retry(self._service.pulumi_url, self._prefix + prefix)
 
     def _swap(self, key: str, expected: bytes | None, new: bytes | None) -> None:
         """Compares and swaps. That takes one request if this process was the last to see the key."""
@@ -136,10 +136,10 @@ class BucketBlobs:
             if not try_write(seen):
                 raise Conflict(key)
 
-        _retrying()(attempt)
+        self._retry(attempt)
 
     def _get(self, key: str) -> bytes | None:
-        return _retrying()(self._fetch, key)[0]
+        return self._retry(self._fetch, key)[0]
 
     def _fetch(self, key: str) -> tuple[bytes | None, _Seen]:
         found = self._service.get(self._prefix + key)
@@ -155,29 +155,22 @@ class BucketBlobs:
 
     def _keys(self, prefix: str, *, deep: bool) -> list[str]:
         start = self._prefix + prefix
-        return [key.removeprefix(start) for key in _retrying()(self._service.keys, start, deep=deep)]
+        return [key.removeprefix(start) for key in self._retry(self._service.keys, start, deep=deep)]
 
     def _check_conditions(self) -> None:
         """Raises if the service ignores conditional writes, as some that speak S3 do: all would get the lock."""
         key = f"{self._prefix}{STORE_MARKER}.{uuid.uuid4().hex}"
-        old = _retrying()(self._service.put, key, b"old", None)
+        old = self._retry(self._service.put, key, b"old", None)
         try:
-            _retrying()(self._service.put, key, b"new", None)
+            self._retry(self._service.put, key, b"new", None)
             for version in (ABSENT, old):
                 with contextlib.suppress(VersionMismatch):
-                    _retrying()(self._service.put, key, b"refused", version)
+                    self._retry(self._service.put, key, b"refused", version)
                     detail = f"{self.bucket} accepted a write whose condition was false, so it cannot hold a lock."
                     raise failure("No conditional writes", detail, "Use another service, or a newer version of it.")
         finally:
-            _retrying()(self._service.delete, key, None)
+            self._retry(self._service.delete, key, None)
 
 
 def _digest(content: bytes | None) -> bytes | None:
     return None if content is None else hashlib.sha256(content).digest()
-
-
-def _retrying() -> Retry[StoreUnavailable]:
-    """Returns the retry policy. Its waits outgrow the second that Cloud Storage wants between writes of an object."""
-    return Retry(
-        StoreUnavailable, exponential(FIRST_PAUSE, 4, jitter=3 * FIRST_PAUSE), tries=TRIES, timeout=LOCK_TIMEOUT
-    )

@@ -37,9 +37,8 @@ class Migration:
         script, *items = (with_placeholders(text, found) for text in (old.script, *old.items))
         self.values = found | self.values
         earlier, container = self.step_key(old.setup), self._renamed.get(old.container) or old.container
-        return replace(
-            old, script=script, items=tuple(items), envs=envs, secrets=secrets, setup=earlier, container=container
-        )
+        clean = replace(old, script=script, items=tuple(items), envs=envs, secrets=secrets)
+        return replace(clean, setup=earlier, container=container)
 
     def step_key(self, key: str) -> str:
         if key in self._steps and key not in self._renamed:

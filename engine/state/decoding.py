@@ -1,7 +1,10 @@
-"""Reads a state document, whichever release wrote it."""
+"""Reads and checks a cluster's `state.json`, whichever release wrote it: a document, or the marker of a move."""
 
 import contextlib
-from typing import Any
+import re
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 from msgspec.structs import replace
@@ -9,49 +12,109 @@ from msgspec.structs import replace
 from muster.engine.state import documents
 from muster.engine.state.credentials import migrate_state
 from muster.engine.state.machine_settings import with_settings_hidden
-from muster.engine.state.model import FORMAT_VERSION, ClusterState
-from muster.engine.state.validation import check_state
-from muster.schemas.diagnostics import MusterError
+from muster.engine.state.model import FORMAT_VERSION, ClusterState, Machine, Origin
+from muster.schemas.diagnostics import MusterError, error
+from muster.schemas.spec import ClusterSpec
+
+MARKER_VERSION = 2
+
+
+class MovedMarker(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What replaces the document in a store that the cluster has left, or is on its way to."""
+
+    format_version: int
+    direction: Literal["left", "arriving"]
+    other_store: str
+    lineage: str
+    move: str  # an id that both ends of one move share
+    state: ClusterState | None = None  # while arriving
+    first_entry: int = 0  # of the history that comes with it
+
+
+def moved_marker_in(content: bytes | None) -> MovedMarker | None:
+    try:
+        fields = msgspec.json.decode(content or b"", type=dict[str, Any])
+        state = fields.pop("state", None)
+        marker = msgspec.convert(fields, MovedMarker)
+        return replace(marker, state=decode_state(documents.encode(state), "", "")) if state else marker
+    except (msgspec.DecodeError, UnicodeError, RecursionError, MusterError):
+        return None
+
+
+class StateMoved(MusterError):
+    def __init__(self, name: str, here: str, file: str, marker: MovedMarker) -> None:
+        self.marker, other = marker, marker.other_store
+        if marker.direction == "left":
+            fix = f"Pass --state {other}. To use the name for a new cluster in this store, delete {file}."
+            super().__init__(error("Cluster has moved", f"{name} is now in {other}.", fix))
+        else:
+            fix = f"If no move is running, finish it: `muster state push {name} --state {other} --to {here}`."
+            super().__init__(error("Cluster is being moved", f"{name} has not fully arrived from {other}.", fix))
 
 
 def decode_state(content: bytes, file: str, fix: str) -> ClusterState:
-    return migrate_state(decode_as_stored(content, file, fix))[0]
+    return migrate_state(_decode_as_stored(content, file, fix))[0]
 
 
-def credentials_held_by(content: bytes | None, file: str) -> list[str]:
-    """Returns the values that a document which has not been written since its migration still holds."""
-    return list(migrate_state(decode_as_stored(content, file, ""))[1].values()) if content else []
+def credentials_held_by(content: bytes | None) -> tuple[ClusterState, dict[str, str]] | None:
+    """Returns the migrated state and the credentials, if the document still holds any. A damaged one has none."""
+    with contextlib.suppress(MusterError):
+        state, values = migrate_state(_decode_as_stored(content or b""))
+        return (state, values) if values else None
+    return None
 
 
 def setting_values_held_by(content: bytes | None) -> dict[str, str]:
-    """Returns those of them that are in the machines' settings, by placeholder. A damaged document has none."""
+    """Returns the credentials that are in the document's machine settings, by placeholder."""
     with contextlib.suppress(MusterError):
-        return with_settings_hidden(decode_as_stored(content or b"", "", ""))[1]
+        return with_settings_hidden(_decode_as_stored(content or b""))[1]
     return {}
 
 
-def decode_as_stored(content: bytes, file: str, fix: str) -> ClusterState:
+def _decode_as_stored(content: bytes, file: str = "", fix: str = "") -> ClusterState:
     """Decodes a document of any format. The result may hold credentials."""
-    fields = documents.decode(content, dict[str, Any], newest=FORMAT_VERSION, file=file, what="state", fix=fix)
-    with documents.explained(file=file, what="state", fix=fix):
-        if fields["format_version"] == 1:
-            drop_drift(fields)
-        state = msgspec.convert(fields, ClusterState)
-        check_state(state)
+    wording = {"file": file, "what": "state", "fix": fix}
+    state = documents.decode(content, ClusterState, newest=FORMAT_VERSION, migrate=without_drift, **wording)
+    with documents.explained(**wording):
+        require(re.fullmatch(r"[\w-]{1,64}", state.lineage), "`lineage` is not an id")  # it names folders
+        if state.updated_at:
+            require(msgspec.convert(state.updated_at, datetime).tzinfo, "`updated_at` has no time zone")
+        check_cluster(state.spec, state.origin, state.machines)
     if (job := state.job) and job.status == "lost" and job.interrupted and job.failed_rank is None:
         state = replace(state, job=replace(job, status="stopped"))  # which release 0.1.0 had no word for
     return replace(state, format_version=FORMAT_VERSION)
 
 
-def drop_drift(fields: dict[str, Any]) -> None:
+def without_drift(fields: dict[str, Any]) -> dict[str, Any]:
     """Removes from a document or a cluster's plan of format 1 the drift that some earlier survey had found."""
     fields.pop("deviations", None)
-    for machine in msgspec.convert(fields.get("machines", []), list[Any]):
-        for host in msgspec.convert(machine, _Hosts).hosts:
-            if isinstance(host, dict):
-                host.pop("edited", None)
-                host.pop("unmounted", None)
+    fields["machines"] = msgspec.convert(fields.get("machines", []), list[dict[str, Any]])
+    for machine in fields["machines"]:
+        hosts = msgspec.convert(machine.get("hosts", []), list[dict[str, Any]])
+        machine["hosts"] = [{key: host[key] for key in host if key not in ("edited", "unmounted")} for host in hosts]
+    return fields
 
 
-class _Hosts(msgspec.Struct):
-    hosts: list[Any]
+class _Attributes(TypedDict, total=False):
+    """The attributes of an existing machine that a plan builds on."""
+
+    disk_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 53)]
+    disk_type: str
+    image: str
+    runtime_version: str
+    labels: dict[str, str]
+
+
+def require(condition: object, mistake: str) -> None:
+    if not condition:
+        raise msgspec.ValidationError(mistake)
+
+
+def check_cluster(spec: ClusterSpec, origin: Origin, machines: Iterable[Machine]) -> None:
+    """Checks what a state or a plan must hold besides its types. Raises ValidationError."""
+    require(spec.groups and all(group.choices for group in spec.groups), "`spec` lacks `groups`, or their `choices`")
+    require("\0" not in "".join((origin.file, origin.base, *(m.source for m in spec.mounts))), "A path holds a NUL")
+    for machine in machines:
+        require(machine.hosts, f"Machine {machine.key} has no `hosts`")
+        msgspec.convert(machine.shape.attributes, _Attributes)
+        require(1 <= machine.shape.hosts <= 1 << 16, "A `shape` has an impossible number of `hosts`")

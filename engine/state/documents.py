@@ -1,16 +1,17 @@
-"""Reading and writing versioned JSON."""
+"""Reads and writes versioned JSON."""
 
 import contextlib
 import json
-import math
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from muster.schemas.diagnostics import MusterError, error
 
 T = TypeVar("T")
+Migrate = Callable[[dict[str, Any]], dict[str, Any]]
+"""Converts the fields of format 1 to today's."""
 
 
 class TooNew(MusterError):
@@ -26,33 +27,25 @@ def encode(value: object) -> bytes:
 
 
 def decode(
-    content: bytes,
-    kind: type[T],
-    *,
-    newest: int,
-    file: str,
-    what: str,
-    fix: str,
-    check: Callable[[T], None] | None = None,
+    content: bytes, kind: type[T], *, newest: int, file: str, what: str, fix: str, migrate: Migrate | None = None
 ) -> T:
     """Reads a JSON document as a `kind`, and refuses a format after `newest`. `what` and `fix` word its errors."""
     with explained(file=file, what=what, fix=fix):
-        data = json.loads(content, parse_float=_finite, parse_constant=_finite)
-        version = msgspec.convert(data, _Versioned).format_version
+        text = content.decode(json.detect_encoding(content))
+        try:
+            version = msgspec.json.decode(text, type=_Versioned).format_version
+        except msgspec.DecodeError:
+            json.loads(text)  # whose error has a line and a column
+            raise
         if version > newest:
             detail = f"It has format {version}, and this muster reads up to {newest}."
             raise TooNew(error(f"The {what} is from a newer muster", detail, "Upgrade muster.", file=file))
-        value = msgspec.convert(data, kind, str_keys=True)
+        if migrate and version == 1:
+            value = msgspec.convert(migrate(msgspec.json.decode(text)), kind)
+        else:
+            value = msgspec.json.decode(text, type=kind)
         msgspec.msgpack.encode(value)  # raises for an integer beyond 64 bits, in any field
-        if check:
-            check(value)
         return value
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text[:40]} is not a finite number")
-    return number
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Short names for values. They are stored, so the one that a value gets may never change."""
+"""Hashes of values. They are stored, so the one that a value gets may never change."""
 
 import functools
 import hashlib

@@ -8,15 +8,11 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
-from muster.engine.state.blobs import STORE_MARKER, Conflict
+from muster.engine.state.blobs import STORE_MARKER, Conflict, R, T
 from muster.engine.state.private_files import write_private
 from muster.schemas.diagnostics import failure
 from muster.stacks.retry import Retry, full_jitter
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 LOCK_TIMEOUT = 60.0
 """Seconds to wait for another process's write, which is endless if that process was suspended in it."""

@@ -93,7 +93,7 @@ def create_keys(transaction: "Transaction", setting_values: Mapping[str, str] | 
 
 
 def write_keys(transaction: "Transaction", keys: ClusterKeys) -> None:
-    secret = transaction.store.passphrase.value
+    secret = transaction.store.passphrase
     settings = _encrypted(keys.client, keys.setting_values())
     stored = _StoredKeys(1, bool(secret), keys.client.private(secret), keys.peer.private(secret), settings)
     transaction.put("keys.json", documents.encode(stored))
@@ -104,14 +104,14 @@ def read_keys(store: Store, cluster: str) -> ClusterKeys:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
     stored = _read_stored(store, cluster)
-    secret = store.passphrase.value if stored.sealed else None
+    secret = store.passphrase if stored.sealed else None
     try:
         client, peer = (
             serialization.load_ssh_private_key(text.encode(), secret) for text in (stored.client, stored.peer)
         )
     except (ValueError, TypeError):
         cause = "wrong" if secret else "not set"
-        detail = f"The keys of {cluster} are sealed, and {store.passphrase.variable} is {cause}."
+        detail = f"The keys of {cluster} are sealed, and {store.passphrase_variable} is {cause}."
         raise failure("Cannot open the keys", detail, "Set it as it was at the cluster's first apply.") from None
     assert isinstance(client, Ed25519PrivateKey) and isinstance(peer, Ed25519PrivateKey)
     setting_values = functools.cache(functools.partial(_setting_values, store, cluster, KeyPair(client)))

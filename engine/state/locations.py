@@ -7,10 +7,10 @@ from typing import Literal
 
 from muster.engine.state import known_clusters, safe_copies, tracking
 from muster.engine.state.blobs import STORE_MARKER
+from muster.engine.state.decoding import StateMoved
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.lock import RECORDING
 from muster.engine.state.model import ClusterState
-from muster.engine.state.moved_marker import StateMoved
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError
@@ -48,7 +48,7 @@ def locate(known: KnownCluster) -> Location | None:
         try:
             state = store.read(known.name)
         except StateMoved as moved:
-            store = Store(moved.forwarding.other_store)
+            store = Store(moved.marker.other_store)
             if (state := store.read(known.name)) and state.lineage == known.lineage:
                 tracking.track(store, state)
         if state and state.lineage == known.lineage:

@@ -233,7 +233,7 @@ class ClusterState(Value, frozen=True):
         return hourly_cost(tuple(machine for machine in self.machines if machine.id))
 
     def spent_by(self, moment: str) -> float:
-        """As if the machines had stayed as they were last seen. One whose price is unknown adds nothing."""
+        """Estimates the spend, as if the machines had stayed as last seen. An unknown price adds nothing."""
         if not self.updated_at:
             return self.spent
         hours = (datetime.fromisoformat(moment) - datetime.fromisoformat(self.updated_at)).total_seconds() / 3600

@@ -1,11 +1,11 @@
-"""Moving a cluster between stores, so that at no moment can both act on it, or take it for one that never existed.
+"""Moves a cluster between stores, so that at no moment can both act on it, or take it for one that never existed.
 
 1. The target is marked as arriving, and gets all but the document. Only the source can act.
 2. The source is marked as left. Neither can act.
 3. The target gets the document, and can act.
 4. The source is emptied.
 
-After a crash the same command goes on from where the marks say it was.
+After a crash the same command goes on from where the markers say it was.
 """
 
 import uuid
@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from muster.engine.state import documents, scrubbing, tracking
 from muster.engine.state.blobs import BELONGINGS
+from muster.engine.state.decoding import MARKER_VERSION, MovedMarker, moved_marker_in
 from muster.engine.state.keys import read_keys, write_keys
 from muster.engine.state.model import ClusterState
-from muster.engine.state.moved_marker import MARKER_VERSION, MovedMarker, moved_marker_in
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import failure
@@ -45,7 +45,7 @@ def move(name: str, source: Store, target: Store, *, lock_timeout: float) -> Clu
 
 
 def _copy(old: Transaction, new: Transaction, state: ClusterState) -> MovedMarker:
-    """Returns the mark for the source."""
+    """Copies all but the document, and returns the marker for the source."""
     name, source, target = old.name, old.store, new.store
     keys = read_keys(source, name)
     found, entries = moved_marker_in(new.document), target.history(name)
@@ -56,13 +56,7 @@ def _copy(old: Transaction, new: Transaction, state: ClusterState) -> MovedMarke
         detail = f"{target.location} already has a {name}, of lineage {namesake.lineage}. Nothing was moved."
         raise failure("Name taken", detail, "Destroy that one first, or choose another store.")
 
-    left = MovedMarker(
-        format_version=MARKER_VERSION,
-        direction="left",
-        other_store=target.location,
-        lineage=state.lineage,
-        move=uuid.uuid4().hex,
-    )
+    left = MovedMarker(MARKER_VERSION, "left", target.location, state.lineage, move=uuid.uuid4().hex)
     arriving = replace(left, direction="arriving", other_store=source.location, state=state, first_entry=first_entry)
     new.swap_document(documents.encode(arriving))
     new.clear_leftovers()

@@ -1,4 +1,4 @@
-"""Making another document current: one from history, or one from a file."""
+"""Makes another document current: one from history, or one from a file."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,10 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.engine.state import documents
-from muster.engine.state.decoding import decode_state, setting_values_held_by
+from muster.engine.state.decoding import StateMoved, decode_state, setting_values_held_by
 from muster.engine.state.keys import add_setting_values, read_keys
 from muster.engine.state.model import ClusterState
-from muster.engine.state.moved_marker import StateMoved
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, listed, raise_errors
@@ -29,30 +28,28 @@ class Entry:
 
 
 def history(store: Store, name: str) -> list[Entry]:
-    """Oldest first."""
+    """Returns the entries, oldest first."""
 
     def read(number: int) -> Entry:
         return Entry(number, unless_damaged(store, name, store.blobs.read(key_of(name, history_item(number)))))
 
-    if entries := store.blobs.map(read, store.history(name)):
-        return entries
-    if store.read(name):
-        return []
-    raise store.no_such_cluster(name)
+    if not (entries := store.blobs.map(read, store.history(name))):
+        store.require(name)
+    return entries
 
 
 def unless_damaged(store: Store, name: str, content: bytes | None) -> ClusterState | None:
-    """A document that has moved, or that a newer muster wrote, is not damaged, and still raises."""
+    """Decodes a document, or returns None if it is damaged. One that has moved, or is too new, still raises."""
     try:
         return store.decode(name, content)
-    except MusterError as problem:
-        if isinstance(problem, StateMoved | documents.TooNew):
-            raise
+    except (StateMoved, documents.TooNew):
+        raise
+    except MusterError:
         return None
 
 
 def restore(store: Store, name: str, which: str, *, force: bool, lock_timeout: float) -> ClusterState:
-    """`which` is a serial, or an entry's eight digits."""
+    """Makes an entry of the history current. `which` is a serial, or an entry's eight digits."""
     with Transaction(store, name, "restore", lock_timeout, repairing=True) as transaction:
         entries = history(store, name)
         latest = _latest(transaction, entries)
@@ -87,7 +84,7 @@ def push(store: Store, file: Path, *, force: bool, lock_timeout: float) -> Clust
 
 
 def _latest(transaction: Transaction, entries: list[Entry]) -> ClusterState | None:
-    """The best knowledge that the store has."""
+    """Returns the current document, or else the newest entry that can be read."""
     current = unless_damaged(transaction.store, transaction.name, transaction.document)
     return current or next((entry.state for entry in reversed(entries) if entry.state), None)
 

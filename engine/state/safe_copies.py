@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from muster.engine.state import known_clusters
-from muster.engine.state.blobs import BELONGINGS, STORE_MARKER
+from muster.engine.state.blobs import BELONGINGS, STORE_MARKER, names_manifest
 from muster.engine.state.folder_blobs import FolderBlobs
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.private_files import write_private
@@ -15,8 +15,10 @@ from muster.engine.state.private_files import write_private
 _PULUMI_RECORDS = ("pulumi/.pulumi/locks/", "pulumi/.pulumi/history/", "pulumi/.pulumi/backups/")
 
 
-def is_needed(item: str) -> bool:
-    """Whether a cluster's next command may need this item of its folder."""
+def is_needed(item: str, document: bytes) -> bool:
+    """Whether the next command on the cluster with this document may need this item of its folder."""
+    if item.startswith("manifests/"):  # the others are the history's, which is not copied
+        return names_manifest(document, item)
     if item.startswith("unreached/"):  # a stale copy of this mark would make a machine in use look empty
         return False
     return not (item.startswith(_PULUMI_RECORDS) or item.endswith((".attrs", ".tmp")))
@@ -35,13 +37,15 @@ def copy_cluster(source: Path, target: Path, prefix: str) -> None:
     """Copies what has changed, the document last. Keys and checkpoint are never deleted: the source may be going."""
     old, new = source / prefix, target / prefix
     items = ["keys.json"] if (old / "keys.json").exists() else []
-    items += [item for item in _items_in(old) if is_needed(item)]
+    document = (old / "state.json").read_bytes()
+    items += [item for item in _items_in(old) if is_needed(item, document)]
     for item in items:
         if _version(old / item) != _version(new / item):
             _copy_file(old / item, new / item)
     _copy_file(old / "state.json", new / "state.json")
+    kept = ("pulumi/", "manifests/") if (new / "history").exists() else "pulumi/"
     for item in _items_in(new):
-        if item not in items and not item.startswith("pulumi/"):
+        if item not in items and not item.startswith(kept):
             (new / item).unlink(missing_ok=True)
 
 

@@ -7,12 +7,11 @@ import msgspec
 from msgspec.structs import replace
 
 from muster.engine.state import documents
-from muster.engine.state.credentials import masked_tails, migrate_state
-from muster.engine.state.decoding import decode_as_stored, setting_values_held_by
+from muster.engine.state.credentials import masked_tails
+from muster.engine.state.decoding import credentials_held_by, setting_values_held_by
 from muster.engine.state.keys import add_setting_values, read_keys
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store, history_item, key_of
-from muster.schemas.diagnostics import MusterError
 
 Put = Callable[[str, bytes], None]
 
@@ -32,13 +31,12 @@ def before_write(store: Store, state: ClusterState, put: Put) -> ClusterState:
 
 def is_needed(state: ClusterState | None, document: bytes | None) -> bool:
     """Whether the document still holds credentials, so that even a write which changes nothing is worth making."""
-    return bool(state and state.former_basis and _migrated(document))
+    return bool(state and state.former_basis and credentials_held_by(document))
 
 
 def scrub(store: Store, name: str, put: Put) -> None:
-    items = _documents(store, name)
-    migrated = store.blobs.map(lambda item: _migrated(store.blobs.read(key_of(name, item))), items)
-    found = {item: result for item, result in zip(items, migrated, strict=True) if result}
+    stored = _documents(store, name)
+    found = {item: result for item, content in stored.items() if (result := credentials_held_by(content))}
     if not found:
         return
     # The logs go first: once the documents are clean, nothing knows the values.
@@ -48,19 +46,16 @@ def scrub(store: Store, name: str, put: Put) -> None:
             put(item, documents.encode(state))
 
 
-def _documents(store: Store, name: str) -> list[str]:
-    return ["state.json", *map(history_item, store.history(name))]
+def _documents(store: Store, name: str) -> dict[str, bytes | None]:
+    items = ["state.json", *map(history_item, store.history(name))]
+    return dict(zip(items, store.blobs.map(store.blobs.read, [key_of(name, item) for item in items]), strict=True))
 
 
 def _seal_settings(store: Store, name: str, put: Put) -> None:
     """Puts the settings' credentials with the keys, and encrypts them in Pulumi's checkpoint and its copies."""
-
-    def held_by(item: str) -> dict[str, str]:
-        return setting_values_held_by(store.blobs.read(key_of(name, item)))
-
     values: dict[str, str] = {}
-    for held in store.blobs.map(held_by, _documents(store, name)):
-        values |= held
+    for content in _documents(store, name).values():
+        values |= setting_values_held_by(content)
     if not values:
         return
     from muster.stacks.pulumi.checkpoint_secrets import CheckpointEncrypter  # imports cryptography
@@ -70,13 +65,6 @@ def _seal_settings(store: Store, name: str, put: Put) -> None:
     for item in (f"pulumi/{rest}" for rest in store.blobs.walk(key_of(name, "pulumi"))):
         if content := encrypter.encrypted(store.blobs.read(key_of(name, item)) or b""):
             put(item, content)
-
-
-def _migrated(content: bytes | None) -> tuple[ClusterState, dict[str, str]] | None:
-    with contextlib.suppress(MusterError):  # a damaged document is left for its owner to look at
-        state, values = migrate_state(decode_as_stored(content or b"", "", ""))
-        return (state, values) if values else None
-    return None
 
 
 def _scrub_logs(store: Store, name: str, values: Collection[str], put: Put) -> None:

@@ -8,7 +8,7 @@ from muster.schemas.spec import ClusterSpec, outermost
 
 
 def access_fingerprint(spec: ClusterSpec, members: Iterable[Member]) -> str:
-    """What a login depends on. New addresses come only with a boot, which clears the record by itself."""
+    """Hashes what a login depends on. New addresses come only with a boot, which clears the record by itself."""
     addresses = [choice.host.private_address for choice in spec.choices if choice.host]
     optional = filter(None, [autostop_summary(spec), addresses])
     return fingerprint([spec.ssh_keys, spec.envs, [member.id for member in members], *optional])
@@ -20,7 +20,7 @@ def autostop_summary(spec: ClusterSpec) -> str | None:
 
 
 def container_targets(spec: ClusterSpec) -> list[str]:
-    """A mount inside a bound folder shows through it, so it needs no new container. The home is never bound whole."""
+    """Lists what a container binds. A mount inside a bound folder shows through, but the home is never bound whole."""
     local = {mount.target for mount in spec.mounts if mount.target.startswith(("/", "~"))}
     local |= {spec.script_folder} if spec.checkout else set()
     return sorted({*outermost(local - {"~"}), *local & {"~"}, *(bucket.target for bucket in spec.buckets)})

@@ -1,22 +1,23 @@
 """Clusters' documents, history and locks, laid out in a store."""
 
 import contextlib
+import functools
 import hashlib
+import hmac
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from muster.engine.state import documents, job_records, known_clusters, projects
-from muster.engine.state.blobs import Blobs
+from muster.engine.state.blobs import STORE_MARKER, Blobs
 from muster.engine.state.credentials import masked_tails
-from muster.engine.state.decoding import credentials_held_by, decode_state
+from muster.engine.state.decoding import StateMoved, credentials_held_by, decode_state, moved_marker_in
 from muster.engine.state.lock import Lock
 from muster.engine.state.model import ClusterState, Job, Manifest
-from muster.engine.state.moved_marker import StateMoved, moved_marker_in
-from muster.engine.state.passphrase import VARIABLE, Passphrase
 from muster.engine.state.safe_copies import RestoringFolder
 from muster.schemas.diagnostics import MusterError, did_you_mean, error, failure, listed
 from muster.stacks.registry import STORE_SCHEMES
@@ -34,11 +35,19 @@ def open_blobs(address: str) -> Blobs:
     return RestoringFolder(Path(os.path.expanduser(address)).absolute())  # noqa: PTH111 (Path's raises for ~nobody)
 
 
+class _Marker(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The content of a store's marker. Its verifier detects a wrong passphrase."""
+
+    format_version: int
+    salt: bytes = b""
+    verifier: bytes = b""
+
+
 class Store:
-    def __init__(self, address: str | None, passphrase_variable: str = VARIABLE) -> None:
+    def __init__(self, address: str | None, passphrase_variable: str = "MUSTER_PASSPHRASE") -> None:
         self.address = address or os.path.relpath(projects.default_store(Path.cwd()))
         self.blobs: Blobs = open_blobs(self.address)
-        self.passphrase = Passphrase(passphrase_variable)
+        self.passphrase_variable = passphrase_variable
         self._manifests: dict[str, Manifest] = {}  # by key. One that is named by its hash never changes.
 
     @property
@@ -53,17 +62,39 @@ class Store:
 
     @property
     def real_location(self) -> str:
-        """The same for every spelling of the address."""
+        """The location with links resolved, which is the same for every spelling of the address."""
         return self.location if self.bucket else os.path.realpath(self.location)
 
+    @property
+    def passphrase(self) -> bytes:
+        return os.environb.get(self.passphrase_variable.encode(), b"")
+
     def initialise(self) -> bool:
-        """False if it was a store already."""
-        is_new = self.blobs.initialise(self.passphrase.new_marker(self.blobs))
-        self.passphrase.check(self.blobs)
+        """Makes the address a store. Returns False if it was one already."""
+        if self.bucket and not self.passphrase:
+            detail = f"The clusters' SSH keys must be sealed in a bucket, and {self.passphrase_variable} is not set."
+            fix = "Set it to a long random value, such as `openssl rand -base64 32` prints, and keep that safe."
+            raise failure("Passphrase needed", detail, fix)
+        salt = os.urandom(16)
+        marker = _Marker(1, salt, _stretched(self.passphrase, salt)) if self.passphrase else _Marker(1)
+        is_new = self.blobs.initialise(documents.encode(marker))
+        self.check_passphrase()
         return is_new
 
+    def check_passphrase(self) -> None:
+        """Raises if the passphrase is missing or wrong. A folder that `state init` gave none accepts any."""
+        file, stored = self.blobs.describe(STORE_MARKER), self.blobs.marker() or documents.encode(_Marker(1))
+        fix = "Copy it from a backup, or from a new store with the same passphrase."
+        marker = documents.decode(stored, _Marker, newest=1, file=file, what="store's marker", fix=fix)
+        root, variable = self.location, self.passphrase_variable
+        fix = "Set it as it was at `muster state init`. Nothing was changed."
+        if not self.passphrase and (marker.verifier or self.bucket):
+            raise failure("Passphrase needed", f"The keys in {root} are sealed, and {variable} is not set.", fix)
+        if marker.verifier and not hmac.compare_digest(_stretched(self.passphrase, marker.salt), marker.verifier):
+            raise failure("Wrong passphrase", f"{variable} is not the passphrase of {root}.", fix)
+
     def names(self) -> list[str]:
-        """Every cluster that exists, is locked or has moved. A destroyed one leaves only its history."""
+        """Lists every cluster that exists, is locked or has moved. A destroyed one leaves only its history."""
         folders = self._folders()
         contents = self.blobs.map(lambda folder: self.blobs.children(f"clusters/{folder}"), folders)
         return [
@@ -72,12 +103,13 @@ class Store:
             if {"state.json", "lock.json"} & {*items}
         ]
 
-    def states(self) -> list[ClusterState]:
+    def states(self, without: Collection[str] = ()) -> list[ClusterState]:
         def unless_gone(folder: str) -> ClusterState | None:
+            name = folder.partition("~")[0]
             try:
-                return self.read(folder.partition("~")[0])
-            except StateMoved as elsewhere:
-                if elsewhere.forwarding.direction == "arriving":  # it may have no other home by now
+                return None if name in without else self.read(name)
+            except StateMoved as moved:
+                if moved.marker.direction == "arriving":  # it may have no other home by now
                     raise
                 return None
 
@@ -139,15 +171,15 @@ class Store:
         try:
             state = decode_state(content, file, fix)
         except MusterError:
-            if forwarding := moved_marker_in(content):
-                raise StateMoved(name, self.location, file, forwarding) from None
+            if marker := moved_marker_in(content):
+                raise StateMoved(name, self.location, file, marker) from None
             raise
         if state.name != name:  # as after copying a cluster's folder: both would act on the same machines
             raise MusterError(error("Cannot read the state", f'It is that of "{state.name}".', fix, file=file))
         return state
 
     def history(self, name: str) -> list[int]:
-        """The numbers of its entries, oldest first. Unlike serials, they go on when a name is used again."""
+        """Lists its entries' numbers, oldest first. Unlike serials, they go on when a name is used again."""
         items = self.blobs.children(key_of(name, "history"))
         return [int(item[:8]) for item in items if re.fullmatch(r"[0-9]{8}\.json", item)]
 
@@ -159,16 +191,15 @@ class Store:
         self.lock(name).wait_until_free(seconds)
 
     def log_tails(self, state: ClusterState) -> list[str]:
-        """By rank, the end of the last job's logs, if muster saw it end."""
+        """Returns, by rank, the end of the last job's logs, if muster saw it end."""
         key = state.job and key_of(state.name, f"logs/{state.job.step_id}.json")
         if not (key and (stored := self.blobs.read(key))):
             return []
         with documents.explained(file=self.blobs.describe(key), what="stored logs", fix="Delete the file."):
             tails = msgspec.json.decode(stored, type=list[str])
-        if not state.former_basis:
-            return tails
-        document = key_of(state.name, "state.json")
-        return masked_tails(tails, credentials_held_by(self.blobs.read(document), self.blobs.describe(document)))
+        if state.former_basis and (held := credentials_held_by(self.blobs.read(key_of(state.name, "state.json")))):
+            return masked_tails(tails, held[1].values())
+        return tails
 
     def _folders(self) -> list[str]:
         return [folder for folder in self.blobs.children("clusters") if not folder.startswith(".")]
@@ -191,3 +222,11 @@ def manifest_item(name: str) -> str:
 
 def history_item(number: int) -> str:
     return f"history/{number:08}.json"
+
+
+@functools.lru_cache(maxsize=4)
+def _stretched(passphrase: bytes, salt: bytes) -> bytes:
+    """Hashes the passphrase slowly, because whoever may plan can read the verifier and try guesses on it."""
+    from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+
+    return Scrypt(salt, length=32, n=2**16, r=8, p=1).derive(passphrase)

@@ -1,15 +1,19 @@
-"""Keeps this machine's list of clusters, and their safe copies, in step with the stores."""
+"""Keeps this machine's list of clusters, and their safe copies, in step with the stores. Writes rescue files."""
 
 import contextlib
+import os
 import shutil
 import threading
 from pathlib import Path
 
-from muster.engine.state import known_clusters, projects, safe_copies
+import platformdirs
+
+from muster.engine.state import documents, known_clusters, projects, safe_copies
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
+from muster.engine.state.private_files import write_private
 from muster.engine.state.store import Store, history_item, key_of, prefix_of
-from muster.schemas.diagnostics import MusterError, failure
+from muster.schemas.diagnostics import Diagnostic, MusterError, failure, listed, note
 
 _copying = threading.Lock()  # any thread may close a transaction
 
@@ -100,3 +104,19 @@ def copied_serial(known: KnownCluster) -> int:
         if copied := Store(str(known.safe_copy)).read(known.name):
             return copied.serial
     return 0
+
+
+def rescue(state: ClusterState) -> Diagnostic:
+    """Saves a state that its store did not take, and says where. The home may be on the same full disk."""
+    own = platformdirs.user_state_path("muster") / "rescue"
+    others = (os.environ.get("TMPDIR") or "/tmp", os.environ.get("XDG_RUNTIME_DIR") or "/dev/shm")
+    with contextlib.suppress(OSError):
+        own.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for folder in (own, *others):
+        with contextlib.suppress(OSError):
+            file = Path(folder, f"muster-{state.lineage}-{state.serial}-{os.urandom(4).hex()}.json").absolute()
+            write_private(file, documents.encode(state), fsync=True)
+            fix = f"Running the command again is enough. To keep what it recorded, first `muster state push {file}`."
+            return note("State not stored", f"It is in {file}.", fix)
+    detail = f"Nor could it be written in {listed((own, *others))}."
+    return note("State not stored", detail, "Run the command again: it finds its machines by their lineage.")

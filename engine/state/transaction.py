@@ -8,13 +8,13 @@ import msgspec
 from msgspec.structs import replace
 
 from muster.engine.state import documents, job_records, scrubbing, tracking
-from muster.engine.state.blobs import BELONGINGS, Conflict
-from muster.engine.state.history import History
+from muster.engine.state.blobs import BELONGINGS, Conflict, names_manifest
 from muster.engine.state.lock import LockTakenOver, now, who
 from muster.engine.state.model import ClusterState, Job, StalePlan
-from muster.engine.state.store import Store, key_of, manifest_item
+from muster.engine.state.store import Store, history_item, key_of, manifest_item
 from muster.schemas.diagnostics import MusterError, error
 
+HISTORY_LENGTH = 100
 _RELOCK_TIMEOUT = 60.0
 
 
@@ -34,9 +34,9 @@ class Transaction:
         self._forgotten: ClusterState | None = None
         self._is_tracked = not store.bucket or operation == "apply"  # a bucket holds colleagues' clusters too
         self._is_closed = False
-        self._history = History(store, name)
+        self._history: list[int] = []  # the entries' numbers, listed at the first write
         self._in_doubt: list[bytes | None] = []  # writes that failed or were interrupted, and may have taken effect
-        store.passphrase.check(store.blobs)
+        store.check_passphrase()
         self._lock = store.lock(name)
         self._lock.acquire(operation, lock_timeout)
         try:
@@ -75,7 +75,7 @@ class Transaction:
     @contextlib.contextmanager
     def unlocked(self) -> Iterator[None]:
         """Frees the lock for a long wait, and takes it again. Raises StalePlan if the document has changed."""
-        self.save(self.state)
+        self.flush()
         was_tracked, self._is_tracked = self._is_tracked, False
         self._lock.release()
         yield
@@ -104,6 +104,11 @@ class Transaction:
     def stage(self, state: ClusterState) -> None:
         """Makes `state` current, and leaves it to the next `save`. Only for what a crash may safely lose."""
         self.current = state
+
+    def flush(self) -> None:
+        """Stores what is staged."""
+        if self.current:
+            self.save(self.current)
 
     def save(self, state: ClusterState) -> None:
         """Stores what has changed, or raises with the document as it was if another writer came between."""
@@ -141,8 +146,21 @@ class Transaction:
         with self._rescuing(state):
             self.write(state)
         self._track()
-        # With the job, since the history outlives the job's record.
-        self._history.add(documents.encode(replace(state.as_document(), job=state.job)))
+        self._add_to_history(replace(state.as_document(), job=state.job))  # the history outlives the job's record
+
+    def _add_to_history(self, entry: ClusterState) -> None:
+        name, blobs = self.name, self.store.blobs
+        numbers = self._history = self._history or self.store.history(name)
+        numbers.append(max(numbers, default=0) + 1)
+        blobs.write(key_of(name, history_item(numbers[-1])), documents.encode(entry))
+        while len(numbers) > HISTORY_LENGTH:
+            blobs.write(key_of(name, history_item(numbers.pop(0))), None)
+        if numbers[-1] % HISTORY_LENGTH == 0:  # seldom, since it reads every entry
+            with contextlib.suppress(MusterError):  # the next time will do
+                entries = blobs.map(lambda number: blobs.read(key_of(name, history_item(number))) or b"", numbers)
+                for file in blobs.children(key_of(name, "manifests")):
+                    if not any(names_manifest(content, file) for content in entries):
+                        self.put(f"manifests/{file}", None)
 
     def write(self, state: ClusterState) -> None:
         """Writes the manifests and the job's record, and then the document that names them."""
@@ -199,9 +217,7 @@ class Transaction:
         except LockTakenOver:
             raise
         except MusterError as problem:
-            from muster.engine.state.rescue import rescue
-
-            raise MusterError(*problem.diagnostics, rescue(state, documents.encode(state))) from None
+            raise MusterError(*problem.diagnostics, tracking.rescue(state)) from None
 
     def _track(self) -> None:
         if self._is_tracked and self._written:

@@ -68,7 +68,7 @@ from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 store = Store(sys.argv[1])
 from msgspec.structs import replace
-store.passphrase.check(store.blobs)
+store.check_passphrase()
 print(flush=True)
 sys.stdin.read()
 for _ in range(2):

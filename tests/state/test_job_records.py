@@ -1,13 +1,14 @@
 """Job records and manifests, which are stored outside the cluster's document, and the migration from format 1."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
 from muster.engine.jobs.records import record_outcome
-from muster.engine.state import documents, keys, repair
+from muster.engine.state import documents, keys, repair, tracking
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
@@ -88,7 +89,7 @@ def test_a_lost_manifest_plans_no_change(store):
 
 
 def test_a_manifest_is_kept_while_the_history_names_it(store, monkeypatch):
-    monkeypatch.setattr("muster.engine.state.history.HISTORY_LENGTH", 3)
+    monkeypatch.setattr("muster.engine.state.transaction.HISTORY_LENGTH", 3)
     for version in range(2, 7):
         save(store, state_after(KEYS, {"a.py": version}))
     kept = {f"{fingerprint(manifest({'a.py': version}))}.json" for version in (4, 5, 6)}
@@ -98,6 +99,22 @@ def test_a_manifest_is_kept_while_the_history_names_it(store, monkeypatch):
         keys.create_keys(transaction)
     repair.restore(store, "train", "4", force=False, lock_timeout=0)
     assert Store(store.address).read("train").applied_files == manifest({"a.py": 4})
+
+
+def test_a_safe_copy_has_only_the_current_manifest(store):
+    save(store, state_after(KEYS, {"a.py": 2}))
+    copy = Store(str(tracking.record_of(store.read("train")).safe_copy))
+    assert copy.blobs.children(key_of("train", "manifests")) == [f"{fingerprint(manifest({'a.py': 2}))}.json"]
+    assert copy.read("train") == store.read("train")
+
+
+def test_catching_up_with_another_checkout_keeps_the_manifests_of_the_history(store, here):
+    other = Store(str(shutil.copytree(store.address, here / "other")))
+    save(other, state_after(KEYS, {"a.py": 2}))
+    with Transaction(store, "train", "apply") as transaction:
+        assert transaction.state.applied_files == manifest({"a.py": 2})
+    (first,) = repair.history(store, "train")
+    assert Store(store.address).with_manifests(first.state).applied_files == manifest({"a.py": 1})
 
 
 def test_a_copy_of_the_stored_document_can_be_pushed_without_losing_the_job(store, here):

@@ -45,7 +45,7 @@ def test_a_fingerprint_survives_being_stored():
 
 @pytest.mark.unit
 def test_each_write_has_a_serial_and_the_newest_stay_in_history(stored, here, monkeypatch):
-    monkeypatch.setattr("muster.engine.state.history.HISTORY_LENGTH", 3)
+    monkeypatch.setattr("muster.engine.state.transaction.HISTORY_LENGTH", 3)
     with Transaction(stored, "train", "apply") as transaction:
         for number in (1, 2, 2, 3, 4):
             save_fields(transaction, jobs_started=number)
