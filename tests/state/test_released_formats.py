@@ -55,8 +55,6 @@ def test_the_first_releases_plan_is_what_is_planned_today(folder):
     assert (today.basis, today.files, today.held) == (released.basis, released.files, released.held)
     planned, saved_changes = (json.loads(documents.encode(plan.changes)) for plan in (today, released))
     assert planned and planned == saved_changes
-        documents.encode(released.changes)
-    )
 
     (stored,) = json.loads((folder / "plan.json").read_bytes())["clusters"]
     assert released.uses_snapshot == stored.get("uses_kept_files", False)
