@@ -31,15 +31,11 @@ def attach(problem: BaseException, diagnostics: Sequence[Diagnostic]) -> None:
 
 @contextlib.contextmanager
 def reported_on_failure(store: Store, names: Sequence[str], *, live: bool = False) -> Iterator[None]:
-    """Ends any error with the bills of those of these clusters that exist, unless it has them already.
-
-    With `live`, the cloud is asked which machines are left.
-    """
+    """Ends any error with the bills of those clusters that exist. With `live`, asks the cloud what is left."""
 
     def find(name: str) -> Bill | None:
-        if not (state := store.read(name)):
-            return None
-        return bill_of(as_the_cloud_has_it(state) if live else state, store)
+        state = store.read(name)
+        return bill_of(as_the_cloud_has_it(state) if live else state, store) if state else None
 
     try:
         yield
@@ -56,6 +52,7 @@ def as_the_cloud_has_it(state: ClusterState) -> ClusterState:
 
 
 def report(problem: BaseException, names: Iterable[str], find: Callable[[str], Bill | None]) -> None:
+    """Attaches the bills that the error does not have yet."""
     billed = {found.cluster for found in getattr(problem, "diagnostics", ()) if isinstance(found, Bill)}
     attach(problem, [])  # merged errors have bills in their middle
     for name in (name for name in names if name not in billed):

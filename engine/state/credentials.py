@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.machine_settings import with_settings_hidden
-from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Host, Machine, StepInputs, members_of
+from muster.engine.state.model import FORMAT_VERSION, HOST_SCRIPTS, ClusterState, Host, Machine, StepInputs, members_of
 from muster.engine.state.step_fingerprints import access_fingerprint, container_fingerprint
 from muster.schemas.credentials import is_common_word
 from muster.schemas.inferred_secrets import split_envs, without_credentials
@@ -62,7 +62,8 @@ class Migration:
 
 
 def migrate_state(state: ClusterState) -> tuple[ClusterState, dict[str, str]]:
-    """Returns the state without credentials, and the values that it held."""
+    """Returns the state in today's format and without credentials, and the values that it held."""
+    state = replace(state, format_version=FORMAT_VERSION)
     hidden, in_settings = with_settings_hidden(state)
     migration = Migration(hidden.spec, hidden.machines, state.setups.values())
     setups = {migration.step_key(key): migration.inputs(inputs) for key, inputs in state.setups.items()}

@@ -52,8 +52,10 @@ class StateMoved(MusterError):
             super().__init__(error("Cluster is being moved", f"{name} has not fully arrived from {other}.", fix))
 
 
-def decode_state(content: bytes, file: str, fix: str) -> ClusterState:
-    return migrate_state(_decode_as_stored(content, file, fix))[0]
+def decode_state(content: bytes, file: str, fix: str, *, is_stored: bool = False) -> ClusterState:
+    """Returns the state without credentials. Of the documents in a store, only those of format 1 can hold any."""
+    state = _decode_as_stored(content, file, fix)
+    return state if is_stored and state.format_version == FORMAT_VERSION else migrate_state(state)[0]
 
 
 def credentials_held_by(content: bytes | None) -> tuple[ClusterState, dict[str, str]] | None:
@@ -82,7 +84,7 @@ def _decode_as_stored(content: bytes, file: str = "", fix: str = "") -> ClusterS
         check_cluster(state.spec, state.origin, state.machines)
     if (job := state.job) and job.status == "lost" and job.interrupted and job.failed_rank is None:
         state = replace(state, job=replace(job, status="stopped"))  # which release 0.1.0 had no word for
-    return replace(state, format_version=FORMAT_VERSION)
+    return state
 
 
 def without_drift(fields: dict[str, Any]) -> dict[str, Any]:

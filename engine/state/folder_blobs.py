@@ -100,11 +100,10 @@ class FolderBlobs:
     def _clock(self) -> float:
         """Returns the file system's time, which on a network file system is the server's."""
         marker = self._root / STORE_MARKER
-        try:
+        with contextlib.suppress(OSError):  # a user who may not write here cannot take a lock either
             os.utime(marker)
             return marker.stat().st_mtime
-        except OSError:  # a user who may not write here cannot take a lock either
-            return time.time()
+        return time.time()
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:

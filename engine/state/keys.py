@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # an apply with nothing to do opens no key, and need not wait
     from muster.engine.state.transaction import Transaction
 
 _NONCE_BYTES = 12
+Put = Callable[[str, bytes], None]
 
 
 class _StoredKeys(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -100,15 +101,13 @@ def write_keys(transaction: "Transaction", keys: ClusterKeys) -> None:
 
 
 def read_keys(store: Store, cluster: str) -> ClusterKeys:
-    from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
     stored = _read_stored(store, cluster)
     secret = store.passphrase if stored.sealed else None
     try:
-        client, peer = (
-            serialization.load_ssh_private_key(text.encode(), secret) for text in (stored.client, stored.peer)
-        )
+        client, peer = (load_ssh_private_key(text.encode(), secret) for text in (stored.client, stored.peer))
     except (ValueError, TypeError):
         cause = "wrong" if secret else "not set"
         detail = f"The keys of {cluster} are sealed, and {store.passphrase_variable} is {cause}."
@@ -118,9 +117,7 @@ def read_keys(store: Store, cluster: str) -> ClusterKeys:
     return ClusterKeys(KeyPair(client), KeyPair(peer), setting_values)
 
 
-def add_setting_values(
-    store: Store, cluster: str, values: Mapping[str, str], put: Callable[[str, bytes], None]
-) -> None:
+def add_setting_values(store: Store, cluster: str, values: Mapping[str, str], put: Put) -> None:
     """Stores more values. Earlier ones stay: a machine not yet replaced, or the history, may need them."""
     client, stored = read_keys(store, cluster).client, _read_stored(store, cluster)
     known = _decrypted(client, stored.settings)

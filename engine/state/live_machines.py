@@ -15,9 +15,8 @@ def with_live_machines(state: ClusterState, live: Sequence[LiveMachine], adopt: 
     machines = tuple(_updated(m, found.get(m.id) if m.id else adoptable.get(m.key)) for m in state.machines)
     moved = any(a.id and (a.id, a.power) != (b.id, b.power) for a, b in zip(state.machines, machines, strict=True))
     autostopped = state.autostopped and not any(machine.id and machine.power == "running" for machine in machines)
-    return replace(
-        state, machines=machines, checkpoint_is_stale=state.checkpoint_is_stale or moved, autostopped=autostopped
-    )
+    is_stale = state.checkpoint_is_stale or moved
+    return replace(state, machines=machines, checkpoint_is_stale=is_stale, autostopped=autostopped)
 
 
 def _updated(machine: Machine, live: LiveMachine | None) -> Machine:

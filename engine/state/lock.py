@@ -150,9 +150,7 @@ class Lock:
     def _with_expiry(self, stored: bytes | None) -> Holder | None:
         """Decodes the holder, and judges its lease by the store's clock, so that no two clocks are compared."""
         holder = self._decode(stored)
-        if holder and self._blobs.age(self._key) > holder.lease:
-            return replace(holder, expired=True)
-        return holder
+        return holder and replace(holder, expired=self._blobs.age(self._key) > holder.lease)
 
     def _decode(self, stored: bytes | None) -> Holder | None:
         if stored is None:

@@ -169,12 +169,8 @@ class Member(msgspec.Struct, frozen=True):
 
 
 def members_of(machines: tuple[Machine, ...]) -> Iterator[Member]:
-    hosts = (
-        (machine, number, host)
-        for machine in machines
-        if not machine.standby
-        for number, host in enumerate(machine.hosts)
-    )
+    active = (machine for machine in machines if not machine.standby)
+    hosts = ((machine, number, host) for machine in active for number, host in enumerate(machine.hosts))
     for rank, (machine, number, host) in enumerate(hosts):
         yield Member(rank, member_id(machine.key, number), machine, host)
 

@@ -1,7 +1,7 @@
 """Removes from a cluster's history, stored logs and checkpoints the credentials that an older release left there."""
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import msgspec
 from msgspec.structs import replace
@@ -9,11 +9,9 @@ from msgspec.structs import replace
 from muster.engine.state import documents
 from muster.engine.state.credentials import masked_tails
 from muster.engine.state.decoding import credentials_held_by, setting_values_held_by
-from muster.engine.state.keys import add_setting_values, read_keys
+from muster.engine.state.keys import Put, add_setting_values, read_keys
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store, history_item, key_of
-
-Put = Callable[[str, bytes], None]
 
 
 def before_write(store: Store, state: ClusterState, put: Put) -> ClusterState:

@@ -97,11 +97,8 @@ class Store:
         """Lists every cluster that exists, is locked or has moved. A destroyed one leaves only its history."""
         folders = self._folders()
         contents = self.blobs.map(lambda folder: self.blobs.children(f"clusters/{folder}"), folders)
-        return [
-            folder.partition("~")[0]
-            for folder, items in zip(folders, contents, strict=True)
-            if {"state.json", "lock.json"} & {*items}
-        ]
+        listings = zip(folders, contents, strict=True)
+        return [folder.partition("~")[0] for folder, items in listings if {"state.json", "lock.json"} & {*items}]
 
     def states(self, without: Collection[str] = ()) -> list[ClusterState]:
         def unless_gone(folder: str) -> ClusterState | None:
@@ -169,7 +166,7 @@ class Store:
         file = self.blobs.describe(key_of(name, "state.json"))
         fix = f"See `muster state history {name}`, and go back with `muster state restore {name} SERIAL`."
         try:
-            state = decode_state(content, file, fix)
+            state = decode_state(content, file, fix, is_stored=True)
         except MusterError:
             if marker := moved_marker_in(content):
                 raise StateMoved(name, self.location, file, marker) from None

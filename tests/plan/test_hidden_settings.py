@@ -72,7 +72,7 @@ def store_as_released(cloud, folder):
     with Transaction(store, "train", "apply") as transaction:
         create_keys(transaction)
     for item in ("state.json", history_item(1)):
-        store.blobs.write(key_of("train", item), documents.encode(state))
+        store.blobs.write(key_of("train", item), documents.encode(replace(state, format_version=1)))
     assert files_with_marker(folder)
     return store, state
 

@@ -19,7 +19,7 @@ def store(here):
     earlier = state_as_released(TASK | {"envs": {"OLD_TOKEN": f"old-{MARKER}"}})
     for number, state in enumerate([earlier, state_as_released(TASK | {"envs": ENVS})], 1):
         for item in (history_item(number), "state.json"):
-            store.blobs.write(key_of("train", item), documents.encode(replace(state, serial=number)))
+            store.blobs.write(key_of("train", item), documents.encode(replace(state, format_version=1, serial=number)))
     store.blobs.write(key_of("train", "logs/run-1.json"), f'["token {ENVS["HF_TOKEN"]}"]'.encode())
     return store
 
@@ -50,7 +50,8 @@ def test_the_history_that_outlives_a_cluster_is_scrubbed(store, here):
 
 def test_a_job_that_ends_after_the_scrub_does_not_bring_its_typed_token_back(here):
     store = Store(str(here / "store"))
-    store.blobs.write(key_of("train", "state.json"), documents.encode(state_as_released(TASK | {"run": TYPED})))
+    released = replace(state_as_released(TASK | {"run": TYPED}), format_version=1)
+    store.blobs.write(key_of("train", "state.json"), documents.encode(released))
     with Transaction(store, "train", "apply") as transaction:
         save_fields(transaction, generation=9)
     with Transaction(store, "train", "refresh") as transaction:
