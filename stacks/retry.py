@@ -6,8 +6,9 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Generic, ParamSpec, TypeVar
+
+from msgspec import Struct
 
 E = TypeVar("E", bound=Exception)
 P = ParamSpec("P")
@@ -43,8 +44,7 @@ def full_jitter(first: float, longest: float) -> Backoff:
     return lambda tries: random.uniform(0, exponential(first, longest)(tries))
 
 
-@dataclass(frozen=True)
-class Retry(Generic[E]):
+class Retry(Struct, Generic[E], frozen=True):
     """Calls an action again while it raises an `on` for which `when` holds. At a limit, raises its last error."""
 
     on: type[E]

@@ -37,8 +37,9 @@ def state_history(name: str, *, state: PathLike | None = None) -> HistoryReport:
     """Lists the documents that a cluster has had, even if it is destroyed."""
     store = open_store(state)
     current = repair.unless_damaged(store, name, store.blobs.read(key_of(name, "state.json")))
+    document = current.as_document() if current else None  # an entry of format 1 has its manifests inline
     entries = [
-        HistoryEntry(entry.name, entry.state == current, _summary(entry.state))
+        HistoryEntry(entry.name, entry.state.as_document() == document, _summary(entry.state))
         if entry.state
         else HistoryEntry(entry.name, False, None)
         for entry in repair.history(store, name)

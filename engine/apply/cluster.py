@@ -16,8 +16,7 @@ from muster.engine.apply.operation import ApplyOperation
 from muster.engine.apply.options import Options
 from muster.engine.apply.pending import wait_until_running
 from muster.engine.apply.refresh import save_observed
-from muster.engine.apply.secrets import secret_values
-from muster.engine.apply.setting_values import secure_setting_values
+from muster.engine.apply.secrets import secret_values, secure_setting_values
 from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.files import archive, snapshots, withheld_files

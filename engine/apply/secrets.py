@@ -1,4 +1,4 @@
-"""Secrets' values, which are looked up only at apply and are never stored."""
+"""Looks up, at apply, the secrets' values and the credentials that are typed into the machines' settings."""
 
 import os
 from collections.abc import Mapping
@@ -9,12 +9,15 @@ from msgspec.structs import replace
 from muster.engine.changes import StepChange
 from muster.engine.nodes.node import Node
 from muster.engine.plans import ClusterPlan
+from muster.engine.state.keys import add_setting_values, read_keys
+from muster.engine.state.transaction import Transaction
 from muster.engine.steps import step_of
 from muster.schemas.credentials import is_common_word
 from muster.schemas.diagnostics import Diagnostic, error, raise_errors
 from muster.schemas.env_file import read_env_file
 from muster.schemas.inferred_secrets import FROM_CALLER, FROM_FILE, FROM_SPEC
 from muster.schemas.loader import credentials_in, secrets_in
+from muster.schemas.machine_settings import placeholders_in_settings
 from muster.schemas.placeholders import PREFIX, placeholder_name
 from muster.schemas.spec import ClusterSpec
 from muster.schemas.task.variables import PASSPHRASES
@@ -98,3 +101,26 @@ def _missing(plan: ClusterPlan, name: str) -> Diagnostic:
         detail = f"{plan.name} needs {name}, and muster does not hand its own login to a job unasked."
         return error("Secret has no value", detail, f"Apply the spec again, or list {name} in its `secrets`.")
     return error("Secret has no value", f"{plan.name} needs {name}.", f"Export {name}, and run the command again.")
+
+
+def secure_setting_values(
+    plan: ClusterPlan, transaction: Transaction, spec_path: Path | None, given: Mapping[str, str]
+) -> dict[str, str]:
+    """Returns the values that the plan's settings need. A cluster that has keys gets them sealed there at once."""
+    if plan.mode != "apply" or not (names := placeholders_in_settings(plan.spec)):
+        return {}
+    known = {name: os.environ[name] for name in names if placeholder_name(os.environ.get(name, "")) == name}
+    if transaction.current:
+        known |= read_keys(transaction.store, plan.name).setting_values()
+    known |= given
+    if spec_path and not names <= known.keys():
+        known = credentials_in(spec_path) | known
+    detail = f"{plan.name} needs a credential that was typed into {plan.origin.file}, and is not there now."
+    raise_errors(
+        error("Secret has no value", detail, f"Apply the spec, or export the credential as {name}.")
+        for name in sorted(names - known.keys())
+    )
+    values = {name: known[name] for name in names}
+    if transaction.current:
+        add_setting_values(transaction.store, plan.name, values, transaction.put)
+    return values

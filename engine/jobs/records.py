@@ -4,13 +4,14 @@ import contextlib
 
 import msgspec
 
-from muster.engine.state import job_records
 from muster.engine.state.blobs import Conflict
+from muster.engine.state.decoding import decode_job, encode_job
 from muster.engine.state.lock import RECORDING, Locked
 from muster.engine.state.model import Job
-from muster.engine.state.store import Store, key_of
+from muster.engine.state.store import Store, job_item, key_of
 from muster.engine.state.transaction import Transaction
 from muster.schemas.credentials import redacted
+from muster.schemas.diagnostics import MusterError
 from muster.schemas.placeholders import PREFIX
 
 
@@ -23,7 +24,7 @@ def save_outcome(transaction: Transaction, job: Job, tails: list[str]) -> None:
 
 def record_outcome(store: Store, name: str, job: Job, tails: list[str]) -> None:
     """Stores the outcome without the cluster's lock, unless the record already has a later word on the job."""
-    key = key_of(name, job_records.item_of(job))
+    key = key_of(name, job_item(job))
     document = store.decode_document(name, store.blobs.read(key_of(name, "state.json")))
     if document and document.job:  # as in format 1, so the document itself must be written
         with contextlib.suppress(Locked), Transaction(store, name, RECORDING) as transaction:
@@ -31,12 +32,15 @@ def record_outcome(store: Store, name: str, job: Job, tails: list[str]) -> None:
                 save_outcome(transaction, job, tails)
     elif document and document.run and document.run == job.as_started():
         content = store.blobs.read(key)
-        stored = job_records.decode(content, document.run, store.blobs.describe(key))
+        stored = decode_job(content, document.run, store.blobs.describe(key))
         if not stored or _is_news(job, stored):
             item, logs = _stored_tails(job, tails)
             store.blobs.write(key_of(name, item), logs)
             with contextlib.suppress(Conflict):  # the nodes keep the outcome too
-                store.blobs.swap(key, content, job_records.encode(job))
+                store.blobs.swap(key, content, encode_job(job))
+            if not store.bucket:
+                with contextlib.suppress(MusterError):  # a holder of the lock updates the safe copy itself
+                    Transaction(store, name, RECORDING).close()
 
 
 def _is_news(job: Job, stored: Job | None) -> bool:

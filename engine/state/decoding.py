@@ -1,4 +1,4 @@
-"""Reads and checks a cluster's `state.json`, whichever release wrote it: a document, or the marker of a move."""
+"""Reads and checks what is stored of a cluster: its document in any format, a move's marker and a job's record."""
 
 import contextlib
 import re
@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from muster.engine.state import documents
 from muster.engine.state.credentials import migrate_state
 from muster.engine.state.machine_settings import with_settings_hidden
-from muster.engine.state.model import FORMAT_VERSION, ClusterState, Machine, Origin
+from muster.engine.state.model import FORMAT_VERSION, ClusterState, Job, Machine, Origin, StartedJob
 from muster.schemas.diagnostics import MusterError, error
-from muster.schemas.spec import ClusterSpec
+from muster.schemas.spec import ClusterSpec, Value
 
 MARKER_VERSION = 2
 
@@ -120,3 +120,23 @@ def check_cluster(spec: ClusterSpec, origin: Origin, machines: Iterable[Machine]
         require(machine.hosts, f"Machine {machine.key} has no `hosts`")
         msgspec.convert(machine.shape.attributes, _Attributes)
         require(1 <= machine.shape.hosts <= 1 << 16, "A `shape` has an impossible number of `hosts`")
+
+
+class _JobRecord(Value, frozen=True):
+    format_version: int
+    job: Job
+
+
+def encode_job(job: Job) -> bytes:
+    return documents.encode(_JobRecord(1, job))
+
+
+def decode_job(content: bytes | None, started: StartedJob, file: str) -> Job | None:
+    """Returns this job's record, or None if it is missing, damaged or another job's. The nodes know the status too."""
+    try:
+        job = documents.decode(content or b"", _JobRecord, newest=1, file=file, what="job", fix="").job
+    except documents.TooNew:
+        raise
+    except MusterError:
+        return None
+    return job if job.as_started() == started else None

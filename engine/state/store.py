@@ -12,12 +12,12 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from muster.engine.state import documents, job_records, known_clusters, projects
+from muster.engine.state import documents, known_clusters, projects
 from muster.engine.state.blobs import STORE_MARKER, Blobs
 from muster.engine.state.credentials import masked_tails
-from muster.engine.state.decoding import StateMoved, credentials_held_by, decode_state, moved_marker_in
+from muster.engine.state.decoding import StateMoved, credentials_held_by, decode_job, decode_state, moved_marker_in
 from muster.engine.state.lock import Lock
-from muster.engine.state.model import ClusterState, Job, Manifest
+from muster.engine.state.model import ClusterState, Job, Manifest, StartedJob
 from muster.engine.state.safe_copies import RestoringFolder
 from muster.schemas.diagnostics import MusterError, did_you_mean, error, failure, listed
 from muster.stacks.registry import STORE_SCHEMES
@@ -155,8 +155,8 @@ class Store:
         """Reads the job's record. Without one the job counts as starting, so that the nodes are asked."""
         if not (run := document.run):
             return document
-        key = key_of(document.name, job_records.item_of(run))
-        job = job_records.decode(self.blobs.read(key), run, self.blobs.describe(key)) or document.job
+        key = key_of(document.name, job_item(run))
+        job = decode_job(self.blobs.read(key), run, self.blobs.describe(key)) or document.job
         unknown = Job(run.number, run.task_id, run.inputs, run.members, "starting", document.updated_at)
         return replace(document, job=job or unknown, run=None)
 
@@ -211,6 +211,10 @@ def key_of(cluster: str, item: str) -> str:
 
 def prefix_of(cluster: str) -> str:
     return key_of(cluster, "").rstrip("/")
+
+
+def job_item(job: StartedJob) -> str:
+    return f"jobs/{job.number}.json"
 
 
 def manifest_item(name: str) -> str:

@@ -7,11 +7,12 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from muster.engine.state import documents, job_records, scrubbing, tracking
+from muster.engine.state import documents, scrubbing, tracking
 from muster.engine.state.blobs import BELONGINGS, Conflict, names_manifest
+from muster.engine.state.decoding import encode_job
 from muster.engine.state.lock import LockTakenOver, now, who
 from muster.engine.state.model import ClusterState, Job, StalePlan
-from muster.engine.state.store import Store, history_item, key_of, manifest_item
+from muster.engine.state.store import Store, history_item, job_item, key_of, manifest_item
 from muster.schemas.diagnostics import MusterError, error
 
 HISTORY_LENGTH = 100
@@ -128,7 +129,7 @@ class Transaction:
             return
         if job != self._written.job:
             with self._rescuing(replace(self.state, job=job, serial=self._written.serial + 1)):
-                self.put(job_records.item_of(job), job_records.encode(job))
+                self.put(job_item(job), encode_job(job))
         self.current, self._written = replace(self.state, job=job), replace(self._written, job=job)
         self._track()
 
@@ -171,7 +172,7 @@ class Transaction:
         if state.uploaded and document.uploaded_hash and not (apart and apart.uploaded == state.uploaded):
             self.put(manifest_item(document.uploaded_hash), msgspec.json.encode(state.uploaded, order="sorted"))
         if state.job and not (apart and apart.job == state.job):
-            self.put(job_records.item_of(state.job), job_records.encode(state.job))
+            self.put(job_item(state.job), encode_job(state.job))
         self.swap_document(documents.encode(document))
         self.current = self._written = state
         self._is_inline = False

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 import muster
 from muster.engine.api import reporting, reports
-from muster.engine.apply.setting_values import secure_setting_values
+from muster.engine.apply.secrets import secure_setting_values
 from muster.engine.plan import review, saved
 from muster.engine.plan.planner import Request, make_plan
 from muster.engine.state import documents, moving, repair

@@ -58,6 +58,13 @@ def test_an_outcome_is_recorded_under_anothers_lock_and_leaves_the_document_as_i
     assert (after.job.status, store.log_tails(after), after.basis()) == ("succeeded", ["done"], before.basis())
 
 
+def test_an_outcome_outlives_the_stores_folder(store):
+    record_outcome(store, "train", ended(store.read("train").job), ["done"])
+    shutil.rmtree(store.address)
+    state = store.read("train")
+    assert (state.job.status, store.log_tails(state)) == ("succeeded", ["done"])
+
+
 def test_a_late_outcome_changes_neither_a_cancelled_job_nor_a_later_one_nor_a_destroyed_cluster(store):
     first = store.read("train").job
     with Transaction(store, "train", "cancel") as transaction:

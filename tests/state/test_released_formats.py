@@ -12,7 +12,9 @@ from muster.engine.plan import saved
 from muster.engine.plan.planner import Request, make_plan
 from muster.engine.state import documents
 from muster.engine.state.decoding import decode_state
-from muster.engine.state.store import Store
+from muster.engine.state.keys import create_keys
+from muster.engine.state.store import Store, history_item
+from muster.engine.state.transaction import Transaction
 from muster.stacks import registry
 
 pytestmark = [pytest.mark.unit, pytest.mark.usefixtures("here")]
@@ -67,3 +69,15 @@ def test_format_3_and_its_saved_plan_hold_what_format_1_did():
     plan = saved.read_plan(FORMAT_3 / "plan.json")
     assert plan == replace(saved.read_plan(FORMAT_1 / "plan.json"), given_secrets={})
     assert plan.clusters[0].basis == state.basis()
+
+
+def test_a_moved_cluster_of_format_1_arrives_whole_and_its_history_shows_the_current_entry():
+    source = Store("old")
+    with Transaction(source, "train", "apply") as transaction:
+        create_keys(transaction)
+        for item in ("state.json", history_item(1)):
+            transaction.put(item, (FORMAT_1 / "state.json").read_bytes())
+    before = source.read("train")
+    muster.state_move("train", "new", state="old")
+    assert Store("new").read("train") == before
+    assert [entry.current for entry in muster.state_history("train", state="new").entries] == [True]
