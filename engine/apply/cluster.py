@@ -21,9 +21,8 @@ from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.files import archive, snapshots, withheld_files
 from muster.engine.files.file_tree import FileTree
-from muster.engine.jobs import wind_down
-from muster.engine.jobs.follow import follow_job
-from muster.engine.jobs.probe import await_answer
+from muster.engine.jobs.cancel import await_uploads, stop_job
+from muster.engine.jobs.follow import await_answer, follow_job
 from muster.engine.nodes import autostop
 from muster.engine.nodes.fleet import Fleet
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
@@ -38,8 +37,8 @@ from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.lock import now, who
 from muster.engine.state.model import Applied, ClusterState, Job, StalePlan
 from muster.engine.state.transaction import Transaction
-from muster.engine.steps.applying import Applying
 from muster.engine.steps.file_transfer import FileTransfer
+from muster.engine.steps.step import Applying
 from muster.schemas.diagnostics import MusterError, error, failure, listed, note, raise_errors
 from muster.stacks.errors import NoAccess
 
@@ -117,7 +116,7 @@ class ClusterApply:
         with transaction, autostop.holding(self._hold_autostop), removed_on_failure(operation), self._saving_staged():
             if self.state and plan.spec.drops_mounts_of(self.state.spec) and not options.abandon_uploads:
                 with self._quick_fleet() as fleet:
-                    wind_down.await_uploads(transaction, fleet, self._report)  # while the role still allows them
+                    await_uploads(transaction, fleet, self._report)  # while the role still allows them
             changes_machines = any(change.is_infrastructure for change in plan.changes)
             if changes_machines:
                 with self._offering_other_clouds():
@@ -180,9 +179,9 @@ class ClusterApply:
 
     def _wind_down(self) -> None:
         with self._quick_fleet() as fleet:
-            wind_down.stop_job(self._transaction, fleet, is_destroying=self.plan.mode == "destroy")
+            stop_job(self._transaction, fleet, is_destroying=self.plan.mode == "destroy")
             if not self._options.abandon_uploads:
-                wind_down.await_uploads(self._transaction, fleet, self._report)
+                await_uploads(self._transaction, fleet, self._report)
             fleet.disconnect()  # a machine that restarts may come back at the same address
 
     def _hold_autostop(self, seconds: int) -> None:

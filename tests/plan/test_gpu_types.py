@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import muster
 from muster import MusterError
-from muster.engine.nodes.gpu_count import gpu_count_exports
+from muster.engine.nodes.environment import gpu_count_exports
 from muster.engine.plan.machines import with_planned_accelerators
 from muster.engine.state.fingerprints import fingerprint
 from muster.stacks import registry

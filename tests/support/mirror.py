@@ -13,7 +13,7 @@ from pathlib import Path
 import rattler
 from rattler.index import index_fs
 
-from muster.engine.nodes.tools import INSTALLER_VERSION
+from muster.engine.steps.tools import INSTALLER_VERSION
 from muster.stacks import toolchain
 
 CHECKOUT = Path(__file__).resolve().parents[2]
