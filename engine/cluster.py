@@ -44,10 +44,12 @@ class Cluster:
         """Returns the state with the machines' ids, power and addresses as the cloud has them now."""
         return with_live_machines(state, self.provisioner.observe(state.identity))
 
-    def connect(self, state: ClusterState, login_timeout: float | None = None) -> "Fleet":
-        """Returns the hosts of `state`, which the caller closes. Each is logged in to when it is first used."""
+    def connect(self, state: ClusterState, login_timeout: float | None = None, *, only_looks: bool = False) -> "Fleet":
+        """Returns the hosts of `state`, which the caller closes. Each is logged in to when it is first used.
+
+        A login clears a new machine's mark in the store, unless it only looks and so leaves nothing there to lose.
+        """
         from muster.engine.nodes.fleet import Fleet
 
-        marks = UnreachedMarks(self.store, self.name, state.lineage)
-        keys = self.read_keys()
-        return Fleet(state, keys, self.catalog, self.provisioner, login_timeout, self.logins, marks.on_login)
+        on_login = None if only_looks else UnreachedMarks(self.store, self.name, state.lineage).on_login
+        return Fleet(state, self.read_keys(), self.catalog, self.provisioner, login_timeout, self.logins, on_login)

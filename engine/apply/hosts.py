@@ -3,7 +3,7 @@
 from muster.engine.apply.secrets import for_masking, with_those_on
 from muster.engine.nodes.fleet import in_parallel, succeeded
 from muster.engine.steps import STEPS, step_of
-from muster.engine.steps.applying import Applying, HostApply
+from muster.engine.steps.step import Applying, HostApply
 from muster.schemas.diagnostics import MusterError
 
 

@@ -22,7 +22,6 @@ _CHUNK = 1 << 18
 
 Stamp = tuple[int, ...]
 stamp_of: Callable[[os.stat_result], Stamp] = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns", "st_dev")
-INODE, CTIME, DEVICE = 0, 3, 4  # their positions in a stamp
 
 
 class Entry(Struct, frozen=True, gc=False):

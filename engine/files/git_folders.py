@@ -4,13 +4,21 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path, PurePosixPath
 
 from muster.engine.files import git_config
 from muster.engine.files.credential_names import is_credential_name
-from muster.engine.files.file_tree import FOLDER, Entry, entry_holding, hash_of, stamp_of, starts_a_saved_plan
-from muster.engine.files.git_heads import unpacked_branch
+from muster.engine.files.file_tree import (
+    FOLDER,
+    Entry,
+    FileTree,
+    digest_of,
+    entry_holding,
+    hash_of,
+    stamp_of,
+    starts_a_saved_plan,
+)
 from muster.engine.state.blobs import STORE_MARKER
 
 LeftOut = Callable[[str, Collection[str], Collection[str]], set[str]]
@@ -157,3 +165,35 @@ def _alternates(objects: Path) -> list[Path]:
 def _first_line(file: Path) -> str:
     with file.open("rb") as stream:
         return os.fsdecode(stream.readline(8192).rstrip(b"\r\n"))
+
+
+def head_paths(tree: FileTree) -> list[str]:
+    """Returns the paths of `HEAD` and of its branch, for each mount that is a repository."""
+    paths = []
+    for root in tree.roots:
+        paths.append(head := f"{root}/.git/HEAD")
+        if branch := _branch_in(tree.entries.get(head)):
+            paths.append(f"{root}/.git/{branch}")
+    return [path for path in paths if path in tree.entries]
+
+
+def unpacked_branch(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Returns the entries that give the current branch a file of its own, if it is only in `packed-refs`.
+
+    A commit on the node makes such a file, which would hide the packed one.
+    """
+    branch, packed = _branch_in(entries.get(".git/HEAD")), entries.get(".git/packed-refs")
+    if not (branch and packed) or f".git/{branch}" in entries:
+        return {}
+    line = re.search(rb"^([0-9a-f]+) %s$" % re.escape(os.fsencode(branch)), packed.content or b"", re.MULTILINE)
+    if not line:
+        return {}
+    content = line[1] + b"\n"
+    file = Entry(packed.source, "file:" + digest_of(content), packed.counts, packed.stamp, content)
+    folders = (str(folder) for folder in PurePosixPath(".git", branch).parents[:-1])
+    return {folder: entries.get(folder, entries[".git"]) for folder in folders} | {f".git/{branch}": file}
+
+
+def _branch_in(head: Entry | None) -> str | None:
+    text = os.fsdecode(head.content or b"") if head else ""
+    return text.removeprefix("ref: ").strip() if text.startswith("ref: refs/") else None

@@ -7,22 +7,11 @@ import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from muster.engine.files.credential_files import CredentialFiles
-from muster.engine.files.file_tree import (
-    DEVICE,
-    FOLDER,
-    INODE,
-    Entry,
-    FileTree,
-    Listing,
-    hash_of,
-    in_bucket,
-    read_file,
-    stamp_of,
-)
+from muster.engine.files.file_tree import FOLDER, Entry, FileTree, Listing, hash_of, in_bucket, read_file, stamp_of
 from muster.engine.files.git_folders import git_entries, without_credentials
 from muster.engine.files.ignores import IgnoreRules
-from muster.engine.files.stat_cache import StatCache
+from muster.engine.files.stat_cache import DEVICE, INODE, StatCache
+from muster.engine.files.withheld_files import CredentialFiles
 from muster.engine.state.blobs import STORE_MARKER
 from muster.schemas.diagnostics import error, listed, note, warning
 from muster.schemas.loader import specs_in

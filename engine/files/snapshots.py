@@ -1,10 +1,11 @@
-"""A sealed copy of the synced files in the store, for work that must not depend on any checkout.
+"""A copy of the synced files in the store, for work that needs no checkout. It is encrypted: files may hold secrets.
 
 `files/FINGERPRINT` is the index of one manifest. It lists bundles: tar streams, stored in parts, and named by what is
 in them, so that an apply uploads only the bundles that have changed. The index is written last.
 """
 
 import contextlib
+import hmac
 import io
 import os
 import posixpath
@@ -16,24 +17,25 @@ from typing import IO
 import msgspec
 from cryptography.exceptions import InvalidTag
 
-from muster.engine.files import git_folders, snapshot_parts
+from muster.engine.files import git_folders
 from muster.engine.files.archive import Archive
 from muster.engine.files.credential_names import is_written_by_ci
-from muster.engine.files.file_tree import Entry, FileTree, in_bucket, stamp_of
-from muster.engine.files.snapshot_specs import without_secret_specs
+from muster.engine.files.file_tree import FOLDER, Entry, FileTree, in_bucket, is_in_git, stamp_of
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.keys import ClusterKeys
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
-from muster.schemas.diagnostics import failure
+from muster.schemas.diagnostics import MusterError, failure
+from muster.schemas.loader import credentials_in, secrets_in
 
 _HEADER_START = b"muster-files "  # format 1 has no header, and starts with a random nonce
 _Listed = tuple[str, str, bool]  # path, hash, and whether it counts
+PART_BYTES = 32 << 20
 
 
 class _Bundle(msgspec.Struct):
-    """Its members are numbered, in the order of `entries`."""
+    """One tar stream. Its members are numbered, in the order of `entries`."""
 
     parts: list[str]
     entries: list[_Listed]
@@ -52,17 +54,18 @@ def has(transaction: Transaction, tree: FileTree) -> bool:
 
 def keep(transaction: Transaction, keys: ClusterKeys, tree: FileTree, scratch: Path, *, anew: bool = False) -> None:
     """Stores the tree with its `.git` as it is now. With `anew`, nothing that is stored already is trusted."""
-    seal, index = snapshot_parts.Seal(keys), _Index(2, tree.roots)
+    index = _Index(2, tree.roots)
     stored = set() if anew else set(_stored(transaction))
-    for entries in _bundles(without_secret_specs(tree.for_nodes)):
+    for entries in _bundles({at: entry for at, entry in tree.for_nodes.items() if not _is_secret_spec(at, entry)}):
         listed = [(path, entry.hash, entry.counts) for path, entry in entries.items()]
-        name = seal.name_for(msgspec.json.encode(listed))
+        # Keyed, so that the name tells nothing of the content.
+        name = hmac.new(keys.client.derived("names"), msgspec.json.encode(listed), "sha256").hexdigest()[:32]
         if not (parts := _whole_bundle(name, stored)):
-            parts = _store_bundle(transaction, seal, name, entries.values(), scratch)
+            parts = _store_bundle(transaction, keys, name, entries.values(), scratch)
         index.bundles.append(_Bundle(parts, listed))
     name = fingerprint(tree.manifest)
     header = _HEADER_START + " ".join(part for bundle in index.bundles for part in bundle.parts).encode()
-    transaction.put(f"files/{name}", header + b"\n" + seal.close(name, msgspec.json.encode(index)))
+    transaction.put(f"files/{name}", header + b"\n" + keys.client.encrypt("files", msgspec.json.encode(index), name))
     _drop_all_but(transaction, {name, transaction.state.files})
 
 
@@ -71,14 +74,14 @@ def drop_unused(transaction: Transaction) -> None:
 
 
 def restore(store: Store, state: ClusterState, keys: ClusterKeys, scratch: Path) -> FileTree:
-    """What goes to buckets is there already, so it is listed and has no source."""
+    """Unpacks the applied files. What goes to buckets is there already, so it is listed and has no source."""
     manifest = state.applied_files
     tree = FileTree({path: Entry("", file_hash, True, ()) for path, file_hash in manifest.items() if in_bucket(path)})
     try:
         if state.files:
-            _unpack(store, state.name, state.files, snapshot_parts.Seal(keys), scratch, tree)
-    except InvalidTag:
-        detail = f"The store has no sound copy of the files that {state.name} was last applied with."
+            _unpack(store, state.name, state.files, keys, scratch, tree)
+    except InvalidTag:  # a part is missing, damaged or was encrypted under another name
+        detail = f"The store has no intact copy of the files that {state.name} was last applied with."
         raise failure("The files are not kept", detail, "Apply its spec with --rerun sync.") from None
     sent = {path for path, entry in tree.entries.items() if entry.counts}
     tree.leftovers = {path: file_hash for path, file_hash in manifest.items() if path not in sent}
@@ -94,12 +97,12 @@ def _bundles(entries: dict[str, Entry]) -> Iterator[dict[str, Entry]]:
     small: dict[bool, dict[str, Entry]] = {True: {}, False: {}}
     sizes = {True: 0, False: 0}
     for path, entry in entries.items():
-        if (size := entry.stamp[1]) >= snapshot_parts.PART_BYTES // 4:
+        if (size := entry.stamp[1]) >= PART_BYTES // 4:
             yield {path: entry}
             continue
         small[entry.counts][path] = entry
         sizes[entry.counts] += size + tarfile.BLOCKSIZE
-        if sizes[entry.counts] >= snapshot_parts.PART_BYTES // 2:
+        if sizes[entry.counts] >= PART_BYTES // 2:
             yield small[entry.counts]
             small[entry.counts], sizes[entry.counts] = {}, 0
     yield from filter(None, small.values())
@@ -118,12 +121,12 @@ def _part_names(name: str, count: int) -> list[str]:
 
 
 def _store_bundle(
-    transaction: Transaction, seal: snapshot_parts.Seal, name: str, entries: Iterable[Entry], scratch: Path
+    transaction: Transaction, keys: ClusterKeys, name: str, entries: Iterable[Entry], scratch: Path
 ) -> list[str]:
     archive = Archive(scratch / "kept.tar", {str(number): entry for number, entry in enumerate(entries)}, (0, 0))
-    parts = _part_names(name, -(-archive.size // snapshot_parts.PART_BYTES))
-    for part, content in zip(parts, snapshot_parts.in_parts(archive), strict=True):
-        transaction.put(f"files/{part}", seal.close(part, content))
+    parts = _part_names(name, -(-archive.size // PART_BYTES))
+    for part, content in zip(parts, _in_parts(archive), strict=True):
+        transaction.put(f"files/{part}", keys.client.encrypt("files", content, part))
     return parts
 
 
@@ -139,19 +142,19 @@ def _drop_all_but(transaction: Transaction, indexes: set[str | None]) -> None:
         transaction.put(f"files/{name}", None)
 
 
-def _unpack(store: Store, cluster: str, name: str, seal: snapshot_parts.Seal, scratch: Path, tree: FileTree) -> None:
+def _unpack(store: Store, cluster: str, name: str, keys: ClusterKeys, scratch: Path, tree: FileTree) -> None:
     def read(item: str) -> bytes:
         return store.blobs.read(key_of(cluster, f"files/{item}")) or b""
 
     stored = read(name)
     sealed = stored.partition(b"\n")[2] if stored.startswith(_HEADER_START) else stored
-    encoded, _, packed = seal.open(name, sealed).partition(b"\n")
+    encoded, _, packed = keys.client.decrypt("files", sealed, name).partition(b"\n")
     index = msgspec.json.decode(encoded, type=_Index)
     tree.roots = index.roots
     if index.format_version == 1:
         tree.entries |= _without_credentials(_extract(io.BytesIO(packed), index.entries, scratch))
     for number, bundle in enumerate(index.bundles):
-        stream = snapshot_parts.PartReader(seal.open(part, read(part)) for part in bundle.parts)
+        stream = _PartReader(keys.client.decrypt("files", read(part), part) for part in bundle.parts)
         tree.entries |= _extract(stream, bundle.entries, scratch / str(number))
 
 
@@ -168,10 +171,45 @@ def _extract(stream: IO[bytes], listed: list[_Listed], folder: Path) -> dict[str
 
 
 def _without_credentials(entries: dict[str, Entry]) -> dict[str, Entry]:
-    """Format 1 held `.git` as it was, and what CI had written."""
+    """Takes the credentials out of format 1, which held `.git` as it was, and what CI had written."""
     for path, entry in list(entries.items()):
         if is_written_by_ci(posixpath.basename(path)):
             del entries[path]
         elif "/.git/" in path and (cleaned := git_folders.without_credentials(path, entry)):
             entries[path] = cleaned
     return entries
+
+
+def _in_parts(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    pending = bytearray()
+    for chunk in chunks:
+        pending += chunk
+        while len(pending) >= PART_BYTES:
+            yield bytes(memoryview(pending)[:PART_BYTES])
+            del pending[:PART_BYTES]
+    if pending:
+        yield bytes(pending)
+
+
+class _PartReader(io.BytesIO):
+    """Reads the parts as one stream, and holds one at a time. A read may be short, as tarfile's streams allow."""
+
+    def __init__(self, parts: Iterable[bytes]) -> None:
+        super().__init__()
+        self._parts, self._current = iter(parts), io.BytesIO()
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if not (chunk := self._current.read(size)):
+            self._current = io.BytesIO(next(self._parts, b""))
+            chunk = self._current.read(size)
+        return chunk
+
+
+def _is_secret_spec(path: str, entry: Entry) -> bool:
+    """Whether it is a spec that holds a secret. A spec is in no fingerprint, so a node is complete without it."""
+    if entry.counts or entry.hash == FOLDER or is_in_git(path):
+        return False
+    try:
+        return bool(credentials_in(Path(entry.source)) or secrets_in(Path(entry.source)))
+    except MusterError:  # it cannot be read, so it may
+        return True

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from msgspec import DecodeError, Struct, msgpack
 
-from muster.engine.files.file_tree import CTIME, DEVICE, Listing, Stamp, digest_of, read_file, stamp_of
+from muster.engine.files.file_tree import Listing, Stamp, digest_of, read_file, stamp_of
 from muster.engine.state.private_files import write_private
 from muster.schemas.spec import Mount
 from muster.schemas.validation import CACHE_NAME
@@ -24,6 +24,7 @@ from muster.stacks.toolchain import cache_folder
 SETTLING_SECONDS = 2.0  # the coarsest of these file systems counts whole seconds
 MOST_BYTES = 256 << 20
 MOST_TREES = 100
+INODE, CTIME, DEVICE = 0, 3, 4  # their positions in a stamp
 _FORMAT = 1
 _MOUNTS = Path("/proc/self/mountinfo")
 _TRUSTED_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}

@@ -1,15 +1,20 @@
-"""Ends what runs on a cluster, and leaves its machines as they are."""
+"""Ends a job: on request, to make way for the next, or before its machines or its mounts go."""
+
+import contextlib
 
 from msgspec.structs import replace
 
+from muster.engine.events import Report
 from muster.engine.jobs.connect import connected
-from muster.engine.jobs.gang import Gang
+from muster.engine.jobs.gang import Gang, as_exited
 from muster.engine.jobs.records import save_outcome
-from muster.engine.nodes.fleet import in_parallel, succeeded
-from muster.engine.nodes.node import Node
+from muster.engine.nodes.fleet import Fleet, in_parallel, succeeded
+from muster.engine.nodes.node import Node, Unreachable
+from muster.engine.state.lock import now
 from muster.engine.state.model import Job
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
+from muster.schemas.diagnostics import MusterError, failure, listed, warning
 
 
 def cancel(store: Store, name: str) -> Job | None:
@@ -25,10 +30,8 @@ def cancel(store: Store, name: str) -> Job | None:
 
         succeeded(in_parallel([node for node in fleet.nodes if node.member.running], stop_scripts))
         if fleet.state.spec.is_service:  # which the next apply starts again
-            state = transaction.state
-            transaction.save(
-                state.with_hosts({m.id: replace(m.host, start=None, serving=False) for m in state.members})
-            )
+            stopped = {m.id: replace(m.host, start=None, serving=False) for m in transaction.state.members}
+            transaction.save(transaction.state.with_hosts(stopped))
         if not (job := fleet.state.job):
             return None
         gang = Gang(fleet, job)
@@ -40,3 +43,47 @@ def cancel(store: Store, name: str) -> Job | None:
         job = replace(seen.job, status="cancelled" if seen.job.status == "lost" else seen.job.status, interrupted=False)
         save_outcome(transaction, job, seen.tails if any(seen.tails) else [])  # a stopped node tells nothing
         return job if job.status == "cancelled" else None
+
+
+def cancel_previous_job(transaction: Transaction, fleet: Fleet, job: Job) -> None:
+    """Cancels the job once every node answers: a job that cannot start must not cost the one that runs."""
+    succeeded(in_parallel(fleet.nodes, Node.connect))
+    transaction.save_job(replace(job, status="cancelled", interrupted=True, ended_at=now()))
+    succeeded(Gang(fleet, job).stop("cancelled"))
+
+
+def stop_job(transaction: Transaction, fleet: Fleet, *, is_destroying: bool) -> None:
+    """Stops the job, with its grace period. An unreachable node is not waited for."""
+    if (job := transaction.state.job) and job.live:
+        stopped = replace(job, status="stopped", interrupted=True, ended_at=now())
+        transaction.save_job(stopped)
+        gang = Gang(fleet, job)
+        gang.stop("cancelled")
+        with contextlib.suppress(MusterError):  # the disks are read again before it is run again
+            seen = gang.inspect()
+            save_outcome(transaction, seen.job if seen.job.has_exited else stopped, seen.tails)
+    elif job and is_destroying:  # so that `recover` does not bring back what is half destroyed
+        transaction.save_job(replace(job, interrupted=True))
+
+
+def await_uploads(transaction: Transaction, fleet: Fleet, report: Report) -> None:
+    """Waits until the mounted buckets have all that was written. A job that waited only for that has succeeded."""
+    mounted = [node for node in fleet.nodes if node.member.running and node.member.host.buckets]
+    results = in_parallel(mounted, _await_uploads_on)
+    for node, result in zip(mounted, results, strict=True):
+        if isinstance(result, Unreachable):
+            report(warning("Uploads not checked", f"Rank {node.rank} cannot be reached."))
+    succeeded([result for result in results if not isinstance(result, Unreachable)])
+    if mounted and not any(results) and (job := transaction.state.job) and job.status == "stopped":
+        in_parallel(mounted, lambda node: node.call("finish_uploaded", job.step_id))
+        with contextlib.suppress(MusterError):  # the disks are read again before it is run again
+            seen = Gang(fleet, job).inspect()
+            if exited := as_exited(seen.job):
+                save_outcome(transaction, exited, seen.tails)
+
+
+def _await_uploads_on(node: Node) -> None:
+    """Waits for a cached mount's uploads. Raises, naming the files, if some are still pending at the timeout."""
+    if pending := node.call("unfinished_uploads", str(node.upload_timeout)).decode(errors="replace").splitlines():
+        detail = f"Rank {node.rank} has not uploaded {listed(pending, most=20)}, so its machine is kept."
+        raise failure("Uploads are pending", detail, "Try again later, or give them up with --abandon-uploads.")

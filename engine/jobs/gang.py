@@ -1,9 +1,9 @@
-"""A job: one step on every rank, which stands or falls together."""
+"""Runs a job as a gang: one script on every rank, all of which stop if one fails."""
 
 import signal
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,8 +22,7 @@ _PEER_DELAY = 2
 _SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
-@dataclass(frozen=True)
-class JobObservation:
+class JobObservation(NamedTuple):
     job: Job
     tails: list[str]  # by rank
 
@@ -36,7 +35,7 @@ class Gang:
         self._nodes = [node for node in self._ranks if node and node.member.running]
 
     def launch(self, environment: str, secrets: dict[str, str], *, is_followed: bool) -> None:
-        """On a failure, the ranks that did start are stopped, and `job` becomes failed.
+        """Starts every rank. On a failure, those that did start are stopped, and `job` becomes failed.
 
         After an interrupt, or with no rank in reach, the job may be running well. It stays as starting, so that the
         next apply takes it up and does not run it again.
@@ -59,14 +58,13 @@ class Gang:
                 self.job = replace(job, status="failed", ended_at=now())
         succeeded(results)
 
-    def stop(self, why: str, among: list[Node] | None = None) -> list[MusterError | None]:
-        return in_parallel(
-            self._nodes if among is None else among, lambda n: node_scripts.stop(n, self.job.step_id, why)
-        )
+    def stop(self, why: str, among: list[Node] | None = None) -> list[MusterError | bytes]:
+        nodes = self._nodes if among is None else among
+        return in_parallel(nodes, lambda node: node.call("stop_step", self.job.step_id, why))
 
     def follow(self, report: Report, *, recent_only: bool = False) -> JobObservation:
-        """Returns when every rank has ended. The nodes stop a failed gang too, but may lack an SSH client."""
-        cluster, stopping = self._fleet.state.name, threading.Lock()
+        """Streams the logs until all ranks end. Stops a failed gang, as the nodes may lack an SSH client."""
+        cluster, step, stopping = self._fleet.state.name, self.job.step_id, threading.Lock()
 
         def watch(node: Node) -> tuple[StepStatus, str]:
             tail = node_scripts.Tail()
@@ -75,12 +73,9 @@ class Gang:
                 tail.add(text, transient)
                 report(Output(cluster, node.rank, text, transient))
 
-            status = _lost_if_down(
-                lambda: node_scripts.follow(node, self.job.step_id, on_line, recent_only=recent_only)
-            )
-            report(
-                Progress(cluster, node.rank, "run", "done" if status.ok else "failed", "" if status.ok else str(status))
-            )
+            status = _lost_if_down(lambda: node_scripts.follow(node, step, on_line, recent_only=recent_only))
+            detail = "" if status.ok else str(status)
+            report(Progress(cluster, node.rank, "run", "done" if status.ok else "failed", detail))
             if not status.ok and stopping.acquire(blocking=False):
                 self.stop("cancelled" if status.kind == "cancelled" else "stopped")
             return status, tail.text(status)
@@ -89,11 +84,11 @@ class Gang:
         if sum(status.ok for status, _ in ends) < len(self._ranks):
             return self.inspect()
         if len(self._nodes) > 1:  # one that misses this hears it from its peers
-            in_parallel(self._nodes, lambda node: node.call("give_verdict", self.job.step_id))
+            in_parallel(self._nodes, lambda node: node.call("give_verdict", step))
         return JobObservation(judge(self.job, []), [tail for _, tail in ends])
 
     def inspect(self) -> JobObservation:
-        """The job as the nodes tell it. Raises if it takes an unreachable node to know."""
+        """Reads the job's status from the nodes. Raises if it takes an unreachable node to know."""
         tails = [""] * len(self._ranks)
 
         def look(rank: int) -> StepStatus:
@@ -109,9 +104,7 @@ class Gang:
         if job.live:
             succeeded(results)
         elif job.status == "lost":  # a survivor may know that all ranks had finished before that machine went
-            finished = (
-                node for node, r in zip(self._ranks, results, strict=True) if isinstance(r, StepStatus) and r.ok
-            )
+            finished = (self._ranks[at] for at, end in enumerate(results) if isinstance(end, StepStatus) and end.ok)
             if (witness := next(finished, None)) and witness.call("gang_verdict", job.step_id) == b"succeeded":
                 job = judge(self.job, [])
         return JobObservation(job, tails)
@@ -134,7 +127,7 @@ def as_exited(job: Job) -> Job | None:
 
 
 def judge(job: Job, statuses: list[StepStatus]) -> Job:
-    """The first thing that went wrong decides. A lost machine comes first: it is why its peers fail."""
+    """Returns the job with its status. The first failure decides, and a lost machine before all: its peers fail too."""
     if all(status.ok for status in statuses):
         return replace(job, status="succeeded", exit_code=0, ended_at=now())
     ended = [(status, rank) for rank, status in enumerate(statuses) if not status.ok and status.kind != "running"]

@@ -23,17 +23,17 @@ def save_outcome(transaction: Transaction, job: Job, tails: list[str]) -> None:
 
 
 def record_outcome(store: Store, name: str, job: Job, tails: list[str]) -> None:
-    """Stores the outcome without the cluster's lock, unless the record already has a later word on the job."""
+    """Stores the outcome without the cluster's lock, unless the record already has a later status."""
     key = key_of(name, job_item(job))
     document = store.decode_document(name, store.blobs.read(key_of(name, "state.json")))
     if document and document.job:  # as in format 1, so the document itself must be written
         with contextlib.suppress(Locked), Transaction(store, name, RECORDING) as transaction:
-            if transaction.current and _is_news(job, transaction.state.job):
+            if transaction.current and _is_newer(job, transaction.state.job):
                 save_outcome(transaction, job, tails)
     elif document and document.run and document.run == job.as_started():
         content = store.blobs.read(key)
         stored = decode_job(content, document.run, store.blobs.describe(key))
-        if not stored or _is_news(job, stored):
+        if not stored or _is_newer(job, stored):
             item, logs = _stored_tails(job, tails)
             store.blobs.write(key_of(name, item), logs)
             with contextlib.suppress(Conflict):  # the nodes keep the outcome too
@@ -43,7 +43,7 @@ def record_outcome(store: Store, name: str, job: Job, tails: list[str]) -> None:
                     Transaction(store, name, RECORDING).close()
 
 
-def _is_news(job: Job, stored: Job | None) -> bool:
+def _is_newer(job: Job, stored: Job | None) -> bool:
     if not stored or stored.as_started() != job.as_started():
         return False
     return stored.live or stored.status == "ended" or (stored.may_have_exited and job.has_exited)

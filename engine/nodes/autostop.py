@@ -15,7 +15,7 @@ HOLD_SECONDS = 3600
 
 
 def timer_config(state: ClusterState, node: Node, cloud: Catalog) -> str:
-    """Empty when the node is not to power itself off."""
+    """Returns the settings of a node's timer, or nothing if it is not to power itself off."""
     wanted, command = state.spec.autostop, cloud.power_off_command(node.member.machine.shape)
     if not (wanted and wanted.idle_minutes and command):
         return ""
@@ -33,7 +33,7 @@ def timer_config(state: ClusterState, node: Node, cloud: Catalog) -> str:
 
 @contextlib.contextmanager
 def holding(hold_for: Callable[[int], None]) -> Iterator[None]:
-    """Nodes must not power off while they wait for their peers, or for a new machine."""
+    """Keeps the nodes from powering off inside this block, where they may wait for their peers or a new machine."""
     done = threading.Event()
 
     def renew() -> None:
@@ -51,6 +51,6 @@ def holding(hold_for: Callable[[int], None]) -> Iterator[None]:
 
 
 def hold(fleet: Fleet, seconds: int) -> None:
-    """A node that cannot be reached is left for the apply's own steps to report."""
+    """Pauses the timers. A node that cannot be reached is left for the apply's own steps to report."""
     running = [node for node in fleet.nodes if node.member.running]
     in_parallel(running, lambda node: node.call("hold_autostop", str(seconds)))

@@ -4,12 +4,13 @@ import functools
 import itertools
 import os
 import re
+import secrets
 import shlex
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from muster.engine.nodes.framing import Frame
 from muster.stacks.transport.link import CHUNK, ConnectionFailed, Link, Session, Sink, dropped
 
 # Scripts come on stdin, so nothing in them shows in a process list. Each follows the sizes of its parts, so one that
@@ -24,6 +25,10 @@ _PART = 1 << 16
 _KEEPING_THE_SHELL = re.compile(r"hello|in_turn|sync_\w+|launch|follow|log_size|stop_step|\w+_verdict|hold_autostop")
 # `read` counts characters, by the node's locale, and uses two control codes itself.
 _UNCOUNTABLE = re.compile(rb"[\x00\x01\x7f-\xff]+")
+_STATUS_DIGITS = 3
+_KEPT_NOISE = 4096
+_CLOSING_TIMEOUT = 1
+_DAEMON_TIMEOUT = 5
 
 
 @functools.cache
@@ -61,6 +66,7 @@ class Caller:
         self.link, self._folder = link, folder
         self._idle: Session | None = None
         self.is_closed = False
+        self.calls: set[Frame] = set()  # those in progress
         self._swapping = threading.Lock()
 
     def close(self) -> None:
@@ -84,6 +90,7 @@ class Caller:
             script = b"%s\n%s" % (agent_text(), script)
         session = session or self.link.start(_SHELL)
         is_over = frame.is_over if is_last else lambda: frame.status is not None
+        self.calls.add(frame)
         try:
             chunks = _in_chunks(itertools.chain([_with_sizes(script)], stdin or ()))
             session.exchange(chunks, frame.stdout, frame.stderr, is_over, last=is_last)
@@ -93,6 +100,7 @@ class Caller:
             if frame.status is None:
                 raise
         finally:
+            self.calls.discard(frame)
             if session:
                 session.close()
         if is_new and frame.stdout.noise is not None:
@@ -109,3 +117,59 @@ class Caller:
                 return session
             self._idle, other = session, self._idle
             return other
+
+
+class Frame:
+    """Separates one call's output from a login shell's. `trailing` keeps what follows it.
+
+    `serve` prints the mark first, and last with the status. SSH can deliver an exit status before the last of the
+    output, so only a mark on each stream proves that it is whole.
+    """
+
+    def __init__(self, on_stdout: Sink, on_stderr: Sink, *, trailing: bool) -> None:
+        self.mark = f"\x1emuster-{secrets.token_hex(8)}"
+        self.stdout, self.stderr = (_Stream(self.mark.encode(), sink, trailing) for sink in (on_stdout, on_stderr))
+        self._grace = _DAEMON_TIMEOUT if trailing else _CLOSING_TIMEOUT
+        self._whole_since: float | None = None
+
+    @property
+    def status(self) -> int | None:
+        """The exit status, or None until both streams are whole."""
+        return None if self.stderr.status is None else self.stdout.status
+
+    def is_over(self) -> bool:
+        """Whether the call has ended, and only something that it left behind can be holding the session open."""
+        if self.status is None:
+            return False
+        self._whole_since = self._whole_since or time.monotonic()
+        return time.monotonic() - self._whole_since > self._grace
+
+
+class _Stream:
+    def __init__(self, mark: bytes, sink: Sink, trailing: bool) -> None:
+        self._mark, self._sink, self._trailing = mark, sink, trailing
+        self._held = b""
+        self.noise: bytes | None = b""  # None once the call has begun
+        self.status: int | None = None
+
+    def __call__(self, data: bytes) -> None:
+        if self.noise is not None:
+            before, mark, data = (self.noise + data).partition(self._mark)
+            self.noise = None if mark else before[-_KEPT_NOISE:]
+        if self.status is None:
+            data = self._up_to_the_end(self._held + data)
+        elif not self._trailing:
+            return
+        if data:
+            self._sink(data)
+
+    def _up_to_the_end(self, data: bytes) -> bytes:
+        before, mark, after = data.partition(self._mark)
+        if len(after) >= _STATUS_DIGITS:
+            self.status = int(after[:_STATUS_DIGITS])
+            return before + after[_STATUS_DIGITS:] if self._trailing else before
+        cut = len(before) if mark else data.rfind(self._mark[:1], -len(self._mark))
+        if not mark and (cut < 0 or not self._mark.startswith(data[cut:])):
+            cut = len(data)
+        self._held = data[cut:]
+        return data[:cut]

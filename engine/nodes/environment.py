@@ -7,12 +7,16 @@ import shlex
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
-from muster.engine.nodes import autostop, container
+from muster.engine.nodes import autostop
 from muster.engine.nodes.calls import agent_text
 from muster.engine.nodes.fleet import Fleet
-from muster.engine.nodes.gpu_count import gpu_count_exports
 from muster.engine.nodes.node import Call, Node
 from muster.engine.state.lock import user_name
+from muster.engine.state.model import Job
+from muster.schemas.accelerators import UNKNOWN_GPU
+from muster.stacks.machines import Shape
+
+_PREFIXES = ("MUSTER", "SKYPILOT", "SKY")
 
 
 def exports(variables: Mapping[str, str]) -> str:
@@ -43,31 +47,29 @@ class Environment:
         shell += gpu_count_exports(node.member.machine.shape, spec.envs)
         timer = autostop.timer_config(self._state, node, self._cloud)
         wanted = hashlib.sha256(os.fsencode("\0".join([shell, timer, facts.boot, self._shared_digest]))).hexdigest()
-        admitted = [keys.client.public, container.peer_key_options(node, spec) + keys.peer.public, *spec.ssh_keys]
-        admitting = ["admit", "\n".join(admitted)]
+        peer = keys.peer.public
+        if spec.group(node.member.machine.group).container:  # so that ssh between containers ends in one
+            peer = f"""command="bash -c 'node=~/{node.folder}; . ~/{node.folder}/agent.sh; serve_peer'" {peer}"""
+        admitting = ["admit", "\n".join([keys.client.public, peer, *spec.ssh_keys])]
         if facts.configured == wanted:
             return [admitting]
         # The identity file differs from host to host only by this prefix.
         peers = self._peers.replace("\0", f"{facts.home}/{node.folder}".replace("%", "%%"))
         return [["configure", wanted, shell, keys.peer.private(), peers, timer], admitting]
 
-    def for_step(self, step: str, secrets: Mapping[str, str]) -> str:
+    def for_step(self, step: str, job: Job | None, secrets: Mapping[str, str]) -> str:
         """Returns the exports that setup or run gets beyond a login's."""
-        secrets = {name: value for name, value in secrets.items() if name in self._state.spec.secrets}
-        if self._state.spec.is_service:  # as under Ray's own launcher
-            usual = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
-            return self._defaults(usual) + exports(secrets)
-        if step == "setup":
+        spec, defaults, text = self._state.spec, {}, ""
+        if job:
+            defaults = dict.fromkeys(("MUSTER_JOB_ID", "SKYPILOT_TASK_ID"), job.task_id)
+            defaults["SKYPILOT_INTERNAL_JOB_ID"] = str(job.number)
+        if spec.is_service:  # as under Ray's own launcher
+            defaults |= {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+        elif step == "setup":
             names = ("NODE_RANK", "NODE_IPS", "NUM_GPUS_PER_NODE")
-            return "".join(f'export SKYPILOT_SETUP_{name}="$SKYPILOT_{name}"\n' for name in names) + exports(secrets)
-        return exports(secrets)
-
-    def for_job(self, number: int, task_id: str) -> str:
-        variables = {"MUSTER_JOB_ID": task_id, "SKYPILOT_TASK_ID": task_id, "SKYPILOT_INTERNAL_JOB_ID": str(number)}
-        return self._defaults(variables)
-
-    def _defaults(self, variables: Mapping[str, str]) -> str:
-        return exports({name: value for name, value in variables.items() if name not in self._state.spec.envs})
+            text = "".join(f'export SKYPILOT_SETUP_{name}="$SKYPILOT_{name}"\n' for name in names)
+        defaults = {name: value for name, value in defaults.items() if name not in spec.envs}
+        return exports(defaults) + text + exports({name: secrets[name] for name in secrets if name in spec.secrets})
 
     def _variables(self, node: Node) -> dict[str, str]:
         state, site, addresses = self._state, self._state.site, self._addresses
@@ -79,7 +81,7 @@ class Environment:
         }
         info = {"cluster_name": state.name, "cloud": self._cloud.title, "region": site.region, "zone": site.zone}
         return {
-            **{f"{prefix}_{name}": value for prefix in ("MUSTER", "SKYPILOT", "SKY") for name, value in shared.items()},
+            **{f"{prefix}_{name}": value for prefix in _PREFIXES for name, value in shared.items()},
             "MUSTER_CLUSTER": state.name,
             "MUSTER_HEAD_IP": addresses[0],
             "RAY_HEAD_IP": addresses[0],
@@ -115,3 +117,14 @@ class Environment:
                 else:
                     blocks.append(f"{names} {address}\n{options}")
         return "".join(blocks)
+
+
+def gpu_count_exports(shape: Shape, set_by_spec: Collection[str]) -> str:
+    """Returns shell lines that replace the assumed count with the driver's, once the driver answers."""
+    names = [name for prefix in _PREFIXES if (name := f"{prefix}_NUM_GPUS_PER_NODE") not in set_by_spec]
+    if UNKNOWN_GPU not in shape.accelerators or not names:
+        return ""
+    first, *others = names
+    assumed = shape.accelerators[UNKNOWN_GPU]
+    counting = f"""export {first}="$(nvidia-smi -L 2>/dev/null | grep -c ^GPU | sed 's/^0$/{assumed}/')"\n"""
+    return counting + "".join(f'export {name}="${first}"\n' for name in others)

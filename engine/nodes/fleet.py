@@ -1,4 +1,4 @@
-"""A cluster's hosts, and doing one thing on many of them at once."""
+"""Holds a cluster's hosts, and runs an action on many of them at once."""
 
 import contextlib
 import resource
@@ -18,13 +18,12 @@ from muster.stacks.transport.link import SILENCE_TIMEOUT
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-PARALLEL = 32
 _UPLOAD_TIMEOUT = 600
 _PEER_TIMEOUT = 300
-_LEAST_SILENCE = 3  # nodes send a heartbeat every two seconds
+_MIN_SILENCE = 3  # nodes send a heartbeat every two seconds
 _FILES_PER_NODE = 4
-_FILES_BESIDES = 128
-_LOOK_FOR_SIGNALS = 0.2
+_OTHER_FILES = 128
+_SIGNAL_INTERVAL = 0.2
 
 
 def peer_timeout(state: ClusterState) -> int:
@@ -33,7 +32,7 @@ def peer_timeout(state: ClusterState) -> int:
 
 def ensure_open_files(nodes: int) -> None:
     """Raises this process's limit on open files, or says that it cannot be raised enough."""
-    needed = _FILES_BESIDES + _FILES_PER_NODE * nodes
+    needed = _OTHER_FILES + _FILES_PER_NODE * nodes
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max(needed, 8192) if hard == resource.RLIM_INFINITY else min(max(needed, 8192), hard)
     if 0 <= soft < wanted:
@@ -46,7 +45,7 @@ def ensure_open_files(nodes: int) -> None:
 
 
 def in_parallel(items: Iterable[Item], action: Callable[[Item], T]) -> list[T | MusterError]:
-    """Each item's result or failure, in order. The threads are daemons, so that an interrupt need not wait."""
+    """Returns each item's result or failure, in order. The threads are daemons, so that an interrupt need not wait."""
     work = list(items)
     results: dict[int, T | MusterError] = {}
     bugs: list[BaseException] = []
@@ -65,14 +64,14 @@ def in_parallel(items: Iterable[Item], action: Callable[[Item], T]) -> list[T | 
     for thread in threads:
         # Any thread may get a signal, but only the main one runs its handler, and it must wake up to do so.
         while thread.is_alive():
-            thread.join(_LOOK_FOR_SIGNALS)
+            thread.join(_SIGNAL_INTERVAL)
     if bugs:
         raise bugs[0]
     return [results[index] for index in range(len(work))]
 
 
 def succeeded(results: list[T | MusterError]) -> list[T]:
-    """The results, or one error that holds all the failures."""
+    """Returns the results, or raises one error that holds all the failures."""
     if failures := [result for result in results if isinstance(result, MusterError)]:
         merged = MusterError(*dict.fromkeys(found for problem in failures for found in problem.diagnostics))
         raise failures[0] if len(results) == 1 else merged
@@ -80,7 +79,7 @@ def succeeded(results: list[T | MusterError]) -> list[T]:
 
 
 class Fleet:
-    """Connections open on first use. `on_login` is called after each login, before anything is sent."""
+    """A cluster's hosts. Connections open on first use."""
 
     def __init__(
         self,
@@ -90,32 +89,19 @@ class Fleet:
         provisioner: Provisioner,
         login_timeout: float | None,
         logins: Logins | None,
-        on_login: Callable[[Member], None],
+        on_login: Callable[[Member], None] | None,
     ) -> None:
         ensure_open_files(len(state.members))
         self.state, self.keys, self.catalog, self._provisioner = state, keys, catalog, provisioner
         self._running: tuple[float, set[str]] | None = None
         self._own_logins = Logins()
-        self._looking = threading.Lock()
-        self._closed = threading.Event()
+        self._observing = threading.Lock()
         login_timeout = login_timeout or state.spec.seconds("MUSTER_SSH_TIMEOUT", int(provisioner.login_timeout))
         uploads = state.spec.seconds("MUSTER_UPLOAD_TIMEOUT", _UPLOAD_TIMEOUT)
-        silence = max(_LEAST_SILENCE, state.spec.seconds("MUSTER_SILENCE_TIMEOUT", SILENCE_TIMEOUT))
-        limits, gate = (login_timeout, silence, uploads), threading.Semaphore(PARALLEL)
-        inferred = tuple(state.spec.inferred_secrets)
-        access = Access(
-            state.lineage,
-            keys.client.private(),
-            *limits,
-            self._is_running,
-            self._console,
-            gate,
-            self._closed,
-            inferred,
-            on_login,
-            keys.reveal,
-            logins or self._own_logins,
-        )
+        silence = max(_MIN_SILENCE, state.spec.seconds("MUSTER_SILENCE_TIMEOUT", SILENCE_TIMEOUT))
+        login = (state.lineage, keys.client.private(), login_timeout, silence, uploads, self._is_running, self._console)
+        access = Access(*login, logins or self._own_logins, tuple(state.spec.inferred_secrets), on_login, keys.reveal)
+        self._closed = access.closed
         self.nodes = [Node(member, access, catalog.capabilities(member.machine.shape)) for member in state.members]
 
     def close(self) -> None:
@@ -125,8 +111,10 @@ class Fleet:
         self._own_logins.close()
 
     def disconnect(self) -> None:
+        """Closes the connections to the machines that may be restarted, which a static host never is."""
         for node in self.nodes:
-            node.disconnect()
+            if not node.capabilities.is_shared:
+                node.disconnect()
 
     @property
     def is_closed(self) -> bool:
@@ -137,7 +125,7 @@ class Fleet:
             raise failure("Interrupted")
 
     def select(self, ranks: Iterable[int] | None) -> list[Node]:
-        """The nodes with these ranks, in rank order."""
+        """Returns the nodes with these ranks, in rank order."""
         if ranks is None:
             return self.nodes
         wanted = sorted(set(ranks))
@@ -153,7 +141,7 @@ class Fleet:
 
     def _is_running(self, member: Member) -> bool:
         """Asks the cloud, once in a while for all nodes, so that nobody waits for a machine that is gone."""
-        with self._looking:
+        with self._observing:
             if not self._running or time.monotonic() - self._running[0] > 3:
                 try:
                     live = self._provisioner.observe(self.state.identity)

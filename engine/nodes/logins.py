@@ -1,8 +1,9 @@
 """Shares SSH connections between the stages of one command, so that it logs in to each node once."""
 
+import contextlib
 import threading
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from muster.engine.nodes.calls import Caller
@@ -11,16 +12,13 @@ QUICK_LOGIN_TIMEOUT = 10.0
 """Seconds for which a login is tried, where muster can go on without the node."""
 
 
-class Logins:
+class Logins(contextlib.AbstractContextManager["Logins"]):
     """One connection to each node. A stage that finds one broken closes it, and the next call opens another."""
 
     def __init__(self) -> None:
         self._open: dict[Hashable, Caller] = {}
         self._is_closed = False
         self._lock = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *problem: object) -> None:
         self.close()

@@ -1,18 +1,26 @@
-"""Turning a script's bytes into lines that are safe to show."""
+"""Turns a script's bytes into lines that are safe to show, however it has quoted, escaped or encoded a secret."""
 
+import base64
 import bisect
 import functools
+import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from urllib.parse import quote, quote_plus
 
-from muster.engine.nodes.masking_forms import forms_of
 from muster.schemas.credentials import is_common_word
 
 MASK = b"***"
 LONGEST_LINE = 4 << 20
 _SHORTEST_PIECE = 8
 _URL_PASSWORD = re.compile(rb"://[^\s:/]*:([^\s/]+)@")
+_SHORTEST_ENCODED = 8
+_BASE64_LINE = 76
+_C_ESCAPES = {
+    **{7: b"\\a", 8: b"\\b", 9: b"\\t", 10: b"\\n", 11: b"\\v", 12: b"\\f", 13: b"\\r", 27: b"\\E"},
+    **{ord("'"): b"\\'", ord("\\"): b"\\\\"},
+}
 
 
 @functools.lru_cache(maxsize=8)
@@ -22,7 +30,7 @@ def _compiled(secrets: frozenset[bytes]) -> tuple[list[bytes], re.Pattern[bytes]
     # `echo $KEY` refolds a secret that has several lines or words, and a client may print a URL's password alone.
     pieces = {piece for secret in whole for piece in (*secret.split(), *_URL_PASSWORD.findall(secret))}
     pieces = {piece for piece in pieces if len(piece) >= _SHORTEST_PIECE and not is_common_word(os.fsdecode(piece))}
-    forms = {form for secret in whole | pieces for form in forms_of(secret)}
+    forms = {form for secret in whole | pieces for form in _forms_of(secret)}
     longest_first = sorted(forms, key=len, reverse=True)
     return sorted(forms), re.compile(b"|".join(map(re.escape, longest_first))), max(map(len, forms), default=0)
 
@@ -98,3 +106,61 @@ class LineSplitter:
 
     def _emit(self, line: bytes, transient: bool) -> None:
         self._on_line(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"), transient)
+
+
+def _forms_of(secret: bytes) -> set[bytes]:
+    """Returns the secret in each form, without the quotes that would stand around it."""
+    once = {secret, *_in_bash(secret), *_in_json(secret), *_in_python(secret), *_in_urls(secret)}
+    # `set -x` quotes again what was quoted for a request's body, or for another shell.
+    twice = {form for inner in once for form in (_single_quoted(inner), _double_quoted(inner))}
+    return once | twice | set(_in_base64(secret))
+
+
+def _single_quoted(secret: bytes) -> bytes:
+    return secret.replace(b"'", b"'\\''")
+
+
+def _double_quoted(secret: bytes) -> bytes:
+    return re.sub(rb'[\\"$`]', rb"\\\g<0>", secret)
+
+
+def _in_bash(secret: bytes) -> Iterator[bytes]:
+    yield _single_quoted(secret)  # set -x
+    yield secret.replace(b"'", b"'\"'\"'")  # dash, and Python's shlex
+    yield _double_quoted(secret)  # export -p
+    escaped = re.sub(rb"""[ !"$&'()*,;<>?\[\\\]^`{|}]""", rb"\\\g<0>", secret)  # printf %q
+    yield from (escaped, re.sub(rb"^#|(?<![^:=])~", rb"\\\g<0>", escaped))
+    for unprintable in (rb"[\x00-\x1f\x7f'\\]", rb"[\x00-\x1f\x7f-\xff'\\]"):  # $'...', by locale
+        yield re.sub(unprintable, lambda found: _C_ESCAPES.get(found[0][0], b"\\%03o" % found[0][0]), secret)
+
+
+def _in_json(secret: bytes) -> Iterator[bytes]:
+    for only_ascii in (True, False):
+        escaped = os.fsencode(json.dumps(os.fsdecode(secret), ensure_ascii=only_ascii)[1:-1])
+        yield escaped
+        yield escaped.replace(b"/", b"\\/")
+        yield re.sub(rb"[<>&]", lambda found: b"\\u%04x" % found[0][0], escaped)  # as Go writes it
+
+
+def _in_python(secret: bytes) -> Iterator[bytes]:
+    text = os.fsdecode(secret)
+    yield from (os.fsencode(repr(text)[1:-1]), repr(secret)[2:-1].encode())
+    # Inside a longer string that has both kinds of quote, single ones are escaped too.
+    yield from (os.fsencode(repr(f'{text}"')[1:-2]), repr(secret + b'"')[2:-2].encode())
+
+
+def _in_urls(secret: bytes) -> Iterator[bytes]:
+    kept = ("", "/", "!*'()", "!#$%&'()*+,/:;=?@[]")  # by the usual encoders of a part, and of a whole URL
+    for form in {quote_plus(secret), *(quote(secret, safe) for safe in kept)}:
+        yield from (form.encode(), re.sub(r"%[0-9A-F]{2}", lambda found: found[0].lower(), form).encode())
+
+
+def _in_base64(secret: bytes) -> Iterator[bytes]:
+    """Yields the encodings, also from inside a longer text such as `user:password`, which shifts them."""
+    for encode in (base64.b64encode, base64.urlsafe_b64encode):
+        alone = [encode(secret), encode(secret + b"\n")]
+        shifted = []
+        for shift, mixed in ((0, 0), (1, 2), (2, 3)):  # the characters at both ends depend on its neighbours
+            shifted.append(encode(bytes(shift) + secret)[mixed : (shift + len(secret)) * 4 // 3])
+        lines = [form[at : at + _BASE64_LINE] for form in alone for at in range(0, len(form), _BASE64_LINE)]
+        yield from (form for form in (*alone, *shifted, *lines) if len(form) >= _SHORTEST_ENCODED)

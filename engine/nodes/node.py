@@ -28,16 +28,17 @@ T = TypeVar("T")
 Call = Sequence[str]
 """A function of the agent, and its arguments."""
 
-_MOST_DROPS = 20
+PARALLEL = 32  # logins, or uploads, at a time
+_MAX_DROPS = 20
 
 
 def private_folder(lineage: str, member_id: str) -> str:
-    """Relative to the home."""
+    """Returns muster's folder on a node, relative to the home."""
     return f".muster/{lineage}/{member_id}"
 
 
 class Unreachable(MusterError):
-    """`down` is set when the cloud says that the machine no longer runs."""
+    """A node does not answer. `down` is set when the cloud says that its machine no longer runs."""
 
     def __init__(self, member: Member, summary: str, detail: str, fix: str, *, down: bool) -> None:
         super().__init__(error(summary, f"Rank {member.rank} ({member.machine.key}) {detail}", fix))
@@ -70,12 +71,12 @@ class Access:
     upload_timeout: int
     is_running: Callable[[Member], bool]
     console: Callable[[Member], str]
-    handshakes: threading.Semaphore
-    closed: threading.Event
+    logins: Logins
     inferred_secrets: tuple[str, ...] = ()
-    on_login: Callable[[Member], None] = lambda member: None  # called before anything is sent
+    on_login: Callable[[Member], None] | None = None  # called before anything is sent
     reveal: Edit = lambda key, text: text  # gives a proxy command its credentials
-    logins: Logins = field(default_factory=Logins)
+    handshakes: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(PARALLEL))
+    closed: threading.Event = field(default_factory=threading.Event)
 
 
 class Node:
@@ -143,11 +144,11 @@ class Node:
         return [os.fsdecode(item) for item in self.call(function, *arguments, stdin=stdin).split(b"\0")[:-1]]
 
     def call_in_turn(self, calls: Iterable[Call]) -> None:
-        """In one round trip, up to the first that fails."""
+        """Makes several calls in one round trip, up to the first that fails."""
         self.call("in_turn", *map(shlex.join, calls))
 
     def stream(self, function: str, *arguments: str, on_stdout: Sink, on_stderr: Sink) -> int:
-        """One try. Raises ConnectionFailed on a drop, which `persist` retries. A heartbeat is empty stderr."""
+        """Calls once. Raises ConnectionFailed on a drop, which `persist` retries. A heartbeat is empty stderr."""
         with self._link() as link:
             return link.invoke(function, arguments, None, on_stdout, on_stderr)
 
@@ -161,12 +162,12 @@ class Node:
             except ConnectionFailed as problem:
                 was_brief = time.monotonic() - began < 2 * self._access.silence + 60
                 drops = drops + 1 if was_brief and progress() == before else 1
-                if drops >= _MOST_DROPS:
+                if drops >= _MAX_DROPS:
                     raise self._unreachable(problem) from None
 
     @contextlib.contextmanager
     def _link(self) -> Iterator[Caller]:
-        """After a failure the next call gets a new connection. Another thread's call keeps the old one to its end."""
+        """Yields the connection. After a failure the next call gets a new one, and other threads' calls go on."""
         link = self._connected()
         with self._counting:
             self._users[link] += 1
@@ -186,7 +187,7 @@ class Node:
 
     def _connected(self, login_timeout: float | None = None) -> Caller:
         with self._connecting:
-            if not (connection := self._connection):
+            if not (connection := self._connection) or connection.is_closed:  # as another stage may leave it
                 login_timeout = min(login_timeout or self._access.login_timeout, self._access.login_timeout)
                 retrying = Retry(
                     ConnectionFailed,
@@ -206,7 +207,8 @@ class Node:
         if not (self.member.running and (endpoint := self.member.host.endpoint)):
             raise ConnectionFailed("Node has no address", "Run `muster apply` again.", final=True)
         with self._access.handshakes:
-            if shared := self._access.logins.get(self._login_key):
+            # Where sshd allows one session, a second call would fail and close the connection under the first.
+            if (shared := self._access.logins.get(self._login_key)) and not shared.calls:
                 with contextlib.suppress(ConnectionFailed):  # it has broken since the last stage
                     return self._greet(shared)
             caller = self._greet(Caller(self._dial(endpoint, login_timeout), self.folder))
@@ -216,7 +218,8 @@ class Node:
     def _greet(self, caller: Caller) -> Caller:
         """Reads the node's facts, which another command may have changed since this connection was last used."""
         try:
-            self._access.on_login(self.member)
+            if self._access.on_login:
+                self._access.on_login(self.member)
             self.host_key = caller.link.host_key
             greeting = self._collect(caller, "hello", self._access.inferred_secrets, None)
             home, uid, gid, *words = greeting.split(b"\0")

@@ -1,4 +1,4 @@
-"""Starting, following and stopping one detached step on one node."""
+"""Starts and follows one detached script on one node."""
 
 import io
 import shlex
@@ -73,10 +73,6 @@ def launch(node: Node, step: str, script: str, environment: str, secrets: Iterab
     node.hide(values)
     script = with_values(script, values)
     node.call("launch", step, script, environment, gang, str(node.upload_timeout), *unknown)
-
-
-def stop(node: Node, step: str, why: str) -> None:
-    node.call("stop_step", step, why)
 
 
 def follow(node: Node, step: str, on_line: OnLine, *, wait: bool = True, recent_only: bool = False) -> StepStatus:

@@ -1,4 +1,4 @@
-"""Consent to replacing files that have changed on a node, and telling what became of them."""
+"""Requires consent to replace files that have changed on a node, and reports what became of them."""
 
 import time
 from collections import defaultdict

@@ -1,51 +1,18 @@
-"""Readiness checks, which run on the node."""
+"""Tries a readiness check or a probe once, on the node."""
 
 import io
 import math
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from muster.engine.nodes.node import Node, Unreachable
-from muster.schemas.diagnostics import failure
 from muster.schemas.placeholders import with_values
 from muster.schemas.shared_keys import check_endpoint
 from muster.schemas.spec import ReadyCheck
-from muster.stacks import retry
 from muster.stacks.transport.link import ConnectionFailed
-
-
-def wait_until_ready(node: Node, check: ReadyCheck, pause: Callable[[float], None]) -> None:
-    """Repeats a check until it passes. A dropped connection is a failed try, and a reboot restarts `stable_for`."""
-    passing_since: tuple[str, float] | None = None
-    passed, last_output = False, ""
-    for elapsed in retry.poll(check.interval, check.timeout, pause):
-        passed, output = try_once(node, check, check.timeout - elapsed)
-        now = retry.clock.now()
-        if not passed:
-            passing_since, last_output = None, output or last_output
-        elif not passing_since or passing_since[0] != node.facts.boot:
-            passing_since = (node.facts.boot, now)
-        if passing_since and now - passing_since[1] >= check.stable_for:
-            return
-    outcome = f"did not stay up for {check.stable_for:g} s" if passed else "did not pass"
-    detail = f"Rank {node.rank}: {check.kind} `{check.target}` {outcome} within {check.timeout:g} s.\n{last_output}"
-    raise failure("Node is not ready", detail.rstrip(), "Fix it, or raise the check's timeout.")
-
-
-def why_failing(node: Node, check: ReadyCheck) -> str | None:
-    """Returns a check's output if it fails three times in a row. Raises if it is the node that does not answer."""
-    output = ""
-    for pause in (0, min(check.interval, 5), min(check.interval, 5)):
-        retry.sleep(pause)
-        node.connect()
-        passed, output = try_once(node, check, min(check.timeout, 60))
-        if passed:
-            return None
-    node.connect()
-    return output
 
 
 def try_once(node: Node, check: ReadyCheck, seconds: float) -> tuple[bool, str]:

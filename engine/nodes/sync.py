@@ -5,7 +5,6 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +15,9 @@ import msgspec
 from muster.engine.files.archive import Archive
 from muster.engine.files.file_tree import FOLDER, FileTree, digest_of
 from muster.engine.nodes import sync_records
-from muster.engine.nodes.fleet import PARALLEL
 from muster.engine.nodes.inspection import shell_arrays
-from muster.engine.nodes.node import Node
-from muster.engine.nodes.sync_difference import Difference, kind_of, with_parents
-from muster.engine.nodes.sync_records import HALF_SENT, Record
+from muster.engine.nodes.node import PARALLEL, Node
+from muster.engine.nodes.sync_records import HALF_SENT, Difference, Record, kind_of, with_parents
 from muster.engine.nodes.sync_review import Review
 from muster.engine.state.fingerprints import fingerprint
 from muster.schemas.diagnostics import MusterError, failure, listed
@@ -52,7 +49,7 @@ class _Upload:
 class Sync:
     """One apply's sync. Nodes with the same record share a difference, and an archive unless their reviews differ."""
 
-    def __init__(self, tree: FileTree, lineage: str, resent: Collection[str]) -> None:
+    def __init__(self, tree: FileTree, lineage: str, resent: list[str]) -> None:
         self._tree, self._lineage, self._resent = tree, lineage, resent
         self._token = os.urandom(8).hex()
         self._scratch = tempfile.TemporaryDirectory(prefix="muster-", ignore_cleanup_errors=True)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from muster.engine.files.file_tree import FOLDER, is_in_git
 from muster.engine.nodes.inspection import Inspection, NodeFile, digest_in
-from muster.engine.nodes.sync_difference import Difference, kind_of
-from muster.engine.nodes.sync_records import HALF_SENT
+from muster.engine.nodes.sync_records import HALF_SENT, Difference, kind_of
 
 _KINDS = {"f": "file", "l": "link", "d": FOLDER}
 _WRITTEN_BY_MUSTER = ("/.ssh/config", "/.ssh/authorized_keys")
@@ -16,7 +15,7 @@ _CACHES = ("/__pycache__/", "/.pytest_cache/", "/.mypy_cache/", "/.ruff_cache/")
 
 @dataclass
 class Review:
-    """A path that is in none of these sets is absent, or as muster sent it.
+    """What a sync may do on one node. A path that is in none of these sets is absent, or as muster sent it.
 
     An adopted file is one that the node already had with the right content, as when a job's output was copied into
     the project. It stays the node's own: no sync removes it.
@@ -40,7 +39,7 @@ class Review:
 
 
 def review(difference: Difference, seen: Inspection, matched: Collection[str], from_git: Collection[str]) -> Review:
-    """`matched` had the right content earlier in this apply, and `from_git` are as muster's checkout left them."""
+    """Sorts the paths. `matched` had the right content earlier in this apply; `from_git` are as checked out."""
     result, new = Review(difference, seen), difference.new
     result.adopted = {path for path in seen.adopted if path in new and path not in difference.sent}
     paths = [path for path in (*difference.at_risk, *difference.folders) if path in seen.files]

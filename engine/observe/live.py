@@ -32,7 +32,7 @@ def _observe_job(cluster: Cluster, state: ClusterState, stored: Job) -> Observed
     from muster.engine.jobs.gang import Gang, as_exited
 
     try:
-        with contextlib.closing(cluster.connect(state, QUICK_LOGIN_TIMEOUT)) as fleet:
+        with contextlib.closing(cluster.connect(state, QUICK_LOGIN_TIMEOUT, only_looks=True)) as fleet:
             seen = Gang(fleet, stored).inspect()
     except MusterError as problem:
         if stored.may_have_exited:  # the apply that would run it again looks for itself

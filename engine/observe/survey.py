@@ -15,7 +15,7 @@ from muster.engine.state.blueprints import blueprint_of
 from muster.engine.state.model import ClusterState, Host
 from muster.engine.state.store import Store
 from muster.engine.steps import STEPS
-from muster.engine.steps.step import Finding
+from muster.engine.steps.step import Finding, HostCheck
 from muster.schemas.diagnostics import Diagnostic, MusterError, warning
 from muster.schemas.spec import Resources
 from muster.stacks.errors import NotThisCloud
@@ -26,6 +26,9 @@ _LOGIN_TIMEOUT = 30
 
 def survey(store: Store, stored: ClusterState, logins: Logins | None = None) -> Observed:
     """Returns the findings, each with an address. Raises only if the cloud cannot be asked which machines exist."""
+    if not logins:
+        with Logins() as own:
+            return survey(store, stored, own)
     cluster = Cluster.of(store, stored, logins)
     live = cluster.provisioner.observe(stored.identity)
     seen = observe(store, stored, logins, live)
@@ -84,13 +87,13 @@ def _check_hosts(
     """Returns each running host's findings, and the seconds for which it has been idle."""
 
     def check(node: Node) -> tuple[list[Finding], int]:
-        findings = [found for step in STEPS if (found := step.check(node, state))]
+        findings = [found for step in STEPS if (found := step.check(HostCheck(node, node.member.host, state)))]
         # Only Ray knows what Ray runs.
         return findings, 0 if state.spec.is_service else int(node.call("idle_seconds", "jobs_and_ssh"))
 
     if any(member.running for member in state.members):
         timeout = min(_LOGIN_TIMEOUT, state.spec.seconds("MUSTER_SSH_TIMEOUT", _LOGIN_TIMEOUT))
-        with _collecting(diagnostics), contextlib.closing(cluster.connect(state, timeout)) as fleet:
+        with _collecting(diagnostics), contextlib.closing(cluster.connect(state, timeout, only_looks=True)) as fleet:
             nodes = [node for node in fleet.nodes if node.member.running]
             return dict(zip(nodes, in_parallel(nodes, check), strict=True))
     return {}
@@ -108,7 +111,7 @@ def _power(cluster: Cluster, state: ClusterState) -> Iterator[Deviation]:
 
 
 def _job(state: ClusterState) -> Iterator[Deviation]:
-    """Finds a job that has died. A failure that an apply was there to report is no news."""
+    """Finds a job that has died. A failure that an apply was there to report is not drift."""
     job = state.job
     if job and job.status in ("failed", "lost") and not job.reported and state.spec.power == "running":
         how = f"rank {job.failed_rank} exited {job.exit_code}" if job.exit_code else job.status

@@ -11,12 +11,13 @@ STEPS: list[Step] = [
     sync.Sync(),
     checkout.Checkout(),  # after the sync, which may remove what an earlier workdir put there
     mount.Mount(),
-    scripts.Initialize(),
+    scripts.Script("initialize"),
     container.Container(),
-    head_files.HeadFiles(),
+    head_files.Upload(),
     tools.Tools(),
-    scripts.Setup(),
-    scripts.Start(),
+    scripts.Script("setup"),
+    scripts.Script("start"),
+    head_files.Download(),
     run.Run(),
 ]
 """In the order in which a host goes through them."""

@@ -1,23 +1,15 @@
 """Logs in to a host, and gives it the cluster's keys, variables, peers and autostop timer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from muster.engine.changes import StepChange
-from muster.engine.state.step_fingerprints import (
-    access_fingerprint,
-    autostop_summary,
-)
+from muster.engine.state.step_fingerprints import access_fingerprint, autostop_summary
 from muster.engine.steps.planning import Planning, ranks_of
-from muster.engine.steps.step import Step
+from muster.engine.steps.step import HostApply, Step
 from muster.schemas.spec import ClusterSpec
-
-if TYPE_CHECKING:
-    from muster.engine.steps.applying import HostApply
 
 
 class Access(Step):

@@ -1,28 +1,24 @@
 """Makes, replaces or removes the container that a host's scripts run in."""
 
-from __future__ import annotations
-
+import re
+import shlex
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from muster.engine.changes import Action, Risk, StepChange
 from muster.engine.state.model import ClusterState, Host
-from muster.engine.state.step_fingerprints import (
-    container_fingerprint,
-    container_targets,
-)
+from muster.engine.state.step_fingerprints import container_fingerprint, container_targets
 from muster.engine.steps.planning import Planning, ranks_of
-from muster.engine.steps.step import Finding, Step, on_rank
+from muster.engine.steps.step import Applying, Finding, HostApply, HostCheck, Step
+from muster.schemas.placeholders import with_values
 from muster.schemas.spec import ClusterSpec
 
-if TYPE_CHECKING:
-    from muster.engine.nodes.node import Node
-    from muster.engine.steps.applying import Applying, HostApply
-
-
 NOT_MADE = "not made"  # a host's container, from the first try to make one until that succeeds
+_LOGIN = ("SKYPILOT_DOCKER_SERVER", "SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD")
+_DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
 
 
 class Container(Step):
@@ -49,34 +45,24 @@ class Container(Step):
 
     def with_intent(self, state: ClusterState, applying: Applying) -> ClusterState:
         """Marks the containers as unknown: the old one may go, and the spec may then go back."""
-        hosts = {member.id: member.host for member in state.members if self.name in applying.changes_on(member)}
-        return state.with_hosts(
-            {
-                at: replace(host, container="unfinished" if _has_had_one(host) else NOT_MADE)
-                for at, host in hosts.items()
-            }
-        )
+        hosts = {
+            member.id: replace(member.host, container="unfinished" if _has_had_one(member.host) else NOT_MADE)
+            for member in state.members
+            if self.name in applying.changes_on(member)
+        }
+        return state.with_hosts(hosts)
 
     def apply(self, change: StepChange, host: HostApply) -> None:
-        from muster.engine.nodes import container
-
-        self.prepare(host)
         with host.progress(self.name):
-            container.set_container(host.node, host.spec, container_targets(host.spec), host.applying.masks)
+            _set_container(host)
             wanted = container_fingerprint(host.spec, host.node.member.machine.group)
             host.record = replace(host.record, container=wanted)
 
-    def prepare(self, host: HostApply) -> None:
-        from muster.engine.nodes import container
-
-        if "sync" in host.changes or "mount" in host.changes:
-            container.report_replaced_edits(host.node, host.applying.report)
-
-    def check(self, node: Node, state: ClusterState) -> Finding | None:
-        if not (node.member.host.container and node.call("if_container_gone")):
+    def check(self, host: HostCheck) -> Finding | None:
+        if not (host.record.container and host.node.call("if_container_gone")):
             return None
-        emptied = replace(node.member.host, container=None, setup=None, start=None, serving=False)
-        return Finding("container_gone", "its container", f"there is none{on_rank(node)}", host=emptied)
+        emptied = replace(host.record, container=None, setup=None, start=None, serving=False)
+        return Finding("container_gone", "its container", f"there is none{host.on_rank}", host=emptied)
 
 
 def _has_had_one(host: Host) -> bool:
@@ -87,3 +73,65 @@ def _fields(spec: ClusterSpec, group: str) -> dict[str, Any] | None:
     if not (container := spec.group(group).container):
         return None
     return {"image": container.image, "run_options": list(container.run_options), "mounts": container_targets(spec)}
+
+
+def _set_container(host: HostApply) -> None:
+    """Makes the group's container anew, with the mounts' targets bound in it, or removes the one that it had."""
+    from muster.engine.nodes.inspection import shell_arrays
+
+    node, spec, secrets = host.node, host.spec, host.applying.masks
+    if not (container := spec.group(node.member.machine.group).container):
+        node.call("remove_container")
+        return
+    server, username, password = ((spec.envs | secrets).get(name, "") for name in _LOGIN)
+    node.hide(filter(None, [password]))
+    server = re.sub(r"^https?://|/(v[12]/?)?$", "", server)
+    accelerators = node.member.machine.shape.accelerators
+    is_tpu = any(name.lower().startswith("tpu") for name in accelerators)
+    words = {
+        "image": _on_server(container.image, server),
+        "name": container.name or re.sub(r"[^\w.-]+", "-", node.folder.lstrip(".")),
+        "run_options": with_values(" ".join(container.run_options), secrets.values()),
+    }
+    flags = {
+        "always_pulls": container.always_pulls,
+        "keeps_entrypoint": container.keeps_entrypoint,
+        "detects_gpus": container.detects_gpus,
+        "needs_gpus": bool(accelerators) and not is_tpu,
+        "needs_devices": is_tpu,
+        "sizes_shared_memory": container.sizes_shared_memory,
+    }
+    # Neither the home nor the root can be bound: that would hide the image's own.
+    wanted = {*_named_targets(spec), spec.script_folder} - {"~", "/"}
+    optional = set(_top_of_home(spec))
+    inside = tuple(f"{target}/" for target in wanted | optional)
+    outermost = {target for target in wanted | optional if not target.startswith(inside)}
+    mounted = [bucket.target for bucket in spec.buckets if bucket.mode != "COPY"]
+    words |= {name: "1" if flag else "" for name, flag in flags.items()}
+    settings = "".join(f"{name}={shlex.quote(word)}\n" for name, word in words.items()) + shell_arrays(
+        engines=[container.engine] if container.engine else ["docker", "podman"],
+        targets=sorted(outermost & wanted),
+        if_present=sorted(outermost - wanted),
+        remounted=sorted(t for t in outermost if any(f"{bucket}/".startswith(f"{t}/") for bucket in mounted)),
+    )
+    node.call("set_container", settings, server.partition("/")[0] or _DOCKER_HUB[0], username, password)
+
+
+def _on_server(image: str, server: str) -> str:
+    """Adds the registry to an image's name, which SkyPilot's files may leave out."""
+    names_its_registry = re.match(r"([^/]*[.:][^/]*|localhost)/", image)
+    return image if names_its_registry or not server or server in _DOCKER_HUB else f"{server}/{image}"
+
+
+def _named_targets(spec: ClusterSpec) -> set[str]:
+    """Returns the targets to bind. A file that goes into a folder is named itself, so as not to hide the rest."""
+    files = [mount for mount in spec.mounts if mount.takes_name and Path(mount.source).expanduser().is_file()]
+    only_hold_files = {mount.target for mount in files} - {mount.target for mount in spec.mounts if mount not in files}
+    named = {f"{mount.target.rstrip('/')}/{Path(mount.source).name}" for mount in files}
+    return set(container_targets(spec)) - only_hold_files | named
+
+
+def _top_of_home(spec: ClusterSpec) -> Iterator[str]:
+    for mount in spec.mounts:
+        if mount.target == "~" and (source := Path(mount.source).expanduser()).is_dir():
+            yield from (f"~/{path.name}" for path in source.iterdir() if path.name != ".muster")

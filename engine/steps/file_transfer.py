@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.files.file_tree import FileTree, is_in_git
-from muster.engine.files.git_heads import head_paths
-from muster.engine.nodes import checkout
+from muster.engine.files.git_folders import head_paths
+from muster.engine.nodes import footprint
 from muster.engine.nodes.fleet import in_parallel, succeeded
-from muster.engine.nodes.footprint import Footprint
 from muster.engine.nodes.inspection import inspect
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
 from muster.engine.nodes.node import Node, Unreachable
@@ -22,6 +21,7 @@ from muster.engine.plans import ClusterPlan
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import HOST_SCRIPTS, members_of
 from muster.engine.state.transaction import Transaction
+from muster.engine.steps import checkout
 from muster.schemas.diagnostics import failure
 
 _TRIES = 4
@@ -43,7 +43,7 @@ class FileTransfer:
         self._plan, self._transaction, self._drift, self._report = plan, transaction, drift, report
         self.tree, self._tree = tree, tree or FileTree()
         self.overwrites = Overwrites(plan.name, allow_overwrite)
-        self._footprint = Footprint(plan.spec, report)
+        self._home_locks: dict[bytes, threading.Lock] = {}
         self._syncing, self._checking_out = self._members_with("sync"), self._members_with("checkout")
         # .git counts in no step, so a new commit plans no sync. It goes along whenever a script starts.
         reads_files = not (plan.held or plan.uses_snapshot)
@@ -81,10 +81,12 @@ class FileTransfer:
 
     def send(self, node: Node) -> int:
         """Returns how many of the files that count were sent."""
-        with self._footprint.turn(node):
+        # Hosts that share a home take turns, since two unpackings of one file at once can fail each other.
+        home = node.call("home_id") if node.capabilities.is_shared else None
+        with contextlib.nullcontext() if home is None else self._home_locks.setdefault(home, threading.Lock()):
             # A host that shares this one's home may have replaced the files meanwhile.
             last_id, reviewed = node.facts.synced, self._review(node, again=node.capabilities.is_shared)
-            with self._footprint.receiving(node, self._tree, reviewed.adopted):
+            with footprint.receiving(node, self._plan.spec, self._tree, reviewed.adopted, self._report):
                 for _ in range(_TRIES):
                     if (sent := self._opened().send(node, reviewed, last_id, self.overwrites.folder)) is not None:
                         self.overwrites.record(node, reviewed.copied | reviewed.moved, reviewed.kept)
@@ -136,9 +138,8 @@ class FileTransfer:
 
     def _check_checkout(self, node: Node) -> None:
         spec, commits = self._plan.spec, self._transaction.state.commits
-        commit = checkout.fetch(
-            node, spec, None if self._plan.resends_files else commits.get(fingerprint(spec.checkout))
-        )
+        pinned = None if self._plan.resends_files else commits.get(fingerprint(spec.checkout))
+        commit = checkout.fetch(node, spec, pinned)
         # The sync, which comes first, takes away the mounts that have gone.
         replaced, _ = checkout.changed_files(node, spec, commit, [*spec.inner_mounts, *self._old_mounts])
         self.overwrites.check(node, replaced)

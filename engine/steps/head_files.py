@@ -1,27 +1,53 @@
-"""Copies the files that a service's head has made to the hosts that are about to join it. A plan does not show it."""
+"""Copies files from a service's head to the hosts that join it, by way of this machine. A plan does not show it."""
 
-from __future__ import annotations
+import shlex
 
-from typing import TYPE_CHECKING
+from muster.engine.state.model import HOST_SCRIPTS
+from muster.engine.steps.step import HostApply, Step
 
-from muster.engine.steps.step import Step
+# On a static host, its owner's version is kept. A home that it shares with the head is left alone.
+_UNPACK_KEEPING_ORIGINALS = """cd && archive=$(mktemp) && trap 'rm -f "$archive"' EXIT && cat >"$archive" || exit 1
+differs=''
+while IFS= read -r path; do
+    if [[ -f $path ]]; then
+        tar -xOPf "$archive" --no-wildcards -- "$path" | cmp -s - "$path" && continue
+        [[ -e $path.before-muster ]] || cp -p -- "$path" "$path.before-muster" || exit 1
+    fi
+    [[ -d $path ]] || differs=1
+done < <(tar -tPf "$archive" --quoting-style=literal)
+[[ ! $differs ]] || tar -xPpmf "$archive" --no-overwrite-dir
+"""
 
-if TYPE_CHECKING:
-    from muster.engine.steps.applying import HostApply
 
-
-class HeadFiles(Step):
-    name = "head_files"
+class Download(Step):
+    name = "download_head_files"
 
     def prepare(self, host: HostApply) -> None:
-        from muster.engine.nodes import head_files
+        """Packs the files on the head, leaving out those that it lacks. The other hosts have not begun yet."""
+        from muster.stacks.transport.link import ConnectionFailed
 
-        applying = host.applying
-        if not (host.spec.head_files and host.node.rank and host.scripts):
+        applying, head, paths = host.applying, host.node, host.spec.head_files
+        if head.rank or not (paths and any(c.type in HOST_SCRIPTS and any(c.ranks) for c in applying.changes)):
             return
-        with applying.lock:  # the head has finished before any other host begins
-            if not applying.head_archive:
-                archive = applying.scratch() / "head.tar"
-                head_files.pack(applying.fleet.nodes[0], host.spec.head_files, archive)
-                applying.head_archive = archive
-        head_files.unpack(host.node, applying.head_archive)
+        words = shlex.join(at.removeprefix("~").removeprefix("/") or "." if at[0] == "~" else at for at in paths)
+        script = f'cd && for at in {words}; do [[ ! -e $at ]] || printf "%s\\0" "$at"; done | tar -cPf - --null -T -'
+        applying.head_archive = archive = applying.scratch() / "head.tar"
+
+        def receive() -> None:
+            stderr = bytearray()
+            with archive.open("wb") as tar:
+                if head.stream("pipe", script, on_stdout=tar.write, on_stderr=stderr.extend) > 1:  # 1: a file changed
+                    raise ConnectionFailed("Cannot read the head's files", stderr.decode(errors="replace")[-500:])
+
+        head.persist(receive)
+
+
+class Upload(Step):
+    name = "upload_head_files"
+
+    def prepare(self, host: HostApply) -> None:
+        from muster.engine.files.archive import FileRange
+
+        if (archive := host.applying.head_archive) and host.scripts:
+            script = _UNPACK_KEEPING_ORIGINALS if host.node.capabilities.is_shared else "cd && tar -xPpmf -"
+            host.node.call("pipe", script, stdin=FileRange(str(archive), 0, archive.stat().st_size))

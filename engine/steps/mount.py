@@ -1,24 +1,24 @@
 """Mounts and copies buckets on the hosts."""
 
-from __future__ import annotations
-
+import os
+import shlex
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from muster.engine.changes import StepChange
 from muster.engine.state.fingerprints import fingerprint
-from muster.engine.state.model import ClusterState, Manifest
+from muster.engine.state.model import Manifest
 from muster.engine.steps.planning import Planning, ranks_of
-from muster.engine.steps.step import Finding, Step, on_rank
-from muster.schemas.diagnostics import listed
+from muster.engine.steps.step import Finding, HostApply, HostCheck, Step
+from muster.schemas.diagnostics import listed, warning
 from muster.schemas.spec import ClusterSpec
 from muster.stacks.provider import HasBuckets
 
-if TYPE_CHECKING:
-    from muster.engine.nodes.node import Node
-    from muster.engine.steps.applying import HostApply
+_OPTIONS = {
+    "MOUNT": ["--vfs-cache-mode", "minimal", "--vfs-write-back", "0s"],
+    "MOUNT_CACHED": ["--vfs-cache-mode", "full", "--vfs-write-back", "1s"],
+}
 
 
 def buckets_fingerprint(spec: ClusterSpec, files: Manifest) -> str | None:
@@ -45,25 +45,49 @@ class Mount(Step):
         yield StepChange(planning.address(self.name), self.name, "mount", reason, None, after, ranks_of(pending))
 
     def apply(self, change: StepChange, host: HostApply) -> None:
-        from muster.engine.nodes import buckets
-
-        applying, state = host.applying, host.applying.transaction.state
-
-        def place_of(bucket: str) -> str:
-            assert isinstance(applying.cluster.provisioner, HasBuckets)
-            return applying.cluster.provisioner.bucket_place(state.identity, bucket)
-
         with host.progress(self.name):
-            wanted = buckets_fingerprint(host.spec, state.applied_files)
+            wanted = buckets_fingerprint(host.spec, host.applying.transaction.state.applied_files)
             if host.record.buckets == wanted:  # so what was copied stays as it is
                 host.node.call("restore_buckets")
             else:
-                buckets.set_buckets(host.node, host.spec, place_of, state.applied_files, applying.transfer.overwrites)
+                _set_buckets(host)
             host.record = replace(host.record, buckets=wanted)
+        self.prepare(host)
 
-    def check(self, node: Node, state: ClusterState) -> Finding | None:
-        mounted = (bucket for bucket in state.spec.buckets if bucket.mode != "COPY" and node.member.host.buckets)
-        targets = {node.facts.absolute(bucket.target): bucket.target for bucket in mounted}
+    def prepare(self, host: HostApply) -> None:
+        """Reports the files that had been edited inside the container, and that a sync or a copy has just replaced."""
+        if not (host.node.member.host.container and ("sync" in host.changes or self.name in host.changes)):
+            return
+        words, rank = host.node.call("take_kept_edits").decode(errors="replace").split("\0"), host.node.rank
+        for place, copy in zip(words[::2], words[1::2], strict=False):
+            detail = f"{place} had been changed inside the container of rank {rank}. A copy is on its host, at {copy}."
+            host.applying.report(warning("An edited file was replaced", detail, "Fetch it with `muster cp`."))
+
+    def check(self, host: HostCheck) -> Finding | None:
+        node, buckets = host.node, host.state.spec.buckets if host.record.buckets else ()
+        targets = {node.facts.absolute(bucket.target): bucket.target for bucket in buckets if bucket.mode != "COPY"}
         if not (targets and (lost := tuple(targets[at] for at in node.call_for_list("lost_mounts", *targets)))):
             return None
-        return Finding("mount_lost", f"a bucket at {listed(lost)}", f"nothing mounted{on_rank(node)}", lost)
+        return Finding("mount_lost", f"a bucket at {listed(lost)}", f"nothing mounted{host.on_rank}", lost)
+
+
+def _set_buckets(host: HostApply) -> None:
+    """Mounts the buckets, and makes the copies that are new or whose local `source` has changed."""
+    node, state, cloud = host.node, host.applying.transaction.state, host.applying.cluster.provisioner
+    files, mounts, copies = state.applied_files, [], []
+    for bucket in host.spec.buckets:
+        place = f"public-{bucket.store}"
+        if not bucket.is_public:
+            assert isinstance(cloud, HasBuckets)
+            place = cloud.bucket_place(state.identity, bucket.name)
+        where = [place, bucket.path, node.facts.absolute(bucket.target)]
+        if bucket.mode == "COPY":
+            uploaded = {path: files[path] for path in files if path.startswith(f"{bucket.store}://{bucket.name}/")}
+            where += [fingerprint(bucket.target), fingerprint([bucket.store, bucket.path, uploaded])]
+            changed = os.fsdecode(node.call("changed_in_copy", *where)).split("\n")[:-1]
+            host.applying.transfer.overwrites.move_aside(node, set(changed) - set(map(node.facts.absolute, files)))
+            copies.append(shlex.join(["copy_bucket", *where]))
+        else:
+            options = _OPTIONS[bucket.mode] + (["--read-only"] if bucket.read_only else [])
+            mounts.append(shlex.join(["mount_bucket", *where, fingerprint(where[1:]), *options]))
+    node.call("set_buckets", "\n".join(mounts), "\n".join(copies))

@@ -7,12 +7,12 @@ from typing import Any
 from msgspec import Struct
 
 from muster.engine.changes import StepChange
+from muster.engine.files.ignores import watch_patterns
 from muster.engine.observed import Drift
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import ClusterState, HostScript, Manifest, Member, StepInputs
 from muster.engine.state.step_fingerprints import container_fingerprint
 from muster.schemas.diagnostics import listed
-from muster.schemas.patterns import Patterns
 from muster.schemas.spec import ClusterSpec, Script
 
 
@@ -36,7 +36,7 @@ def ranks_of(members: Iterable[Member]) -> tuple[int, ...]:
 
 
 class Planning(Struct, dict=True):
-    """`members` are the hosts as they will be once the machines have changed."""
+    """One cluster's inputs to planning. `members` are the hosts as they will be once the machines have changed."""
 
     spec: ClusterSpec
     state: ClusterState | None
@@ -116,7 +116,7 @@ class Planning(Struct, dict=True):
     def _matching(self, script: Script, paths: Iterable[str]) -> list[str]:
         if script.watch is None:
             return list(paths)
-        patterns = Patterns(line[1:] if line.startswith("./") else line for line in script.watch)
+        patterns = watch_patterns(script.watch)
         return [path for path in paths if patterns.selects(self.short(path))]
 
     def explain(self, before: StepInputs, after: StepInputs, script: Script) -> str:

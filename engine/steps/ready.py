@@ -1,24 +1,18 @@
 """Waits until a host passes the spec's readiness checks, once for each boot."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
 from muster.engine.changes import StepChange
 from muster.engine.state.fingerprints import fingerprint
-from muster.engine.state.model import ClusterState
 from muster.engine.steps.planning import Planning, ranks_of
-from muster.engine.steps.step import Finding, Step, on_rank
+from muster.engine.steps.step import Finding, HostApply, HostCheck, Step
+from muster.schemas.diagnostics import failure
 from muster.schemas.placeholders import PREFIX
-from muster.schemas.spec import ClusterSpec
-
-if TYPE_CHECKING:
-    from muster.engine.nodes.node import Node
-    from muster.engine.steps.applying import HostApply
+from muster.schemas.spec import ClusterSpec, ReadyCheck
+from muster.stacks import retry
 
 
 class Ready(Step):
@@ -40,20 +34,46 @@ class Ready(Step):
         return any(PREFIX in check.target for check in spec.ready)
 
     def apply(self, change: StepChange, host: HostApply) -> None:
-        from muster.engine.nodes import readiness
-
         with host.progress(self.name):
             for check in host.spec.ready:
-                readiness.wait_until_ready(host.node, check, host.applying.fleet.pause)
+                _wait_until_ready(host, check)
             host.record = replace(host.record, ready=fingerprint(host.spec.ready))
         host.node.call_in_turn(host.calls_to_end_old_scripts())
 
-    def check(self, node: Node, state: ClusterState) -> Finding | None:
-        from muster.engine.nodes import readiness
+    def check(self, host: HostCheck) -> Finding | None:
+        """Finds a check that fails three times in a row. Raises if it is the node that does not answer."""
+        from muster.engine.nodes.readiness import try_once
 
-        for check in state.spec.ready:
-            if (said := readiness.why_failing(node, check)) is not None:
-                last_line = said.rpartition("\n")[2][:200]
-                actual = f"it fails{on_rank(node)}" + (f": {last_line}" if last_line else "")
+        for check in host.state.spec.ready:
+            for pause in (0, min(check.interval, 5), min(check.interval, 5)):
+                retry.sleep(pause)
+                host.node.connect()
+                passed, output = try_once(host.node, check, min(check.timeout, 60))
+                if passed:
+                    break
+            else:
+                host.node.connect()
+                last_line = output.rpartition("\n")[2][:200]
+                actual = f"it fails{host.on_rank}" + (f": {last_line}" if last_line else "")
                 return Finding("not_ready", f"{check.kind} `{check.target}` passes", actual, needs_restart=True)
         return None
+
+
+def _wait_until_ready(host: HostApply, check: ReadyCheck) -> None:
+    """Repeats a check until it passes. A dropped connection is a failed try, and a reboot restarts `stable_for`."""
+    from muster.engine.nodes.readiness import try_once
+
+    passing_since: tuple[str, float] | None = None
+    node, passed, last_output = host.node, False, ""
+    for elapsed in retry.poll(check.interval, check.timeout, host.applying.fleet.pause):
+        passed, output = try_once(node, check, check.timeout - elapsed)
+        now = retry.clock.now()
+        if not passed:
+            passing_since, last_output = None, output or last_output
+        elif not passing_since or passing_since[0] != node.facts.boot:
+            passing_since = (node.facts.boot, now)
+        if passing_since and now - passing_since[1] >= check.stable_for:
+            return
+    outcome = f"did not stay up for {check.stable_for:g} s" if passed else "did not pass"
+    detail = f"Rank {node.rank}: {check.kind} `{check.target}` {outcome} within {check.timeout:g} s.\n{last_output}"
+    raise failure("Node is not ready", detail.rstrip(), "Fix it, or raise the check's timeout.")

@@ -1,21 +1,15 @@
 """Starts the spec's job, once every host is ready for it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from muster.engine.changes import RunChange, StepChange
-from muster.engine.state.model import ClusterState, Member
+from muster.engine.state.model import ClusterState, Member, StepInputs
 from muster.engine.steps.planning import Planning, ranks_of, shown
-from muster.engine.steps.step import Step
+from muster.engine.steps.step import Applying, Step
+from muster.schemas.diagnostics import note
 from muster.schemas.spec import ClusterSpec
-
-if TYPE_CHECKING:
-    from muster.engine.steps.applying import Applying
-
 
 _FATES = {
     "starting": "was not seen to start",
@@ -57,38 +51,53 @@ class Run(Step):
         return True
 
     def is_done_already(self, change: StepChange, applying: Applying) -> bool:
-        from muster.engine.jobs.start import had_finished
+        """Reads from the disks whether the job that was cut short had exited first, and so is not to run again."""
+        from muster.engine.jobs.gang import Gang, as_exited
+        from muster.engine.jobs.records import save_outcome
 
-        if not (isinstance(change, RunChange) and change.start == "unless_finished"):
+        job = applying.transaction.state.job
+        if not (job and isinstance(change, RunChange) and change.start == "unless_finished"):
             return False
-        repeats_failed = applying.plan.mode == "apply" and not applying.plan.recovers
-        return had_finished(applying.transaction, applying.fleet, applying.report, repeats_failed=repeats_failed)
+        if not job.has_exited:
+            seen = Gang(applying.fleet, job).inspect()
+            if not (job := as_exited(seen.job)):
+                return False
+            save_outcome(applying.transaction, job, seen.tails)
+        if job.status == "failed" and applying.plan.mode == "apply" and not applying.plan.recovers:
+            return False  # only an apply repeats a job that failed
+        detail = f"Job {job.number} {job.status} before its machines stopped, so it does not run again."
+        applying.report(note("The job had finished", detail))
+        return True
 
     def before_hosts(self, applying: Applying) -> None:
         """Cancels the running job. The new run stays pending until it starts."""
-        from muster.engine.jobs.start import cancel_previous_job, next_job
+        from muster.engine.jobs.cancel import cancel_previous_job
+        from muster.engine.jobs.start import next_job
 
-        change, state = applying.change(self.name), applying.transaction.state
-        if isinstance(change, RunChange):
-            applying.next_job = next_job(state, change, applying.plan.recovers)
+        change, state, plan = applying.change(self.name), applying.transaction.state, applying.plan
+        if applying.resumes_job:
+            applying.next_job = state.job
+        elif plan.spec.run:
+            inputs = change.inputs if isinstance(change, RunChange) else StepInputs(plan.spec.run.text, {}, ())
+            applying.next_job = next_job(state, inputs, recovers=plan.recovers)
         if not (change and (old := state.job)):
             return
         if old.live and not applying.resumes_job:
             cancel_previous_job(applying.transaction, applying.fleet, old)
-        elif not old.live and applying.change("setup") and not applying.plan.recovers:
+        elif not old.live and applying.change("setup") and not plan.recovers:
             applying.transaction.save_job(replace(old, interrupted=True))
 
     def after_hosts(self, applying: Applying) -> None:
         from muster.engine.events import Progress
         from muster.engine.jobs.start import start_job
 
-        transaction, fleet = applying.transaction, applying.fleet
-        if job := applying.next_job:
+        transaction, fleet, change = applying.transaction, applying.fleet, applying.change(self.name)
+        if isinstance(change, RunChange) and (job := applying.next_job):
             exports = applying.exports_for(self.name)
             start_job(transaction, fleet, job, exports, applying.masks, is_followed=applying.follows_job)
             for node in fleet.nodes:
                 applying.report(Progress(transaction.name, node.rank, self.name, "started"))
-        elif applying.change(self.name):
+        elif change:
             transaction.save(replace(transaction.state, job=None))
 
     def is_unfinished(self, state: ClusterState, member: Member) -> bool:

@@ -1,33 +1,29 @@
 """The scripts that each host runs by itself, and that apply waits for: initialize, setup and start."""
 
-from __future__ import annotations
-
 import uuid
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from muster.engine.changes import Action, ScriptChange, StepChange
 from muster.engine.state.fingerprints import fingerprint
-from muster.engine.state.model import ClusterState, Host, HostScript, Member, SetupRecord, StepInputs
+from muster.engine.state.model import ClusterState, Host, HostScript, Member, SetupRecord
 from muster.engine.steps.planning import Planning, script_of, shown
-from muster.engine.steps.step import Finding, Step, on_rank
+from muster.engine.steps.step import Applying, Finding, HostApply, HostCheck, Step
 from muster.schemas.diagnostics import failure
 from muster.schemas.spec import ClusterSpec
 
-if TYPE_CHECKING:
-    from muster.engine.nodes.node import Node
-    from muster.engine.steps.applying import Applying, HostApply
-
-
 _TRIES = 3
+_RERUN_BY = {"initialize": (), "setup": ("setup",), "start": ("setup", "run")}
 
 
-class _ScriptStep(Step):
+class Script(Step):
+    """One of the three. A service's start commands return, and leave daemons."""
+
     name: HostScript
-    action: Action = "setup"
-    rerun_by: tuple[str, ...] = ()
+
+    def __init__(self, name: HostScript) -> None:
+        self.name, self.repeats_after_boot = name, name == "start"
 
     def record_of(self, host: Host) -> SetupRecord | None:
         record: SetupRecord | None = getattr(host, self.name)
@@ -38,6 +34,7 @@ class _ScriptStep(Step):
 
     def plan(self, planning: Planning) -> Iterator[StepChange]:
         stored = planning.state.setups if planning.state else {}
+        action: Action = "run" if self.name == "start" else "setup"
         head_starts = False
         for address, members in planning.by_role(self.name).items():
             group = members[0].machine.group
@@ -60,14 +57,14 @@ class _ScriptStep(Step):
                 elif record.status != "succeeded":
                     fate = "failed" if record.status == "failed" else "was not seen to end"
                     reasons[member.rank] = f"its last try {fate}"
-                elif any(step in planning.rerun for step in self.rerun_by):
+                elif any(step in planning.rerun for step in _RERUN_BY[self.name]):
                     reasons[member.rank] = "asked for with --rerun"
                 elif head_starts:
                     reasons[member.rank] = "the head starts again"
             head_starts |= self.name == "start" and 0 in reasons
             if reasons:
                 reason, sides = "; ".join(dict.fromkeys(reasons.values())), (shown(before), shown(inputs))
-                yield ScriptChange(address, self.name, self.action, reason, *sides, tuple(reasons), inputs=inputs)
+                yield ScriptChange(address, self.name, action, reason, *sides, tuple(reasons), inputs=inputs)
 
     def needs_secrets(self, spec: ClusterSpec) -> bool:
         return True
@@ -90,92 +87,50 @@ class _ScriptStep(Step):
 
     def apply(self, change: StepChange, host: HostApply) -> None:
         """Runs the script to its end. One that a reboot cuts short starts again."""
-        from muster.engine.events import Output
         from muster.engine.nodes import node_scripts
+        from muster.engine.nodes.environment import exports, without_secrets
 
         node, applying, record = host.node, host.applying, self.record_of(host.record)
         assert record and isinstance(change, ScriptChange)
-        script = change.inputs.script
-        if items := change.inputs.items:
-            script = node_scripts.item_script([(item, self.runs_outside_container(item, node)) for item in items])
-
-        def on_line(text: str, transient: bool) -> None:
-            applying.report(Output(host.spec.name, node.rank, text, transient))
-
+        inputs, script, variables = change.inputs, change.inputs.script, applying.exports_for("setup")
+        if items := inputs.items:
+            script = node_scripts.item_script([(item, self._runs_outside_container(item, node.rank)) for item in items])
         with host.progress(self.name):
-            exports = applying.exports_for("setup") + self.begin(host, record, change.inputs)
+            if self.name == "start":
+                node.call("end_last_start", record.id)
+                instance = {"RAY_CLOUD_INSTANCE_ID": node.member.machine.id or ""}
+                variables += exports(instance | without_secrets(inputs.envs, inputs.secrets))
             for _ in range(_TRIES):
-                node_scripts.launch(node, record.id, script, exports, applying.masks.values())
-                status = node_scripts.follow(node, record.id, on_line)
+                node_scripts.launch(node, record.id, script, variables, applying.masks.values())
+                status = node_scripts.follow(node, record.id, host.show)
                 if status.kind not in ("lost", "cancelled"):
                     break
                 host.say(self.name, f"again, since it was {status}")
                 node.call("forget_step", record.id)
             host.record = self.with_record(host.record, replace(record, status="succeeded" if status.ok else "failed"))
-            self.end(host, has_succeeded=status.ok)
+            if self.name == "start":
+                host.record = replace(host.record, serving=status.ok)
             if not status.ok:
                 tail = node_scripts.inspect(node, record.id)[1]
                 detail = f"Rank {node.rank}: {self.name} {status}." + (f" Its last lines:\n{tail}" if tail else "")
                 flag = "" if self.name == "start" else " --setup"
                 fix = f"See all of it: muster logs {host.spec.name}{flag} --rank {node.rank}"
                 raise failure(f"{self.name.capitalize()} failed", detail, fix)
+        if self.name == "initialize":
+            node.close()  # so that a group which the user has just joined takes effect
 
-    def runs_outside_container(self, item: str, node: Node) -> bool:
-        return False
+    def _runs_outside_container(self, item: str, rank: int) -> bool:
+        manages_containers = self.name == "setup" and rank == 0 and item.startswith(("docker ", "podman "))
+        return self.name == "initialize" or manages_containers
 
-    def begin(self, host: HostApply, record: SetupRecord, inputs: StepInputs) -> str:
-        """Runs before the script, and returns further exports for it."""
-        return ""
-
-    def end(self, host: HostApply, *, has_succeeded: bool) -> None:
-        """Runs after the script."""
+    def check(self, host: HostCheck) -> Finding | None:
+        record = host.record.start if self.name == "start" else None
+        if not (record and record.status == "succeeded" and host.node.call("if_before_this_boot", record.id)):
+            return None
+        rebooted = replace(host.record, start=None, serving=False)
+        expected = "the daemons that its start commands left"
+        return Finding("job_died", expected, f"it has rebooted{host.on_rank}", host=rebooted)
 
     def is_unfinished(self, state: ClusterState, member: Member) -> bool:
         record = self.record_of(member.host)
         return bool(record and record.status != "succeeded" and script_of(state.spec, member.machine.group, self.name))
-
-
-class Initialize(_ScriptStep):
-    name = "initialize"
-
-    def runs_outside_container(self, item: str, node: Node) -> bool:
-        return True
-
-    def end(self, host: HostApply, *, has_succeeded: bool) -> None:
-        if has_succeeded:
-            host.node.close()  # so that a group which the user has just joined takes effect
-
-
-class Setup(_ScriptStep):
-    name = "setup"
-    rerun_by = ("setup",)
-
-    def runs_outside_container(self, item: str, node: Node) -> bool:
-        return node.rank == 0 and item.startswith(("docker ", "podman "))
-
-
-class Start(_ScriptStep):
-    """A service's start commands, which return and leave daemons."""
-
-    name = "start"
-    action = "run"
-    rerun_by = ("setup", "run")
-    repeats_after_boot = True
-
-    def begin(self, host: HostApply, record: SetupRecord, inputs: StepInputs) -> str:
-        from muster.engine.nodes.environment import exports, without_secrets
-
-        host.node.call("end_last_start", record.id)
-        instance = {"RAY_CLOUD_INSTANCE_ID": host.node.member.machine.id or ""}
-        return exports(instance | without_secrets(inputs.envs, inputs.secrets))
-
-    def end(self, host: HostApply, *, has_succeeded: bool) -> None:
-        host.record = replace(host.record, serving=has_succeeded)
-
-    def check(self, node: Node, state: ClusterState) -> Finding | None:
-        record = node.member.host.start
-        if not (record and record.status == "succeeded" and node.call("if_before_this_boot", record.id)):
-            return None
-        rebooted = replace(node.member.host, start=None, serving=False)
-        expected = "the daemons that its start commands left"
-        return Finding("job_died", expected, f"it has rebooted{on_rank(node)}", host=rebooted)

@@ -1,25 +1,18 @@
 """Sends the local files to the hosts."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from muster.engine.changes import StepChange
 from muster.engine.files.file_tree import in_bucket
 from muster.engine.state.fingerprints import fingerprint
-from muster.engine.state.model import ClusterState, Manifest, Member
+from muster.engine.state.model import ClusterState, Member
 from muster.engine.steps.planning import Planning, changed_keys, ranks_of
-from muster.engine.steps.step import Finding, Step, on_rank
+from muster.engine.steps.step import Applying, Finding, HostApply, HostCheck, Step
 from muster.schemas.diagnostics import counted, listed
-
-if TYPE_CHECKING:
-    from muster.engine.nodes.node import Node
-    from muster.engine.steps.applying import Applying, HostApply
 
 
 class Sync(Step):
@@ -76,20 +69,21 @@ class Sync(Step):
 
             snapshots.drop_unused(applying.transaction)
 
-    def check(self, node: Node, state: ClusterState) -> Finding | None:
-        if not (edited := _edited(node, state.manifests.get(node.member.host.files or "", {}))):
+    def check(self, host: HostCheck) -> Finding | None:
+        if not (edited := _edited(host)):
             return None
         files = listed((f"{path} {how}" for path, how in edited.items()), most=10)
-        return Finding("file_changed", "the files as they were synced", files + on_rank(node), tuple(edited))
+        return Finding("file_changed", "the files as they were synced", files + host.on_rank, tuple(edited))
 
     def is_unfinished(self, state: ClusterState, member: Member) -> bool:
         return bool(state.files) and member.host.files is None
 
 
-def _edited(node: Node, manifest: Manifest) -> dict[str, str]:
+def _edited(host: HostCheck) -> dict[str, str]:
     """Returns each synced path that differs on the node, and how."""
     from muster.engine.nodes import sync_records
 
+    node, manifest = host.node, host.state.manifests.get(host.record.files or "", {})
     paths = {node.facts.absolute(path): path for path in manifest if not in_bucket(path)}
     if not paths:
         return {}

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from muster.engine.files import snapshot_parts, snapshots
+from muster.engine.files import snapshots
 from muster.engine.files.archive import Archive
 from muster.engine.files.file_tree import Entry, FileTree, stamp_of
 from muster.engine.state.fingerprints import fingerprint
@@ -60,7 +60,7 @@ def content(entry):
 
 
 def test_files_of_any_size_are_kept_in_bounded_parts_and_memory(here, keeper, monkeypatch):
-    monkeypatch.setattr(snapshot_parts, "PART_BYTES", part := 1 << 20)
+    monkeypatch.setattr(snapshots, "PART_BYTES", part := 1 << 20)
     files = {"model": random.Random(1).randbytes(40 * part + 1)}
     files |= {f"shard-{number}": bytes([number]) * (part // 5) for number in range(30)}
     lay_out(here, {"w/.git/HEAD": "first"})
@@ -90,7 +90,7 @@ def test_a_damaged_part_is_refused_until_the_files_are_kept_anew(here, keeper):
     keeper.keep()
     (part,) = (path for path in keeper.stored() if "." in path.name)
     part.write_bytes(part.read_bytes()[:-1])
-    with pytest.raises(MusterError, match="no sound copy"):
+    with pytest.raises(MusterError, match="no intact copy"):
         keeper.restore()
     keeper.keep(anew=True)
     assert content(keeper.restore()["a.py"]) == b"code"

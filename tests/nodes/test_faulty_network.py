@@ -15,6 +15,7 @@ import msgspec
 import pytest
 
 from muster.engine.nodes import footprint, node_scripts
+from muster.engine.nodes.logins import Logins
 from muster.engine.nodes.node import Access, Node, Unreachable
 from muster.engine.state.model import Host, Machine, Member
 from muster.schemas.diagnostics import MusterError
@@ -48,10 +49,9 @@ def reach(own):
             route = SshRoute(SshHost("a")) if client == "openssh" else None
             host = Host(Endpoint("muster", link.address, link.port, link.address, route=route))
             member = Member(0, "a", Machine("node", 0, 1, Shape("any"), "running", (host,), "a"), host)
-            shared = (lambda _: True, lambda _: "", threading.Semaphore(), threading.Event())
-            node = Node(
-                member, Access("lineage", own.key.read_text(), login_timeout, silence, 60, *shared), Capabilities()
-            )
+            shared = (lambda _: True, lambda _: "", Logins())
+            access = Access("lineage", own.key.read_text(), login_timeout, silence, 60, *shared)
+            node = Node(member, access, Capabilities())
             cleanup.callback(node.close)
             return node, link
 
@@ -163,7 +163,7 @@ def test_a_call_that_was_cut_short_does_not_run(reach, own):
         real([b"".join(chunks).removesuffix(b"2 </dev/null")], *rest, last=True)
 
     shell.exchange = cutting
-    node_scripts.stop(node, "run-1", "cancelled-2")
+    node.call("stop_step", "run-1", "cancelled-2")
     assert node.call("step_status", "run-1").split()[0] == b"cancelled-2"
     assert len(link.connections) == 2
 
@@ -284,9 +284,32 @@ def test_with_one_session_allowed_a_job_is_stopped_while_it_is_followed(reach, c
         status = pool.submit(node_scripts.follow, node, "run-1", lambda *_: is_up.set())
         assert is_up.wait(120)
         before = len(link.connections)
-        node_scripts.stop(node, "run-1", "cancelled")
+        node.call("stop_step", "run-1", "cancelled")
         assert status.result().kind == "cancelled"
     assert len(link.connections) == before + 1
+
+
+@both_clients
+def test_another_stage_neither_breaks_a_busy_connection_nor_fails_on_a_closed_one(reach, own, client):
+    node, link = reach(client, settings=["MaxSessions 1"])
+    other_stage = Node(node.member, node._access, node.capabilities)
+    output, is_up = [], threading.Event()
+
+    def run(script):
+        return node.stream("pipe", script, on_stdout=output.append, on_stderr=lambda data: data and is_up.set())
+
+    with ThreadPoolExecutor() as pool:
+        status = pool.submit(run, "echo up >&2; until [[ -e ~/go ]]; do sleep 0.1; done; printf done")
+        try:
+            assert is_up.wait(120)
+            other_stage.connect()
+            other_stage.release()
+        finally:
+            (own.home("a") / "go").touch()
+        assert (status.result(), b"".join(output)) == (0, b"done")
+    other_stage.disconnect()
+    before = len(link.connections)
+    assert (run("true"), len(link.connections)) == (0, before + 1)
 
 
 @pytest.mark.slow

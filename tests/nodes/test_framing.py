@@ -5,7 +5,7 @@ import io
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muster.engine.nodes.framing import Frame
+from muster.engine.nodes.calls import Frame
 
 BYTES = st.lists(st.sampled_from([b"\x1e", b"\x1emuster-", b"a", b"\n", b"\xff", b"007"])).map(b"".join)
 

@@ -26,8 +26,8 @@ class Motd(Step):
             host.node.call("pipe", "cat > ~/motd", stdin=[change.after["text"].encode()])
             host.record = replace(host.record, steps=host.record.steps | {"motd": change.after["text"]})
 
-    def check(self, node, state):
-        if not node.call("pipe", "cat ~/motd || true"):
+    def check(self, host):
+        if not host.node.call("pipe", "cat ~/motd || true"):
             return Finding("motd_gone", "a greeting", "none", paths=("~/motd",))
 
 STEPS.insert(2, Motd())

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from muster.engine.nodes.tools import named_tools
+from muster.engine.steps.tools import named_tools
 from tests.support.mirror import MIRROR, NODE_CHANNEL, WHEELS
 from tests.support.serving import serve
 
