@@ -84,13 +84,14 @@ class MachinePlanner(Struct, frozen=True):
             return fresh, self._change("create", "its machine does not exist", None, fresh)
         if old.fault:
             return fresh, self._change("replace", f"it was {old.fault}, and cannot run again", old, fresh)
-        if old.address(self.spec.name) in self.to_replace:
+        address = old.address(self.spec.name)
+        if address in self.to_replace:
             return fresh, self._change("replace", "asked for with --replace", old, fresh)
-        drift = self.drift.at(old.address(self.spec.name))
+        drift = self.drift.at(address)
         is_unready = any(off.kind == "not_ready" for off in drift) and self.spec.power == old.power == "running"
         if is_unready and not self.catalog.capabilities(old.shape).can_stop:
             return fresh, self._change("replace", f"{_drifted(drift)}, and it cannot restart", old, fresh)
-        old = replace(old, shape=live_shape(self.spec.name, old, drift))
+        old = replace(old, shape=live_shape(self.spec.name, old, drift)) if drift else old
         effects = self.catalog.effects(old.shape, shape)
         if not effects:  # its type's GPUs may have become known since it was made
             old = _with_accelerators(old, shape)
@@ -105,7 +106,7 @@ class MachinePlanner(Struct, frozen=True):
             return rebooted, self._change("start" if kept.power == "running" else "stop", reason, old, kept)
         if (is_unready or "restart" in effects.values()) and kept.power == "running":
             return rebooted, self._change("restart", changed, old, kept)
-        if effects or drift or (self.state and old.address(self.spec.name) in self.state.in_progress):
+        if effects or drift or (self.state and address in self.state.in_progress):
             return kept, self._change("update", changed if effects or drift else _UNFINISHED, old, kept)
         return (kept, self._change("update", "it is wanted again", old, kept)) if old.standby else (old, None)
 

@@ -1,8 +1,8 @@
 """Reads and checks what is stored of a cluster: its document in any format, a move's marker and a job's record."""
 
 import contextlib
+import itertools
 import re
-from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -112,14 +112,15 @@ def require(condition: object, mistake: str) -> None:
         raise msgspec.ValidationError(mistake)
 
 
-def check_cluster(spec: ClusterSpec, origin: Origin, machines: Iterable[Machine]) -> None:
+def check_cluster(spec: ClusterSpec, origin: Origin, machines: tuple[Machine, ...]) -> None:
     """Checks what a state or a plan must hold besides its types. Raises ValidationError."""
     require(spec.groups and all(group.choices for group in spec.groups), "`spec` lacks `groups`, or their `choices`")
     require("\0" not in "".join((origin.file, origin.base, *(m.source for m in spec.mounts))), "A path holds a NUL")
-    for machine in machines:
-        require(machine.hosts, f"Machine {machine.key} has no `hosts`")
-        msgspec.convert(machine.shape.attributes, _Attributes)
-        require(1 <= machine.shape.hosts <= 1 << 16, "A `shape` has an impossible number of `hosts`")
+    without_hosts = next((machine.key for machine in machines if not machine.hosts), None)
+    require(not without_hosts, f"Machine {without_hosts} has no `hosts`")
+    for shape, _ in itertools.groupby(machine.shape for machine in machines):
+        msgspec.convert(shape.attributes, _Attributes)
+        require(1 <= shape.hosts <= 1 << 16, "A `shape` has an impossible number of `hosts`")
 
 
 class _JobRecord(Value, frozen=True):

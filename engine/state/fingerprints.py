@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+_SEQUENCES = (list, tuple)
 _AS_THEY_ARE = {str, int, bool, type(None)}
 
 
@@ -28,7 +29,7 @@ def canonical(value: Any) -> Any:
     if isinstance(value, dict):
         is_plain = _AS_THEY_ARE.issuperset(map(type, value.values()))
         return value if is_plain else {key: canonical(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return value if _AS_THEY_ARE.issuperset(map(type, value)) else [canonical(inner) for inner in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import hmac
 import os
 import re
 from collections.abc import Collection
@@ -83,6 +82,8 @@ class Store:
 
     def check_passphrase(self) -> None:
         """Raises if the passphrase is missing or wrong. A folder that `state init` gave none accepts any."""
+        import hmac  # which a plan does not need
+
         file, stored = self.blobs.describe(STORE_MARKER), self.blobs.marker() or documents.encode(_Marker(1))
         fix = "Copy it from a backup, or from a new store with the same passphrase."
         marker = documents.decode(stored, _Marker, newest=1, file=file, what="store's marker", fix=fix)
