@@ -59,7 +59,7 @@ def _plan_and_apply(
     def attempt(options: Options) -> StatusReport:
         address = store_address(state, targets)
         store = Store(address)
-        names = [name] if name else cluster_names(targets, store)
+        names = cluster_names(targets, store) if name is None else [name]
         applying.wait_for_locks(store, names, options.lock_timeout)
         plan = planning.plan_stored(names, mode, address, refresh=not purge, logins=options.logins)
         with applying.reporting_bills(plan):

@@ -101,7 +101,7 @@ def plan_paths(
     check_keywords("plan_paths", keys, *LOAD_KEYWORDS, *PLAN_KEYWORDS)
     address = store_address(keys.get("state"), paths)
     if destroy:
-        names = [keys["name"]] if keys.get("name") else cluster_names(paths, Store(address))
+        names = cluster_names(paths, Store(address)) if keys.get("name") is None else [keys["name"]]
         made = plan_stored(names, "destroy", address, refresh=refresh)
     else:
         specs, folders = load_paths(paths, Store(address), pick(keys, LOAD_KEYWORDS))

@@ -8,6 +8,7 @@ from typing import Any
 from muster.engine.plan import default_store, origins
 from muster.engine.state import projects
 from muster.engine.state.store import Store
+from muster.schemas.diagnostics import failure
 from muster.schemas.settings import find_settings
 
 PathLike = str | os.PathLike[str]
@@ -29,6 +30,8 @@ def store_address(state: PathLike | None, near: Sequence[PathLike] = ()) -> str 
 
     None stands for the default store of this folder's project.
     """
+    if "" in near:  # which would stand for this folder, and so for all of its clusters
+        raise failure("Empty argument", "A name or a path is empty.", "Check the variable that was to fill it in.")
     if state:
         return os.fspath(state)
     path = next((Path(item) for item in near if Path(item).exists()), Path())

@@ -29,7 +29,7 @@ deny contains message if {
 	cluster.num_nodes > 0
 	some place in cluster.places
 	not place.region in regions
-	message := sprintf("%s may land in %s.", [cluster.name, place.region])
+	message := sprintf("%s may be created in %s.", [cluster.name, place.region])
 }
 
 deny contains message if {

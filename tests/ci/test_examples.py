@@ -123,7 +123,7 @@ def objections(report):
         ({}, []),
         ({"accelerators": "H100:8"}, ["train would cost more than $50 an hour."]),
         ({"ports": 8080}, ["train.firewall opens a port to the world."]),
-        ({"region": "eu-west-1"}, ["train may land in eu-west-1."]),
+        ({"region": "eu-west-1"}, ["train may be created in eu-west-1."]),
         ({"cloud": "azure"}, ["The input is not a plan."]),
     ],
 )

@@ -8,8 +8,11 @@ from importlib import import_module
 import click
 import pytest
 
+import muster
 from muster.engine import cli
 from muster.engine.state import documents
+from muster.engine.state.store import Store
+from muster.engine.state.transaction import Transaction
 from tests.cli import output_schemas
 from tests.support.mirror import CHECKOUT
 from tests.support.model import state_after
@@ -100,6 +103,28 @@ def test_wrong_usage_exits_1_with_its_cause(lab, words, message):
     lab.spec(run="x")
     assert message in lab.run(*words.split(), code=1).err
     assert not lab.node_folders()
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (lambda: muster.destroy(""), "Empty argument"),
+        (lambda: muster.stop("train", ""), "Empty argument"),
+        (lambda: muster.apply_paths(""), "Empty argument"),
+        (lambda: muster.plan_paths("", destroy=True), "Empty argument"),
+        (lambda: muster.destroy("train.yaml", name=""), "No such cluster"),
+        (lambda: muster.plan_paths("train.yaml", destroy=True, name=""), "No such cluster"),
+        (lambda: muster.apply_paths("train.yaml", name=""), "Invalid name"),
+    ],
+)
+def test_an_unset_variable_stands_for_no_cluster(here, command, message):
+    (here / "train.yaml").write_text("resources: {cloud: local}\nrun: x\n")
+    with Transaction(Store(None), "train", "apply") as transaction:
+        transaction.save(state_after({"run": "x"}, {}))
+    with pytest.raises(muster.MusterError, match=message):
+        command()
+    assert Store(None).read("train")
 
 
 @pytest.mark.parametrize("typed", ["DB_PASSWORD:madeUpMarker", "hf_" + "madeUpMarker" * 3])
