@@ -91,9 +91,8 @@ def _allows_anonymous(url: str, *, may_redirect: bool = True) -> bool | None:
         response.close()
         region = response.headers.get("x-amz-bucket-region")
         if may_redirect and region and response.code in (301, 400):  # S3 names the right region, and no address
-            return _allows_anonymous(
-                url.replace("//s3.amazonaws.com/", f"//s3.{region}.amazonaws.com/"), may_redirect=False
-            )
+            regional = url.replace("//s3.amazonaws.com/", f"//s3.{region}.amazonaws.com/")
+            return _allows_anonymous(regional, may_redirect=False)
         return False if response.code in _DENIALS else None
     except (OSError, HTTPException):
         return None

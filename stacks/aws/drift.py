@@ -80,9 +80,8 @@ def _route(session: Session, cluster: Identity) -> Iterator[Deviation]:
     if cluster.network.use_internal_ips:
         return
     pins = cluster.site.pins
-    for subnet in session.describe(
-        "Subnets", {"subnet-id": pins["subnet"]} if "subnet" in pins else of_lineage(cluster)
-    ):
+    ours = {"subnet-id": pins["subnet"]} if "subnet" in pins else of_lineage(cluster)
+    for subnet in session.describe("Subnets", ours):
         tables = session.describe("RouteTables", {"vpc-id": subnet["VpcId"]})
         if problem := reachability.route_problem(subnet["SubnetId"], tables, None, cluster.network.ssh_from):
             yield route_gone(f"{subnet['SubnetId']}: {problem.partition('. ')[0]}", is_ours=cluster.network.create)

@@ -93,9 +93,8 @@ class NetworkCheck:
         isolated: set[str] = set()
         gateways = None
         with if_allowed("the gateway", self.warn):
-            gateways = [
-                found["InternetGatewayId"] for found in describe("InternetGateways", {"attachment.vpc-id": vpc})
-            ]
+            attached = describe("InternetGateways", {"attachment.vpc-id": vpc})
+            gateways = [gateway["InternetGatewayId"] for gateway in attached]
         with if_allowed("the routes", self.warn):
             tables = describe("RouteTables", {"vpc-id": vpc})
             if public:
@@ -114,9 +113,8 @@ class NetworkCheck:
         with if_allowed("the security groups", self.warn):
             groups = self.session.describe("SecurityGroups", {"vpc-id": vpc, "group-id": wanted})
             if missing := set(wanted) - {group["GroupId"] for group in groups}:
-                raise self._not_in_region(
-                    f"{listed(sorted(missing))} is not in {vpc}", "Check network.security_groups."
-                )
+                detail = f"{listed(sorted(missing))} is not in {vpc}"
+                raise self._not_in_region(detail, "Check network.security_groups.")
             if not reachability.groups_allow_ssh(groups):
                 fix = "Allow TCP 22 in one of them, or leave security_groups out for a group of muster's own."
                 raise failure("Port 22 is closed", f"No rule of {listed(wanted)} admits SSH.", fix)

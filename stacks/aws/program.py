@@ -62,13 +62,9 @@ class ClusterProgram:
         gateway = aws.ec2.InternetGateway("network/gateway", vpc_id=vpc.id, **self._own())
         routes: Any = [{"cidr_block": ANYWHERE, "gateway_id": gateway.id}]
         table = aws.ec2.RouteTable("network/routes", vpc_id=vpc.id, routes=routes, **self._own())
-        zone = self._cluster.site.zone
-        subnet = aws.ec2.Subnet(
-            "network/subnet", vpc_id=vpc.id, cidr_block=SUBNET_RANGE, availability_zone=zone, **self._own()
-        )
-        link = aws.ec2.RouteTableAssociation(
-            "network/link", subnet_id=subnet.id, route_table_id=table.id, opts=self._options()
-        )
+        zone, own, opts = self._cluster.site.zone, self._own(), self._options()
+        subnet = aws.ec2.Subnet("network/subnet", vpc_id=vpc.id, cidr_block=SUBNET_RANGE, availability_zone=zone, **own)
+        link = aws.ec2.RouteTableAssociation("network/link", subnet_id=subnet.id, route_table_id=table.id, opts=opts)
         # Depends on the link, so that machines are deleted before the gateway.
         return vpc.id, link.id.apply(lambda _: subnet.id)
 
@@ -107,13 +103,10 @@ class ClusterProgram:
             force_detach_policies=True,  # Systems Manager attaches its own, with which a role cannot be deleted
             **self._own(),
         )
-        document = buckets.policy(self._partition, **self._wanted["role"])
-        policy = aws.iam.RolePolicy(
-            "role/policy", name="buckets", role=role.name, policy=document, opts=self._options()
-        )
-        return aws.iam.InstanceProfile(
-            "role/profile", name=self._name, role=role.name, **self._own(depends_on=[policy])
-        ).name
+        document, opts = buckets.policy(self._partition, **self._wanted["role"]), self._options()
+        policy = aws.iam.RolePolicy("role/policy", name="buckets", role=role.name, policy=document, opts=opts)
+        own = self._own(depends_on=[policy])
+        return aws.iam.InstanceProfile("role/profile", name=self._name, role=role.name, **own).name
 
     def _machine(
         self, machine: WantedMachine, shared: dict[str, Any], own_groups: list[Any], own_profile: Any
@@ -162,7 +155,6 @@ class ClusterProgram:
         if "stopped" in (machine.power, machine.live_power):
             # The provider starts an instance after changing one of these. A new name makes this act again.
             name = "/".join([machine.key, "power", *(fields.get(field, "") for field in RESTARTING)])
-            aws.ec2transitgateway.InstanceState(
-                name, instance_id=instance.id, state=machine.power, opts=self._options()
-            )
+            opts = self._options()
+            aws.ec2transitgateway.InstanceState(name, instance_id=instance.id, state=machine.power, opts=opts)
         return instance

@@ -62,11 +62,10 @@ def acl_problem(
         rules = [rule for rule in acl.get("Entries", ()) if "CidrBlock" in rule]
         if public:  # traffic to a public address never comes from a private one
             rules = [rule for rule in rules if not any(covers(block, rule["CidrBlock"]) for block in _PRIVATE)]
-        if not any(_allows(rules, False, _SSH_PORT, source) for source in ipv4_sources(sources)):
+        clients = ipv4_sources(sources)
+        if not any(_allows(rules, False, _SSH_PORT, client) for client in clients):
             return f"its network ACL {acl['NetworkAclId']} denies port 22. Allow TCP 22 inbound"
-        if not any(
-            all(_allows(rules, True, port, source) for port in _REPLY_PORTS) for source in ipv4_sources(sources)
-        ):
+        if not any(all(_allows(rules, True, port, client) for port in _REPLY_PORTS) for client in clients):
             return f"its network ACL {acl['NetworkAclId']} denies SSH's replies. Allow TCP 1024-65535 outbound"
     return None
 

@@ -65,9 +65,8 @@ class NetworkCheck:
         for source in sources:
             if "nextHopGateway" not in (route := _route_to(source, routes) or {}):
                 problem = f"{route['name']} sends it elsewhere" if route else "there is none"
-                return (
-                    f"SSH needs a route from {names.last(network)} to {source} by the internet gateway, and {problem}"
-                )
+                needed = f"a route from {names.last(network)} to {source} by the internet gateway"
+                return f"SSH needs {needed}, and {problem}"
         return None
 
     def _check_egress(self, network: str, subnet: Json) -> None:

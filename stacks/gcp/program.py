@@ -85,10 +85,8 @@ class ClusterProgram:
         ]
 
     def _account(self) -> pulumi.Resource:
-        title = f"muster: {self._cluster.name}"[:100]
-        return gcp.serviceaccount.Account(
-            "role", account_id=names.account_id(self._cluster), display_name=title, opts=self._options([])
-        )
+        name, title = names.account_id(self._cluster), f"muster: {self._cluster.name}"[:100]
+        return gcp.serviceaccount.Account("role", account_id=name, display_name=title, opts=self._options([]))
 
     def _buckets(self, machines: list[pulumi.Resource]) -> list[pulumi.Resource]:
         """Declares the new buckets after the machines, so that a region without capacity is left with no bucket."""
@@ -161,12 +159,7 @@ class ClusterProgram:
             "instance_termination_action": "DELETE" if is_spot else None,  # or its disk would keep billing
         }
         image = self._site.pins[shapes.image_pin(shape)]
-        disk: Any = {
-            "image": image,
-            "size": machine.shape.disk_size,
-            "type": fields["disk_type"],
-            "labels": self._labels,
-        }
+        disk: Any = {"image": image, "size": shape.disk_size, "type": fields["disk_type"], "labels": self._labels}
         access: Any = [] if self._cluster.network.use_internal_ips else [{}]
         ignored = ["scratchDisks"]  # which come with some machine types
         # Backup and cost tools label disks, and people attach their own. The provider would undo both.

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from muster.schemas.diagnostics import Diagnostic, note
 from muster.schemas.spec import Power
+from muster.stacks.drift import bucket_gone, machine_deviations, route_gone, rule_deviations
 from muster.stacks.errors import CloudError, NoAccess
-from muster.stacks.gcp import buckets, drift, errors, inventory, removal
+from muster.stacks.gcp import buckets, errors, firewall, inventory, names, removal
+from muster.stacks.gcp.network_check import NetworkCheck
 from muster.stacks.gcp.preflight import Preflight
-from muster.stacks.gcp.session import Session, poll_while_busy
+from muster.stacks.gcp.session import Json, Session, poll_while_busy
 from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
 from muster.stacks.pulumi.provisioner import Program, PulumiProvisioner
 
@@ -52,7 +54,7 @@ class GcpProvisioner(PulumiProvisioner):
         return inventory.live_machines(self._session, cluster)
 
     def inspect(self, blueprint: Blueprint) -> list[Deviation]:
-        return list(drift.deviations(self._session, blueprint))
+        return list(_deviations(self._session, blueprint))
 
     def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
         removal.delete_machines(self._session, machines)
@@ -83,6 +85,39 @@ class GcpProvisioner(PulumiProvisioner):
         self._session.call("GET", "compute", f"projects/{project}")
         yield note("GCP", f"Signed in to the project {project}.")
         yield from super().diagnose(known)
+
+
+def _deviations(session: Session, blueprint: Blueprint) -> Iterator[Deviation]:
+    """Finds drift in a cluster's machines, firewall, route and buckets."""
+    cluster, tag = blueprint.cluster, names.shared_name(blueprint.cluster)
+    found = {cluster.machines.get(at): machine for at, machine in inventory.machines_of(session, cluster).items()}
+    for machine in (machine for machine in blueprint.machines if machine.key in found):
+        live, wanted = found[machine.key], machine.shape.attributes
+        tags = live.get("tags", {}).get("items", ()) if "machineType" in live else live.get("tags", ())
+        yield from machine_deviations(
+            machine,
+            instance_type=names.last(live.get("machineType", machine.shape.instance_type)),
+            disk_size=int(live.get("disks", [{}])[0].get("diskSizeGb", 0)),
+            labels=(wanted.get("labels", {}) | names.labels(cluster), live.get("labels", {})),
+            groups=({tag, *wanted.get("network_tags", ())}, set(tags)),
+        )
+    for resource in (resource for resource in blueprint.resources if resource.type == "firewall"):
+        expected = {_described(rule, tag) for rule in firewall.rules(resource.attributes, tag).values()}
+        active = (rule for rule in inventory.own_rules(session, cluster) if not rule.get("disabled"))
+        yield from rule_deviations(expected, {_described(rule, tag) for rule in active})
+    check = NetworkCheck(session, cluster.site.pins["project"], cluster.site.region, cluster.network, lambda _: None)
+    if blueprint.inspects_route and (problem := check.missing_route(inventory.network_of(cluster))):
+        yield route_gone(problem, is_ours=False)  # even in a network that muster made, the route came from Google
+    for name in blueprint.buckets:
+        if buckets.held_permissions(session, name) is None:
+            yield bucket_gone(blueprint, name)
+
+
+def _described(rule: Json, tag: str) -> str:
+    verb, entries = ("allow", rule["allowed"]) if rule.get("allowed") else ("deny", rule["denied"])
+    what = "; ".join(" ".join([entry["IPProtocol"], *sorted(entry.get("ports", ()))]) for entry in entries)
+    sources = sorted([*rule.get("sourceRanges", ()), *rule.get("sourceTags", ())])
+    return f"{verb} {what} from {', '.join(sources).replace(tag, 'the cluster')} at {rule['priority']}"
 
 
 def _set_power(session: Session, wanted: Mapping[str, Power]) -> None:

@@ -163,11 +163,8 @@ class PricedCatalog(Catalog):
             choices = [replace(choice, region=site.region) for choice in choices if self._allows(choice, site)]
             if not choices:
                 raise _cannot_move("region or zone", ("resources", "region"))
-        if (
-            current
-            and (shape := current.shapes.get(group.name))
-            and (existing := self._existing_option(shape, choices, current.site))
-        ):
+        shape = current.shapes.get(group.name) if current else None
+        if current and shape and (existing := self._existing_option(shape, choices, current.site)):
             return [existing]
         found: list[_Option] = []
         for choice in choices:

@@ -42,9 +42,8 @@ def on_network(spec: ClusterSpec, is_new: bool) -> Iterator[Diagnostic]:
     if is_new and network.zones:
         yield note("One zone", f"All machines are placed together, in one of {listed(network.zones)}.", at=("network",))
     if is_new and not (network.ssh_from or network.security_groups or network.use_internal_ips):
-        yield note(
-            "SSH is open to every address", "Logging in still needs a key.", "To narrow it, set network.ssh_from."
-        )
+        fix = "To narrow it, set network.ssh_from."
+        yield note("SSH is open to every address", "Logging in still needs a key.", fix)
 
 
 def on_autostop(wanted: Resources, shape: Shape, *, can_power_off: bool, can_stop: bool) -> Iterator[Diagnostic]:
