@@ -77,6 +77,9 @@ def push(store: Store, file: Path, *, force: bool, lock_timeout: float) -> Clust
             if wanted.serial < latest.serial:
                 detail = f"{file} has serial {wanted.serial}, and the store has gone on to {latest.serial}."
                 raise failure("An older serial", detail, f"Pull again. {_FORCE}")
+            old, new = wanted.job, latest.job
+            if old and new and old.live and not new.live and old.as_started() == new.as_started():
+                wanted = replace(wanted, job=new)  # it has ended since the pull, which changes no serial
         if values := setting_values_held_by(content):
             add_setting_values(store, wanted.name, values, transaction.put)
         is_later = latest is not None and wanted.serial > latest.serial  # a rescue file knows better than the store

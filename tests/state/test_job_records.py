@@ -134,6 +134,17 @@ def test_a_copy_of_the_stored_document_can_be_pushed_without_losing_the_job(stor
     assert (after.job, after.manifests) == (before.job, before.manifests)
 
 
+def test_a_file_that_was_pulled_while_the_job_ran_does_not_undo_its_end(store, here):
+    with Transaction(store, "train", "apply") as transaction:
+        keys.create_keys(transaction)
+    pulled = store.read("train")
+    (here / "pulled.json").write_bytes(documents.encode(replace(pulled, project="edited")))
+    record_outcome(store, "train", ended(pulled.job), [])
+    repair.push(store, here / "pulled.json", force=False, lock_timeout=0)
+    after = store.read("train")
+    assert (after.project, after.job.status) == ("edited", "succeeded")
+
+
 @pytest.mark.parametrize("first_write", ["apply", "outcome"])
 def test_format_1_is_split_at_its_first_write_and_loses_nothing(store, first_write):
     for folder in ("jobs", "manifests"):
