@@ -1,5 +1,7 @@
 """A job whose machines stop: the exit status on the disk decides whether it runs again."""
 
+import json
+
 import pytest
 
 from muster.stacks.local.node import LocalNode
@@ -139,3 +141,14 @@ def test_start_never_runs_a_script_that_was_applied_while_stopped(lab):
     assert "The last apply did not finish" in started.err and "job 1 succeeded" in started.out
     lab.edit(power="running")
     assert lab.apply().by_rank() == {0: ["two v2"]}
+
+
+def test_a_setup_that_runs_without_the_job_does_not_get_the_last_jobs_id(lab):
+    """It might clear that id's folder of checkpoints."""
+    lab.spec(setup="echo setup $SKYPILOT_INTERNAL_JOB_ID", run="echo run $SKYPILOT_INTERNAL_JOB_ID")
+    assert lab.apply().by_rank() == {0: ["setup 1", "run 1"]}
+    document = lab.project / ".muster/clusters/train/state.json"
+    state = json.loads(document.read_bytes())
+    del state["machines"][0]["hosts"][0]["setup"]  # as when its container has gone
+    document.write_text(json.dumps(state))
+    assert lab.apply().by_rank() == {0: ["setup 2"]}

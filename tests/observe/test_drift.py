@@ -1,10 +1,19 @@
 """Drift on the nodes, and its repair. The clouds' own kinds are in their folders, and in the CI story."""
 
+import re
+
 import pytest
 
 from tests.support.lab import eventually
 
 SERVICE = "echo $$ >> ~/starts; echo result > output.txt; exec sleep 999"
+
+
+def count_logins(lab):
+    """Counts muster's logins on all nodes. Its key is the first that each has accepted; the peers use another."""
+    logs = ((folder / "sshd.log").read_text() for folder in lab.node_folders())
+    accepted = (re.findall(r"(?m)^Accepted publickey .* (\S+)\s*$", log) for log in logs)
+    return sum(keys.count(keys[0]) for keys in accepted)
 
 
 def test_edits_are_found_and_repaired_with_the_files_that_the_job_started_with(lab):
@@ -16,7 +25,9 @@ def test_edits_are_found_and_repaired_with_the_files_that_the_job_started_with(l
         num_nodes=2, workdir=".", detach=True, setup="echo by setup > patched.py; chmod +x untouched.py", run=SERVICE
     )
     lab.apply()
+    logins = count_logins(lab)
     assert "No drift in 1 cluster." in lab.run("drift").out
+    assert count_logins(lab) == logins + 2
 
     lab.shell("echo by hand > 'a b.py'; rm gone.py; chmod -x tool.sh; ln -sf elsewhere link", "--rank", "1")
     lab.write("a b.py", "merged since, and held")
