@@ -43,9 +43,12 @@ class BucketBlobs:
         self.bucket: str | None = f"{self._scheme}://{self._name}"
         self._seen: dict[str, _Seen] = {}
         self._marker: bytes | None = None
-        # The waits outgrow the second that Cloud Storage wants between writes of an object.
+
+    @property
+    def _retry(self) -> Retry[StoreUnavailable]:
+        """The retry policy. Its waits outgrow the second that Cloud Storage wants between writes of an object."""
         waits = exponential(FIRST_PAUSE, 4, jitter=3 * FIRST_PAUSE)
-        self._retry = Retry(StoreUnavailable, waits, tries=TRIES, timeout=LOCK_TIMEOUT)
+        return Retry(StoreUnavailable, waits, tries=TRIES, timeout=LOCK_TIMEOUT)
 
     @functools.cached_property
     def _service(self) -> StateBucket:
