@@ -102,10 +102,12 @@ class Store:
         return [folder.partition("~")[0] for folder, items in listings if {"state.json", "lock.json"} & {*items}]
 
     def states(self, without: Collection[str] = ()) -> list[ClusterState]:
+        """Lists the clusters, with their jobs and without their manifests."""
+
         def unless_gone(folder: str) -> ClusterState | None:
             name = folder.partition("~")[0]
             try:
-                return None if name in without else self.read(name)
+                return None if name in without else self.decode(name, self.blobs.read(key_of(name, "state.json")))
             except StateMoved as moved:
                 if moved.marker.direction == "arriving":  # it may have no other home by now
                     raise

@@ -222,6 +222,8 @@ class Driver:
             self._raise_if_killed(int(str(problem).split()[1]))  # only its text has the exit code
             causes = [text for text in dict.fromkeys(errors) if text not in ("update failed", "preview failed")]
             stderr = str(problem).rpartition("\n stderr: ")[2].strip()
+            if not causes and stderr.startswith("panic: "):  # a race in the CLI, which the next run seldom meets
+                raise self._ended_early("Pulumi crashed", stderr.partition("\n")[0]) from None
             raise PulumiFailed(causes or [stderr or "Pulumi ended without saying why."]) from None
 
     @contextlib.contextmanager
@@ -236,6 +238,9 @@ class Driver:
 
     def _raise_if_killed(self, code: int) -> None:
         if code < 0:
-            watchdog.kill_pulumi(self._mark)  # its providers, which would go on making machines
             detail = f"It ended on signal {-code}, as when memory runs out."
-            raise CloudError("transient", error("Pulumi was killed", detail, "Run the command again.")) from None
+            raise self._ended_early("Pulumi was killed", detail) from None
+
+    def _ended_early(self, summary: str, detail: str) -> CloudError:
+        watchdog.kill_pulumi(self._mark)  # its providers, which would go on making machines
+        return CloudError("transient", error(summary, detail, "Run the command again."))

@@ -122,7 +122,7 @@ def test_no_wait_of_paramikos_outlasts_a_stall(reach, after):
     node, link = reach("paramiko", silence=SILENCE)
     node.call("configure", "", "", "", "", "")  # which ends its shell
     # With buffers smaller than the window, it is the socket that blocks.
-    node._connection.link._link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+    node._connection.link._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
     link.connections[0]._ends[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
     payload = random.Random(1).randbytes(8 << 20)
     link.faults.append(Fault("stall", "up", after))

@@ -208,4 +208,4 @@ def test_saving_and_listing_take_few_requests(shared, place):
         save_fields(transaction, jobs_started=1)
         assert requests_for(lambda: save_fields(transaction, jobs_started=2)) == 3
         assert requests_for(lambda: transaction.put("files/1", b"x")) == 2
-    assert requests_for(Store(place.address).states) == 3  # the marker, the list, and one for each cluster
+    assert requests_for(Store(place.address).states) == 4  # the marker, the list, a document and its job's record
