@@ -1,10 +1,10 @@
 """GitHub's rate limits, which answer with the same status as a missing permission."""
 
 import contextlib
-import dataclasses
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from muster.engine.ci.github import GitHub, Refused, retried
 from tests.support.github.api import REPOSITORY, Server, reply
@@ -17,7 +17,7 @@ def pauses_before_success(refusal):
     answers, pauses = [refusal, reply([])], []
     with contextlib.closing(Server(lambda *_: answers.pop(0))) as server:
         hub = GitHub(server.url, REPOSITORY, "token")
-        assert dataclasses.replace(retried, sleep=pauses.append)(hub.comments, 1) == []
+        assert replace(retried, sleep=pauses.append)(hub.comments, 1) == []
     return pauses
 
 

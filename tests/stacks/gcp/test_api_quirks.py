@@ -2,9 +2,9 @@
 
 import re
 import socket
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from muster.schemas.spec import Network
 from muster.stacks.errors import CloudError
