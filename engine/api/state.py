@@ -8,7 +8,7 @@ from muster.engine.api.reports import ClusterStatus, HistoryEntry, HistoryReport
 from muster.engine.api.targets import PathLike, open_store
 from muster.engine.state import documents, moving, purged_clusters, repair
 from muster.engine.state.model import ClusterState
-from muster.engine.state.store import Store, key_of
+from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import Diagnostic, failure
 
@@ -36,7 +36,7 @@ def state_pull(name: str, *, state: PathLike | None = None) -> bytes:
 def state_history(name: str, *, state: PathLike | None = None) -> HistoryReport:
     """Lists the documents that a cluster has had, even if it is destroyed."""
     store = open_store(state)
-    current = repair.unless_damaged(store, name, store.blobs.read(key_of(name, "state.json")))
+    current = repair.unless_damaged(store, name, store.read_document(name))
     document = current.as_document() if current else None  # an entry of format 1 has its manifests inline
     entries = [
         HistoryEntry(entry.name, entry.state.as_document() == document, _summary(entry.state))

@@ -38,7 +38,7 @@ def follow_job(store: Store, fleet: Fleet, job: Job, report: Report, *, recent_o
 
 
 def _was_stopped(store: Store, name: str, job: Job) -> bool:
-    state = store.read(name)
+    state = store.read_without_manifests(name)
     return bool(state and state.job and (state.job.number, state.job.status) == (job.number, "stopped"))
 
 

@@ -25,7 +25,7 @@ def save_outcome(transaction: Transaction, job: Job, tails: list[str]) -> None:
 def record_outcome(store: Store, name: str, job: Job, tails: list[str]) -> None:
     """Stores the outcome without the cluster's lock, unless the record already has a later status."""
     key = key_of(name, job_item(job))
-    document = store.decode_document(name, store.blobs.read(key_of(name, "state.json")))
+    document = store.decode_document(name, store.read_document(name))
     if document and document.job:  # as in format 1, so the document itself must be written
         with contextlib.suppress(Locked), Transaction(store, name, RECORDING) as transaction:
             if transaction.current and _is_newer(job, transaction.state.job):

@@ -133,7 +133,7 @@ def _read_stored(store: Store, cluster: str) -> _StoredKeys:
 
 def _setting_values(store: Store, cluster: str, client: KeyPair) -> dict[str, str]:
     """Returns the values, with those that an older document holds. It is read first, as writers change it last."""
-    in_document = setting_values_held_by(store.blobs.read(key_of(cluster, "state.json")))
+    in_document = setting_values_held_by(store.read_document(cluster))
     return in_document | _decrypted(client, _read_stored(store, cluster).settings)
 
 

@@ -52,7 +52,7 @@ def _copied_within_bucket(store: Store, state: ClusterState) -> Store:
     target = Store(store.location + _suffix(state))
     target.blobs.initialise(store.blobs.marker())
     items = [f"{folder}/{rest}" for folder in BELONGINGS for rest in store.blobs.walk(key_of(state.name, folder))]
-    document = store.blobs.read(key_of(state.name, "state.json")) or b""
+    document = store.read_document(state.name) or b""
     for item in (*(item for item in items if safe_copies.is_needed(item, document)), "keys.json", "state.json"):
         key = key_of(state.name, item)
         target.blobs.write(key, store.blobs.read(key))

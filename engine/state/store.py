@@ -107,7 +107,7 @@ class Store:
         def unless_gone(folder: str) -> ClusterState | None:
             name = folder.partition("~")[0]
             try:
-                return None if name in without else self.decode(name, self.blobs.read(key_of(name, "state.json")))
+                return None if name in without else self.read_without_manifests(name)
             except StateMoved as moved:
                 if moved.marker.direction == "arriving":  # it may have no other home by now
                     raise
@@ -116,8 +116,14 @@ class Store:
         return [state for state in self.blobs.map(unless_gone, self._folders()) if state]
 
     def read(self, name: str) -> ClusterState | None:
-        state = self.decode(name, self.blobs.read(key_of(name, "state.json")))
+        state = self.read_without_manifests(name)
         return self.with_manifests(state) if state else None
+
+    def read_without_manifests(self, name: str) -> ClusterState | None:
+        return self.decode(name, self.read_document(name))
+
+    def read_document(self, name: str) -> bytes | None:
+        return self.blobs.read(key_of(name, "state.json"))
 
     def with_manifests(self, state: ClusterState) -> ClusterState:
         """Reads the manifests that a document names. A lost one is left out, and the next sync stores it again."""
@@ -134,7 +140,7 @@ class Store:
         return self._manifests.get(key)
 
     def was_destroyed(self, name: str) -> bool:
-        return self.read(name) is None and bool(self.history(name))
+        return self.read_without_manifests(name) is None and bool(self.history(name))
 
     def require(self, name: str) -> ClusterState:
         if state := self.read(name):
@@ -197,7 +203,7 @@ class Store:
             return []
         with documents.explained(file=self.blobs.describe(key), what="stored logs", fix="Delete the file."):
             tails = msgspec.json.decode(stored, type=list[str])
-        if state.former_basis and (held := credentials_held_by(self.blobs.read(key_of(state.name, "state.json")))):
+        if state.former_basis and (held := credentials_held_by(self.read_document(state.name))):
             return masked_tails(tails, held[1].values())
         return tails
 

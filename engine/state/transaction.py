@@ -51,7 +51,7 @@ class Transaction:
 
     def _read(self, *, decode: bool) -> None:
         store = self.store
-        self.document = store.blobs.read(key_of(self.name, "state.json"))
+        self.document = store.read_document(self.name)
         if decode and (document := store.decode_document(self.name, self.document)):
             self._is_inline = bool(document.job or document.manifests or document.uploaded)
             self.current = self._written = store.with_manifests(store.with_job(document))
@@ -84,7 +84,7 @@ class Transaction:
         self._lock.acquire(self._operation, _RELOCK_TIMEOUT)
         if self._is_closed:  # by an interrupt, while the lock was being taken
             self._lock.release()
-        if self.store.blobs.read(key_of(self.name, "state.json")) != self.document:
+        if self.store.read_document(self.name) != self.document:
             detail = f"Another command changed {self.name} while this one waited."
             raise StalePlan(error("The plan is stale", detail, "Plan again."))
         self._is_tracked = was_tracked and not self._is_closed
@@ -145,9 +145,9 @@ class Transaction:
         state = replace(state, serial=serial, updated_at=moment, updated_by=who(), spent=spent)
         state = scrubbing.before_write(self.store, state, self.put)
         with self._rescuing(state):
-            self.write(state)
+            document = self.write(state)
         self._track()
-        self._add_to_history(replace(state.as_document(), job=state.job))  # the history outlives the job's record
+        self._add_to_history(replace(document, job=state.job))  # the history outlives the job's record
 
     def _add_to_history(self, entry: ClusterState) -> None:
         name, blobs = self.name, self.store.blobs
@@ -163,8 +163,8 @@ class Transaction:
                     if not any(names_manifest(content, file) for content in entries):
                         self.put(f"manifests/{file}", None)
 
-    def write(self, state: ClusterState) -> None:
-        """Writes the manifests and the job's record, and then the document that names them."""
+    def write(self, state: ClusterState) -> ClusterState:
+        """Writes the manifests and the job's record, and then the document that names them, which it returns."""
         document, apart = state.as_document(), None if self._is_inline else self._written
         for name, manifest in state.manifests.items():
             if not (apart and name in apart.manifests):
@@ -176,6 +176,7 @@ class Transaction:
         self.swap_document(documents.encode(document))
         self.current = self._written = state
         self._is_inline = False
+        return document
 
     def put(self, item: str, content: bytes | None) -> None:
         self.confirm()

@@ -8,12 +8,9 @@ import pytest
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-import muster
-from muster import MusterError
-from muster.engine.state.blueprints import blueprint_of
-from muster.stacks import registry
 from tests.support.aws.gaps import ACCOUNT, xml
 from tests.support.gcp.emulator import Emulator
+from tests.support.preflight import preflight_findings
 from tests.support.serving import serve
 
 PROFILE = {"instance_profile": "trainer"}
@@ -53,13 +50,7 @@ def preflight(lab, aws, monkeypatch):
         for name, value in lab.env.items():
             monkeypatch.setenv(name, value)
         aws.spec(resources, {"create": True}, file_mounts={"/ckpt": mount})
-        (plan,) = muster.plan(muster.load("train.yaml")).clusters
-        state, found = plan.first_state("new", plan.candidates[0].site), []
-        try:
-            registry.open_provisioner("aws").preflight(blueprint_of(state, plan.machines, plan.resources), found.append)
-        except MusterError as refusal:
-            found += refusal.diagnostics
-        return [f"{diagnostic.severity}: {diagnostic.summary}" for diagnostic in found]
+        return preflight_findings("aws")
 
     return run
 

@@ -2,10 +2,7 @@
 
 import pytest
 
-import muster
-from muster import MusterError
-from muster.engine.state.blueprints import blueprint_of
-from muster.stacks import registry
+from tests.support.preflight import preflight_findings
 
 GRANT, READ, WRITE = "storage.buckets.setIamPolicy", "storage.objects.list", "storage.objects.create"
 ACCOUNT = {"service_account": "trainer@lab-project.iam.gserviceaccount.com"}
@@ -28,14 +25,7 @@ def preflight(lab, gcp, monkeypatch):
 
     def run(mount, resources, pins=()):
         gcp.spec(resources, file_mounts={"/ckpt": mount})
-        (plan,) = muster.plan(muster.load("train.yaml")).clusters
-        state, found = plan.first_state("new", plan.candidates[0].site), []
-        state.site.pins.update(pins)
-        try:
-            registry.open_provisioner("gcp").preflight(blueprint_of(state, plan.machines, plan.resources), found.append)
-        except MusterError as refusal:
-            found += refusal.diagnostics
-        return [f"{diagnostic.severity}: {diagnostic.summary}" for diagnostic in found]
+        return preflight_findings("gcp", pins)
 
     return run
 
