@@ -27,6 +27,8 @@ CI_TOOLS = MIRROR / "ci"
 RAY = MIRROR / "ray"
 TORCH = MIRROR / "torch"
 PODMAN = MIRROR / "podman"
+OLDEST_PYTHON = MIRROR / "oldest-python"
+NEWEST_PYTHON = MIRROR / "newest-python"
 CACHE = MIRROR / "cache"
 NODE_PACKAGES = [f"micromamba =={INSTALLER_VERSION} 0", "conda", "uv", "pip", "python 3.12.*"]
 PROGRAMS = {
@@ -37,6 +39,8 @@ PROGRAMS = {
     RAY: ["ray-core ==2.53.0"],
     PODMAN: ["podman >=5", "runc"],
     TORCH: ["pytorch-cpu"],
+    OLDEST_PYTHON: ["python 3.8.*"],
+    NEWEST_PYTHON: ["python"],
 }
 
 
@@ -84,7 +88,7 @@ if __name__ == "__main__":
     asyncio.run(mirror_channel(NODE_CHANNEL, NODE_PACKAGES))
     for prefix in PROGRAMS:
         install(prefix)
-    for prefix in (RAY, TORCH):
+    for prefix in (RAY, TORCH, OLDEST_PYTHON, NEWEST_PYTHON):
         compile_bytecode(prefix)
     mirror_wheels()
     install_tools()
