@@ -14,7 +14,7 @@ import rattler
 from rattler.index import index_fs
 
 from muster.engine.steps.tools import INSTALLER_VERSION
-from muster.stacks import toolchain
+from muster.stacks import node_python, toolchain
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 MIRROR = Path(sys.prefix, "mirror").resolve()
@@ -30,6 +30,7 @@ PODMAN = MIRROR / "podman"
 OLDEST_PYTHON = MIRROR / "oldest-python"
 NEWEST_PYTHON = MIRROR / "newest-python"
 CACHE = MIRROR / "cache"
+MACHINE = os.uname().machine
 NODE_PACKAGES = [f"micromamba =={INSTALLER_VERSION} 0", "conda", "uv", "pip", "python 3.12.*"]
 PROGRAMS = {
     AWS_TOOLS: ["terraform-provider-aws ==6.46.0", "rclone", "libfuse3"],
@@ -44,22 +45,18 @@ PROGRAMS = {
 }
 
 
-async def mirror_channel(channel, packages):
-    virtual = rattler.VirtualPackage.detect()
-    for record in await rattler.solve(["conda-forge"], packages, virtual_packages=virtual):
-        (channel / record.subdir).mkdir(parents=True, exist_ok=True)
-        urllib.request.urlretrieve(record.url, channel / record.subdir / record.file_name)
+def mirror_channel(channel, packages, platform=None):
+    for record in toolchain.solve("conda-forge", packages, platform):
+        file = channel / record.subdir / record.file_name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if not file.exists():
+            urllib.request.urlretrieve(record.url, file)
     (channel / "noarch").mkdir(exist_ok=True)
-    await index_fs(channel)
+    asyncio.run(index_fs(channel))
 
 
 def install(prefix):
-    async def solve_and_install():
-        virtual = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], PROGRAMS[prefix], virtual_packages=virtual)
-        await rattler.install(records, prefix, show_progress=False)
-
-    asyncio.run(solve_and_install())
+    asyncio.run(rattler.install(toolchain.solve("conda-forge", PROGRAMS[prefix]), prefix, show_progress=False))
 
 
 def compile_bytecode(prefix):
@@ -78,14 +75,18 @@ def mirror_wheels():
 
 def install_tools():
     environment = os.environ | {"XDG_CACHE_HOME": str(CACHE), "MUSTER_CONDA_CHANNEL": CHANNEL.as_uri(), "PATH": ""}
-    script = "from muster.stacks import toolchain; toolchain.require('pulumi')"
+    script = (
+        "from muster.stacks import node_python, toolchain\n"
+        f"toolchain.require('pulumi'); node_python.archive_for({MACHINE!r})"
+    )
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
 if __name__ == "__main__":
     shutil.rmtree(MIRROR, ignore_errors=True)
-    asyncio.run(mirror_channel(CHANNEL, toolchain.PACKAGES))
-    asyncio.run(mirror_channel(NODE_CHANNEL, NODE_PACKAGES))
+    mirror_channel(CHANNEL, toolchain.PACKAGES)
+    mirror_channel(CHANNEL, node_python.PACKAGES, node_python.platform_of(MACHINE))
+    mirror_channel(NODE_CHANNEL, NODE_PACKAGES)
     for prefix in PROGRAMS:
         install(prefix)
     for prefix in (RAY, TORCH, OLDEST_PYTHON, NEWEST_PYTHON):
