@@ -24,6 +24,7 @@ class LocalProvisioner(PulumiProvisioner):
         starting = [machine for machine in blueprint.machines if machine.power == "running"]
         if starting:
             toolchain.require("sshd")
+            sandbox.find_bash()
         if any(is_confined(machine.shape) for machine in starting):
             toolchain.require("bwrap")
             if not sandbox.works():

@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
+from muster.schemas.diagnostics import failure
 from muster.stacks import toolchain
 
 USER = "muster"
@@ -13,6 +14,7 @@ HOME = f"/home/{USER}"
 CONFIG = "/.node"
 HALTED = f"{CONFIG}/halted"  # left by a node that powered itself off
 SHARED_WITH_HOST = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys", "/nix")
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 RESERVED = (*SHARED_WITH_HOST, "/proc", "/dev", CONFIG)
 # As any uid but 0, sshd needs no privilege-separation account.
 _NAMESPACES = ("--unshare-user", "--uid", "1000", "--gid", "1000", "--unshare-pid", "--unshare-uts")
@@ -38,16 +40,23 @@ def works() -> bool:
     return subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, check=False).returncode == 0
 
 
+def find_bash() -> Path:
+    """Returns the nodes' shell. The system's comes first, since the user's may be a shim, or need files of theirs."""
+    if found := shutil.which("bash", path=SYSTEM_PATH) or shutil.which("bash"):
+        return Path(found).resolve()
+    raise failure("No bash", "Local nodes use this machine's bash, and there is none on PATH.", "Install bash.")
+
+
 def command(root: Path, hostname: str, programs: Iterable[Path]) -> list[str]:
     """Returns the start of a command line that runs inside `root`, where the programs' own folders are visible."""
-    config = root / CONFIG.lstrip("/")
+    config, bash = root / CONFIG.lstrip("/"), find_bash()
     accounts = {
-        "passwd": f"{USER}:x:1000:1000::{HOME}:{shutil.which('bash')}\n",
+        "passwd": f"{USER}:x:1000:1000::{HOME}:{bash}\n",
         "group": f"{USER}:x:1000:\n",
         "hosts": f"{Path('/etc/hosts').read_text()}\n127.0.0.1 {hostname}\n",
     }
     words = [str(toolchain.require("bwrap")), *_NAMESPACES, "--hostname", hostname, "--bind", str(root), "/"]
-    prefixes = {str(program.resolve().parent.parent) for program in programs} - {"/"}
+    prefixes = {str(program.resolve().parent.parent) for program in (*programs, bash)} - {"/"}
     for path in (*SHARED_WITH_HOST, *sorted(prefixes), str(Path("/etc/resolv.conf").resolve())):
         words += ["--ro-bind-try", path, path]
     for name, text in accounts.items():

@@ -5,6 +5,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,6 @@ from muster.stacks.local import sandbox
 from muster.stacks.machines import Endpoint
 
 _CONFIG, _HOME = sandbox.CONFIG.lstrip("/"), sandbox.HOME.lstrip("/")
-_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def lay_out(root: Path, seen_root: Path, public_key: str) -> None:
@@ -32,13 +32,16 @@ def lay_out(root: Path, seen_root: Path, public_key: str) -> None:
     wrapper, ssh = config / "bin/ssh", shlex.quote(str(toolchain.require("ssh").resolve()))
     wrapper.write_text(f'#!/bin/sh\nexec {ssh} -F "$HOME/.ssh/config" "$@"\n')
     wrapper.chmod(0o755)
+    (config / "bin/bash").unlink(missing_ok=True)
+    if not shutil.which("bash", path=sandbox.SYSTEM_PATH):
+        (config / "bin/bash").symlink_to(sandbox.find_bash())
     (config / "authorized_keys").write_text(public_key + "\n")
 
 
 def configure(root: Path, seen_root: Path, endpoint: Endpoint, extra_env: Mapping[str, str]) -> list[str]:
     """Returns the command that runs the server. `extra_env` is added to every login."""
     sshd, config, home = toolchain.require("sshd"), seen_root / _CONFIG, seen_root / _HOME
-    variables = {"HOME": home, "PATH": f"{config / 'bin'}:{_SYSTEM_PATH}", "LANG": "C.UTF-8", **extra_env}
+    variables = {"HOME": home, "PATH": f"{config / 'bin'}:{sandbox.SYSTEM_PATH}", "LANG": "C.UTF-8", **extra_env}
     settings = [
         f"ListenAddress {endpoint.address}:{endpoint.port}",
         f'HostKey "{config}/host_key"',

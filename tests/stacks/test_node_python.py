@@ -82,7 +82,7 @@ def test_a_package_that_does_not_match_the_channels_hash_is_refused(cache, tmp_p
     wanted.unlink()
     wanted.symlink_to(next(CHANNEL.glob("*/libzlib-*.conda")))
     monkeypatch.setenv("MUSTER_CONDA_CHANNEL", channel.as_uri())
-    with pytest.raises(MusterError, match="(?i)hash|sha256|checksum"):
+    with pytest.raises(MusterError, match=r"(?i)hash|sha256|checksum"):
         archive_for(MACHINE)
     assert not list(cache.glob("muster/node-python/*.tar"))
 
