@@ -22,6 +22,7 @@ from muster.schemas.diagnostics import (
     warning,
 )
 from muster.schemas.document import Document
+from muster.schemas.env_checks import check_envs
 from muster.schemas.inferred_secrets import notes_on_secrets, with_sources, without_credentials, without_values
 from muster.schemas.machine_settings import without_setting_credentials
 from muster.schemas.placeholders import with_placeholders
@@ -160,7 +161,7 @@ def _load(path: Path, overrides: Overrides) -> SpecFile:
     spec, credentials = without_credentials(spec)
     spec, in_settings = without_setting_credentials(spec)
     spec, given_secrets = with_sources(spec, path, overrides, envs), given_secrets | credentials | in_settings
-    diagnostics = (*problems, *found_in_spec, *notes_on_secrets(spec))
+    diagnostics = (*problems, *found_in_spec, *check_envs(spec), *notes_on_secrets(spec))
     found = dict.fromkeys(clipped(without_values(diagnostic, given_secrets)) for diagnostic in diagnostics)
     located = sorted(map(document.locate, found), key=lambda d: (d.line, d.column))
     if has_errors(located):

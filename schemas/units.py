@@ -1,9 +1,16 @@
-"""Parses durations and sizes that have passed the schema."""
+"""Parses durations and sizes. Each must have passed the schema, or `is_duration`."""
 
 import re
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _AMOUNT = re.compile(r"([0-9.]+) ?([a-z]*)")
+_NUMBER = r"[0-9]{1,9}(\.[0-9]{1,9})?"
+_DURATION = re.compile(f"{_NUMBER}|({_NUMBER} ?(ms|[smhdSMHD]))+")
+
+
+def is_duration(text: str) -> bool:
+    """Whether the text is what the schema calls a duration."""
+    return bool(_DURATION.fullmatch(text))
 
 
 def seconds(text: str, bare_unit: str = "s") -> float:

@@ -39,7 +39,7 @@ def _format(*kinds: str) -> Any:
 
 
 def _parse_duration(context: click.Context, option: click.Parameter, given: str) -> float:
-    if not re.fullmatch(r"[0-9]{1,9}|([0-9]{1,9}[smh])+", given.lower()):
+    if not units.is_duration(given):
         raise click.BadParameter("write a duration like 90s or 10m.")
     return units.seconds(given)
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from muster.engine.changes import StepChange
 from muster.engine.files.ignores import watch_patterns
@@ -13,12 +14,16 @@ from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import ClusterState, HostScript, Manifest, Member, StepInputs
 from muster.engine.state.step_fingerprints import container_fingerprint
 from muster.schemas.diagnostics import listed
-from muster.schemas.spec import ClusterSpec, Script
+from muster.schemas.spec import TIMEOUTS, ClusterSpec, Script
 
 
 def changed_keys(before: dict[str, str], after: dict[str, str]) -> list[str]:
     changed = [key for key, value in after.items() if before.get(key) != value]
     return sorted([*changed, *before.keys() - after.keys()])
+
+
+def without_timeouts(envs: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in envs.items() if name not in TIMEOUTS}
 
 
 def script_of(spec: ClusterSpec, group: str, kind: HostScript) -> Script | None:
@@ -28,7 +33,9 @@ def script_of(spec: ClusterSpec, group: str, kind: HostScript) -> Script | None:
 
 
 def shown(inputs: StepInputs | None) -> dict[str, Any] | None:
-    return {"script": inputs.script, "envs": inputs.envs, "secrets": list(inputs.secrets)} if inputs else None
+    if not inputs:
+        return None
+    return {"script": inputs.script, "envs": without_timeouts(inputs.envs), "secrets": list(inputs.secrets)}
 
 
 def ranks_of(members: Iterable[Member]) -> tuple[int, ...]:
@@ -68,17 +75,40 @@ class Planning(Struct, dict=True):
 
     def inputs(self, group: str, kind: HostScript) -> StepInputs | None:
         if (group, kind) not in self._inputs:
-            self._inputs[group, kind] = self._find_inputs(group, kind)
+            found = self._find_inputs(group, kind)
+            self._inputs[group, kind] = found and self._as_stored(found)
         return self._inputs[group, kind]
 
+    def _as_stored(self, inputs: StepInputs) -> StepInputs:
+        """Returns the stored inputs that differ from these only by holding timeouts, if there are any.
+
+        What ran with them stays done. The next real change drops the timeouts.
+        """
+        if self.state and any(self._stored_timeouts):
+            stored, job = self.state.setups, self.state.job
+            for timeouts in self._stored_timeouts:
+                key = fingerprint(held := replace(inputs, envs=inputs.envs | timeouts))
+                if key in stored or (job and (key == job.inputs.setup or held == job.inputs)):
+                    return held
+        return inputs
+
+    @cached_property
+    def _stored_timeouts(self) -> list[dict[str, str]]:
+        """The timeouts in the inputs of what the hosts last ran, and of the job."""
+        if not (state := self.state):
+            return []
+        keys = dict.fromkeys(record.inputs for member in self.members for record in member.host.records)
+        ran = [state.setups[key] for key in keys if key in state.setups] + ([state.job.inputs] if state.job else [])
+        return [{name: inputs.envs[name] for name in TIMEOUTS if name in inputs.envs} for inputs in ran]
+
     def _find_inputs(self, group: str, kind: HostScript) -> StepInputs | None:
-        spec, head = self.spec, self.members[0]
+        spec, head, envs = self.spec, self.members[0], without_timeouts(self.spec.envs)
         if not (script := script_of(spec, group, kind)):
             return None
         if kind == "initialize":
-            return StepInputs(script.text, spec.envs, spec.secrets, items=script.items)
+            return StepInputs(script.text, envs, spec.secrets, items=script.items)
         earlier = self.inputs(group, "initialize" if kind == "setup" else "setup")
-        role, envs, led_by = spec.group(group).role, spec.envs, ""
+        role, led_by = spec.group(group).role, ""
         if kind == "start" and role:
             envs = role.variables | envs
             led_by = "" if group == head.machine.group else fingerprint([head.id, spec.head_files])
@@ -93,7 +123,8 @@ class Planning(Struct, dict=True):
         setup = self.inputs(group, "setup")
         members = fingerprint([member.id for member in self.members])
         rest = (fingerprint(setup) if setup else "", members, container_fingerprint(spec, group) or "")
-        return StepInputs(spec.run.text, spec.envs, spec.secrets, self.watched(spec.run), *rest)
+        envs = without_timeouts(spec.envs)
+        return self._as_stored(StepInputs(spec.run.text, envs, spec.secrets, self.watched(spec.run), *rest))
 
     @property
     def repeats_job(self) -> bool:
@@ -122,7 +153,7 @@ class Planning(Struct, dict=True):
     def explain(self, before: StepInputs, after: StepInputs, script: Script) -> str:
         """Says which of a script's inputs have changed."""
         causes = ["the script"] if (before.script, before.items) != (after.script, after.items) else []
-        if envs := changed_keys(before.envs, after.envs):
+        if envs := changed_keys(without_timeouts(before.envs), without_timeouts(after.envs)):
             causes.append(f"envs ({listed(envs)})")
         if before.secrets != after.secrets:
             causes.append("the secrets' names")
@@ -135,4 +166,4 @@ class Planning(Struct, dict=True):
             causes.append("setup")
         if before.members != after.members:
             causes.append("the head" if self.spec.is_service else "the set of nodes")
-        return f"{', '.join(causes)} changed"
+        return f"{', '.join(causes) or 'envs'} changed"

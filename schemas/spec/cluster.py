@@ -1,10 +1,12 @@
 """A cluster as a whole, and its machines."""
 
+import math
 from typing import Literal
 
 from msgspec import field
 from msgspec.structs import replace
 
+from muster.schemas import units
 from muster.schemas.spec.job import Container, Probe, ReadyCheck, Role, Script
 from muster.schemas.spec.network import Network, SshHost
 from muster.schemas.spec.storage import ANY_STORE, BucketMount, Checkout, Mount, outermost
@@ -12,6 +14,15 @@ from muster.schemas.spec.value import Value
 
 Power = Literal["running", "stopped"]
 MAX_NODES = 2000
+# The envs that set muster's own limits. They are no input of a script.
+TIMEOUTS = (
+    "MUSTER_CALL_TIMEOUT",
+    "MUSTER_PEER_TIMEOUT",
+    "MUSTER_SILENCE_TIMEOUT",
+    "MUSTER_SSH_TIMEOUT",
+    "MUSTER_UPLOAD_TIMEOUT",
+)
+_LONGEST_TIMEOUT = 999_999_999
 
 
 class Quantity(Value, frozen=True):
@@ -163,9 +174,11 @@ class ClusterSpec(Value, frozen=True):
         return not mounted(earlier) <= mounted(self)
 
     def seconds(self, env: str, default: int) -> int:
-        """Returns one of muster's timeouts, which a spec may set in its envs."""
+        """Returns one of muster's timeouts, which a spec may set in its envs, rounded up to whole seconds."""
         text = self.envs.get(env, "")
-        return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else default
+        if not units.is_duration(text):  # unset, or stored by a release that did not check it
+            return default
+        return min(math.ceil(units.seconds(text)), _LONGEST_TIMEOUT)
 
     @property
     def first_choice(self) -> Resources:
