@@ -13,6 +13,7 @@ from muster.engine.cli import options, output
 from muster.engine.views import text
 from muster.engine.views.plan_text import plan_lines
 from muster.engine.views.progress import PlainProgress
+from muster.engine.views.rank_filter import RankFilter
 from muster.schemas.diagnostics import MusterError, failure
 
 _approval = click.option("-y", "--auto-approve", "--yes", "yes", is_flag=True, help="Do not ask.")
@@ -82,14 +83,20 @@ def recover(names: tuple[str, ...], **keys: Any) -> None:
 
 
 def _callbacks(yes: bool, *, may_overwrite: bool = False) -> muster.Callbacks:
+    sizes: dict[str, int] = {}
+
+    def on_plan(plan: PlanReport) -> None:
+        sizes.update((cluster.name, cluster.num_nodes) for cluster in plan.clusters)
+        _print_plan(plan)
+
     return muster.Callbacks(
-        on_plan=_print_plan,
+        on_plan=on_plan,
         approve=None if yes else _ask_approval,
         approve_overwrite=_ask_to_overwrite if may_overwrite and not yes and _has_terminal() else None,
         on_event=PlainProgress(several_clusters=False),
         on_applied=_print_result,
         on_destroyed=lambda name: click.echo(f"{name} is destroyed.", err=output.wants_json()),
-        progress_view=_progress_view,
+        progress_view=lambda clusters: _progress_view(clusters, sizes),
     )
 
 
@@ -121,10 +128,12 @@ def _has_terminal() -> bool:
     return bool(sys.stdin and sys.stdin.isatty())
 
 
-def _progress_view(clusters: int) -> PlainProgress:
-    view = PlainProgress
-    if sys.stderr.isatty() and not os.environ.get("CI") and os.environ.get("TERM") != "dumb":
+def _progress_view(clusters: int, sizes: dict[str, int]) -> PlainProgress:
+    view, is_watched = PlainProgress, not os.environ.get("CI")
+    if sys.stderr.isatty() and is_watched and os.environ.get("TERM") != "dumb":
         from muster.engine.views.live import LiveProgress
 
         view = LiveProgress
-    return view(several_clusters=clusters > 1, output_to_stderr=output.wants_json())
+    is_filtered = is_watched and sys.stdout and sys.stdout.isatty() and not output.wants_json()
+    ranks = RankFilter(sizes) if is_filtered else None
+    return view(several_clusters=clusters > 1, output_to_stderr=output.wants_json(), ranks=ranks)

@@ -8,14 +8,17 @@ import click
 from muster.engine.api.reporting import messages
 from muster.engine.events import Event, Output, Progress
 from muster.engine.views.inert import for_log
+from muster.engine.views.rank_filter import RankFilter
 from muster.engine.views.text import message_lines
 
 _TRANSIENT_EVERY = 1.0
 
 
 class PlainProgress:
-    def __init__(self, *, several_clusters: bool, output_to_stderr: bool = False) -> None:
-        self._several, self._output_to_stderr = several_clusters, output_to_stderr
+    def __init__(
+        self, *, several_clusters: bool, output_to_stderr: bool = False, ranks: RankFilter | None = None
+    ) -> None:
+        self._several, self._output_to_stderr, self._ranks = several_clusters, output_to_stderr, ranks
         self._printing = threading.Lock()
         self._last_transient: dict[tuple[str, int], float] = {}
 
@@ -27,12 +30,13 @@ class PlainProgress:
 
     def __call__(self, event: Event) -> None:
         with self._printing:
-            if isinstance(event, Output):
-                self.show_output(event)
-            elif isinstance(event, Progress):
-                self.show_progress(event)
-            else:
-                self.write("\n".join(message_lines(messages([event]))), err=True)
+            for shown in self._ranks.shown_for(event) if self._ranks else [event]:
+                if isinstance(shown, Output):
+                    self.show_output(shown)
+                elif isinstance(shown, Progress):
+                    self.show_progress(shown)
+                else:
+                    self.write("\n".join(message_lines(messages([shown]))), err=True)
 
     def label(self, cluster: str, rank: int | None) -> str:
         if rank is None:

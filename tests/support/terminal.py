@@ -5,10 +5,12 @@ import os
 import pty
 
 
-def on_a_terminal(lab, *words, typed):
+def on_a_terminal(lab, *words, typed="", env=None, **options):
+    """`options` are those of `Lab.start`, and may take a stream off the terminal."""
     ours, theirs = pty.openpty()
     size = {"TERM": "xterm", "COLUMNS": "100", "LINES": "30"}
-    process = lab.start(*words, stdin=theirs, stdout=theirs, stderr=theirs, env=size)
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    process = lab.start(*words, env=size | (env or {}), **streams | options)
     os.close(theirs)
     os.write(ours, typed.encode())
     screen = b""
