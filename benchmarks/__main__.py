@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("planning", "workdir", "editing", "syncing", "creating", "scaling")
+NAMES = ("planning", "workdir", "editing", "bucket_state", "syncing", "creating", "scaling")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {min(unknown)}. There are: {', '.join(NAMES)}.")

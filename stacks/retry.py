@@ -58,9 +58,17 @@ class Retry(Struct, Generic[E], frozen=True):
     sleep: Callable[[float], object] = sleep
 
     def __call__(self, action: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        import tenacity  # slow to import, and most plans retry nothing
-
         deadline = clock.now() + self.timeout
+        try:
+            return action(*args, **kwargs)
+        except self.on as error:
+            first_errors = [error]
+        import tenacity  # slow to import, and most commands retry nothing
+
+        def attempt() -> T:
+            if first_errors:
+                raise first_errors.pop()
+            return action(*args, **kwargs)
 
         def error_of(call: tenacity.RetryCallState) -> E:
             error = call.outcome.exception() if call.outcome else None
@@ -85,7 +93,7 @@ class Retry(Struct, Generic[E], frozen=True):
             before_sleep=announce,
             sleep=wait,
             reraise=True,
-        )(action, *args, **kwargs)
+        )(attempt)
 
 
 def poll(

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from muster.engine.events import Report, ignore
 from muster.engine.nodes.logins import Logins
 from muster.engine.plan import guards, review, saved
 from muster.engine.plans import Plan
+from muster.engine.state.early_lock import locked_early
 from muster.engine.state.model import StalePlan
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, listed, note, raise_errors
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 _REPLANS = 2
 _CONSENT_KEYWORDS = ("allow_destroy", "allow_interrupt")
-_OPTION_KEYWORDS = [field.name for field in dataclasses.fields(Options) if field.name != "logins"]
+_OPTION_KEYWORDS = [field.name for field in dataclasses.fields(Options) if field.name not in ("logins", "store")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,15 +98,23 @@ def apply_paths(
         store = open_store(state, paths)
         specs, folders = planning.load_paths(paths, store, overrides)
         names, given = [file.spec.name for file in specs], pick(keys, PLAN_KEYWORDS)
-        with bills.reported_on_failure(store, names):
-            wait_for_locks(store, names, options.lock_timeout)
-            plan = planning.plan(specs, folders=folders, refresh=True, repair=repair, _logins=options.logins, **given)
-        with reporting_bills(plan):
+        given |= {"folders": folders, "refresh": True, "repair": repair, "_logins": options.logins, "_store": store}
+        with ExitStack() as early_lock:
+            with bills.reported_on_failure(store, names):
+                is_one_cluster = len(specs) == 1 and not folders and (state or specs[0].settings.state == store.address)
+                if is_one_cluster and not (approved or callbacks.approve):  # a lock is never held across a question
+                    early_lock.enter_context(locked_early(store, names[0], "apply"))
+                wait_for_locks(store, names, options.lock_timeout)
+                plan = planning.plan(specs, **given)
+            return apply_fresh(plan, dataclasses.replace(options, store=store))
+
+    def apply_fresh(plan: Plan, options: Options) -> StatusReport:
+        with reporting_bills(plan, options):
             if approved:
                 plan = _as_reviewed(plan, approved, callbacks)
                 if cap is None:
                     plan = guards.with_cap(plan, guards.cap_of((*plan.clusters, *approved.clusters)))
-            shown = show_plan(plan, callbacks)
+            shown = show_plan(plan, callbacks, store=options.store_at(plan.state))
             if not approved:
                 get_approval(plan, shown, callbacks, **pick(keys, _CONSENT_KEYWORDS))
             return run_and_report(plan, shown, options, callbacks)
@@ -139,8 +148,8 @@ def _as_reviewed(plan: Plan, approved: Plan, callbacks: Callbacks) -> Plan:
         raise
 
 
-def reporting_bills(plan: Plan) -> AbstractContextManager[None]:
-    return bills.reported_on_failure(Store(plan.state), plan.names)
+def reporting_bills(plan: Plan, options: Options | None = None) -> AbstractContextManager[None]:
+    return bills.reported_on_failure((options or Options()).store_at(plan.state), plan.names)
 
 
 def replanning_if_stale(
@@ -164,9 +173,9 @@ def wait_for_locks(store: Store, names: Iterable[str], timeout: float) -> None:
             store.wait_until_free(name, timeout)
 
 
-def show_plan(plan: Plan, callbacks: Callbacks, lock_timeout: float = 0.0) -> PlanReport:
+def show_plan(plan: Plan, callbacks: Callbacks, lock_timeout: float = 0.0, store: Store | None = None) -> PlanReport:
     """Shows the plan. Raises if another command is changing the state that it was made from."""
-    store = Store(plan.state)
+    store = store or Store(plan.state)
     for cluster in plan.clusters:
         if cluster.changes or not plan.changes:
             store.wait_until_free(cluster.name, lock_timeout)
@@ -199,6 +208,8 @@ def run_and_report(plan: Plan, shown: PlanReport, options: Options, callbacks: C
     """Runs an approved plan, and returns its clusters as they are afterwards."""
     from muster.engine.nodes.overwrites import is_conflict
 
+    store = options.store_at(plan.state)
+    options = dataclasses.replace(options, store=store)
     try:
         with callbacks.events(len(plan.clusters)) as report:
             run_plan(plan, options, report)
@@ -208,7 +219,7 @@ def run_and_report(plan: Plan, shown: PlanReport, options: Options, callbacks: C
         if callbacks.approve_overwrite(problem) is not True:
             raise failure("Not approved", "The nodes keep their files.") from None
         return run_and_report(plan, shown, dataclasses.replace(options, allow_overwrite=True), callbacks)
-    result = reporting.status_report(Store(plan.state), plan.names, plan.diagnostics)
+    result = reporting.status_report(store, plan.names, plan.diagnostics)
     callbacks.on_applied(shown, result)
     return result
 
@@ -217,5 +228,5 @@ def run_plan(plan: Plan, options: Options, report: Report) -> list["Outcome"]:
     """Carries out a plan, and asks nothing. Every command applies through this."""
     from muster.engine.apply.runner import apply_plan
 
-    with reporting_bills(plan):
+    with reporting_bills(plan, options):
         return apply_plan(plan, report, options)

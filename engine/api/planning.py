@@ -71,6 +71,7 @@ def plan(
     folders: Iterable[PathLike] = (),
     max_hourly_cost: float | None = None,
     _logins: Logins | None = None,
+    _store: Store | None = None,
 ) -> Plan:
     """Compares specs with stored state. It writes only to the cache, and is offline without `refresh` or `repair`."""
     whole = [Path(folder) for folder in folders]
@@ -88,7 +89,7 @@ def plan(
     if max_hourly_cost is None:
         max_hourly_cost = guards.cap_of((), *(each.max_hourly_cost for each in settings))
     look = _observer(_logins, repair=repair) if repair or refresh else None
-    made = gather.plan_specs(specs, address, list(replace), list(rerun), look, whole)
+    made = gather.plan_specs(specs, address, list(replace), list(rerun), look, whole, _store)
     clusters = tuple(msgspec.structs.replace(cluster, repairs=repair) for cluster in made.clusters)
     given = {file.spec.name: file.given_secrets for file in specs}
     return guards.with_cap(msgspec.structs.replace(made, clusters=clusters, given_secrets=given), max_hourly_cost)
@@ -104,8 +105,9 @@ def plan_paths(
         names = cluster_names(paths, Store(address)) if keys.get("name") is None else [keys["name"]]
         made = plan_stored(names, "destroy", address, refresh=refresh)
     else:
-        specs, folders = load_paths(paths, Store(address), pick(keys, LOAD_KEYWORDS))
-        made = plan(specs, folders=folders, repair=refresh, **pick(keys, PLAN_KEYWORDS))
+        store = Store(address)
+        specs, folders = load_paths(paths, store, pick(keys, LOAD_KEYWORDS))
+        made = plan(specs, folders=folders, repair=refresh, _store=store, **pick(keys, PLAN_KEYWORDS))
     if out:
         from muster.engine.plan.saved import write_plan
 

@@ -57,7 +57,7 @@ def _changed(cluster: str, change: Change) -> reports.ResourceChange:
 
 def status_report(store: Store, names: Iterable[str], diagnostics: Iterable[Diagnostic]) -> reports.StatusReport:
     """Reports those of these clusters that still exist, as they are stored."""
-    clusters = [cluster_status(state, None) for name in names if (state := store.read(name))]
+    clusters = [cluster_status(state, None) for name in names if (state := store.read_recent(name))]
     return reports.StatusReport(clusters=clusters, diagnostics=messages(diagnostics))
 
 

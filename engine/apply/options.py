@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from muster.engine.nodes.logins import Logins
+from muster.engine.state.store import Store
 
 
 @dataclass(frozen=True)
@@ -14,3 +15,7 @@ class Options:
     allow_overwrite: bool = False
     keep_unreachable: bool = False
     logins: Logins | None = None  # those that planning has opened
+    store: Store | None = None  # the one that planning has read
+
+    def store_at(self, address: str | None) -> Store:
+        return self.store.at(address) if self.store else Store(address)

@@ -33,7 +33,7 @@ class Outcome:
 
 def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
     ensure_open_files(sum(len(list(members_of(cluster.machines))) for cluster in plan.clusters))
-    store, gate = Store(plan.state), threading.Semaphore(_MAX_PARALLEL)
+    store, gate = options.store_at(plan.state), threading.Semaphore(_MAX_PARALLEL)
     for name in plan.destroyed:
         with contextlib.suppress(MusterError), Transaction(store, name, "destroy") as transaction:
             if not transaction.current:

@@ -3,8 +3,9 @@
 import contextlib
 
 import msgspec
+from msgspec.structs import replace
 
-from muster.engine.state.blobs import Conflict
+from muster.engine.state.blobs import Conflict, together
 from muster.engine.state.decoding import decode_job, encode_job
 from muster.engine.state.lock import RECORDING, Locked
 from muster.engine.state.model import Job
@@ -24,6 +25,10 @@ def save_outcome(transaction: Transaction, job: Job, tails: list[str]) -> None:
 
 def record_outcome(store: Store, name: str, job: Job, tails: list[str]) -> None:
     """Stores the outcome without the cluster's lock, unless the record already has a later status."""
+    left = store.as_left(name)
+    store.remember(name, None)
+    if left and left.job and _is_newer(job, left.job) and _replace_record(store, name, left.job, job, tails):
+        return
     key = key_of(name, job_item(job))
     document = store.decode_document(name, store.read_document(name))
     if document and document.job:  # as in format 1, so the document itself must be written
@@ -41,6 +46,37 @@ def record_outcome(store: Store, name: str, job: Job, tails: list[str]) -> None:
             if not store.bucket:
                 with contextlib.suppress(MusterError):  # a holder of the lock updates the safe copy itself
                     Transaction(store, name, RECORDING).close()
+
+
+def _replace_record(store: Store, name: str, stored: Job, job: Job, tails: list[str]) -> bool:
+    """Stores the outcome in one round of requests. Returns False, with nothing changed, unless `stored` is the record.
+
+    Whatever cancels, replaces or removes a job changes its record, so the document need not be read first.
+    """
+    blobs, (item, logs) = store.blobs, _stored_tails(job, tails)
+    done: set[str] = set()
+
+    def swap(item: str, expected: bytes | None, new: bytes | None) -> None:
+        with contextlib.suppress(Conflict):
+            blobs.swap(key_of(name, item), expected, new)
+            done.add(item)
+
+    contents: list[bytes | None] = []
+    together(
+        blobs,
+        lambda: swap(job_item(job), encode_job(stored), encode_job(job)),
+        lambda: swap(item, None, logs),
+        lambda: contents.append(store.read_document(name)),  # for the closing report
+    )
+    if job_item(job) not in done:
+        if item in done:
+            swap(item, logs, None)
+        return False
+    if item not in done:  # those of an earlier outcome, or of another job of this number
+        blobs.write(key_of(name, item), logs)
+    if (document := store.decode_document(name, contents[0])) and document.run == job.as_started():
+        store.remember(name, replace(document, job=job, run=None))
+    return True
 
 
 def _is_newer(job: Job, stored: Job | None) -> bool:

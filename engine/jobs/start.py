@@ -31,4 +31,4 @@ def start_job(
     except MusterError:
         transaction.save_job(gang.job)
         raise
-    transaction.save_job(replace(job, status="running"))
+    transaction.save_job_by_close(replace(job, status="running"))

@@ -32,11 +32,12 @@ def plan_specs(
     rerun: Collection[str] = (),
     refresh: Refresh | None = None,
     folders: Sequence[Path] = (),
+    opened: Store | None = None,
 ) -> Plan:
     """Plans each spec's cluster, and the destruction of those whose files have gone from `folders`."""
     is_named = bool(address)
     address = address or default_address([*(file.path for file in specs), *folders])
-    store, open_catalog = Store(address), functools.cache(registry.open_catalog)
+    store, open_catalog = opened.at(address) if opened else Store(address), functools.cache(registry.open_catalog)
     duplicates = DuplicateNames(store, is_named=is_named)
     clusters, trees = [], {}
     diagnostics = list(_option_errors(specs, rerun))

@@ -30,10 +30,21 @@ class Blobs(Protocol):
     def marker(self) -> bytes:
         """Returns what `initialise` was given. It is empty for a folder that became a store by being written to."""
 
+    def assume_marker(self) -> None:
+        """Lets `swap` go ahead before the marker has been found."""
+
     def initialise(self, marker: bytes) -> bool:
         """Makes it a store. Returns False, with nothing changed, if it is one already."""
 
     def read(self, key: str) -> bytes | None: ...
+
+    def read_ahead(self, keys: Iterable[str], folders: Iterable[str]) -> None:
+        """Fetches at once, if requests are slow, what `read` and `children` then return for these until it is written.
+
+        Only for what the caller's lock keeps others from changing.
+        """
+
+    def drop_read_ahead(self, prefix: str) -> None: ...
 
     def swap(self, key: str, expected: bytes | None, new: bytes | None) -> None:
         """Writes or deletes atomically. Raises Conflict unless the key holds `expected`."""
@@ -57,3 +68,8 @@ class Blobs(Protocol):
     def describe(self, key: str) -> str: ...
 
     def pulumi_url(self, prefix: str) -> str: ...
+
+
+def together(blobs: Blobs, *actions: Callable[[], object]) -> None:
+    """Runs the actions at the same time in a bucket. In a folder they run in order, up to the first that fails."""
+    blobs.map(lambda action: action(), actions)

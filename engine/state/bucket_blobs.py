@@ -6,11 +6,11 @@ import hashlib
 import re
 import uuid
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from muster.engine.state.blobs import STORE_MARKER, Conflict, R, T
-from muster.schemas.diagnostics import failure
+from muster.engine.state.blobs import STORE_MARKER, Conflict, R, T, together
+from muster.engine.state.request_threads import map_in_threads
+from muster.schemas.diagnostics import MusterError, failure
 from muster.stacks import registry
 from muster.stacks.retry import Retry, exponential
 from muster.stacks.state_bucket import ABSENT, StateBucket, StoreUnavailable, VersionMismatch
@@ -31,7 +31,7 @@ _NOTHING = _Seen(None, ABSENT)
 
 
 class BucketBlobs:
-    """A store in S3 or Cloud Storage. Nothing is read or written until the store's marker has been found."""
+    """A store in S3 or Cloud Storage. Nothing is returned or written until the store's marker has been found."""
 
     def __init__(self, address: str) -> None:
         if not (parts := _ADDRESS.fullmatch(address)):
@@ -43,6 +43,9 @@ class BucketBlobs:
         self.bucket: str | None = f"{self._scheme}://{self._name}"
         self._seen: dict[str, _Seen] = {}
         self._marker: bytes | None = None
+        self._assumes_marker = False
+        self._contents_ahead: dict[str, bytes | None] = {}
+        self._children_ahead: dict[str, list[str]] = {}
 
     @property
     def _retry(self) -> Retry[StoreUnavailable]:
@@ -63,6 +66,9 @@ class BucketBlobs:
             raise failure("Not a state store", f"{root} has not been made a store.", fix)
         return self._marker
 
+    def assume_marker(self) -> None:
+        self._assumes_marker = True
+
     def initialise(self, marker: bytes) -> bool:
         if stored := self._get(STORE_MARKER):
             return False
@@ -77,11 +83,36 @@ class BucketBlobs:
         return False
 
     def read(self, key: str) -> bytes | None:
-        self.marker()
-        return self._get(key)
+        with contextlib.suppress(KeyError):
+            return self._contents_ahead[key]
+        if self._marker:
+            return self._get(key)
+        return self.map(lambda action: action(), (self.marker, lambda: self._get(key)))[1]
+
+    def read_ahead(self, keys: Iterable[str], folders: Iterable[str]) -> None:
+        def fetch(name: str, *, is_folder: bool) -> None:
+            try:
+                if is_folder:
+                    self._children_ahead[name] = self.children(name)
+                else:
+                    self._contents_ahead[name] = self.read(name)
+            except StoreUnavailable:
+                raise
+            except MusterError:  # it is raised again if this is ever needed
+                pass
+
+        reads = [functools.partial(fetch, key, is_folder=False) for key in keys]
+        together(self, *reads, *(functools.partial(fetch, folder, is_folder=True) for folder in folders))
+
+    def drop_read_ahead(self, prefix: str) -> None:
+        for ahead in (self._contents_ahead, self._children_ahead):
+            for name in list(ahead):
+                if name.startswith(prefix):
+                    ahead.pop(name, None)
 
     def swap(self, key: str, expected: bytes | None, new: bytes | None) -> None:
-        self.marker()
+        if not self._assumes_marker:
+            self.marker()
         self._swap(key, expected, new)
 
     def write(self, key: str, content: bytes | None) -> None:
@@ -92,6 +123,8 @@ class BucketBlobs:
         return self._retry(self._service.age, self._prefix + key)
 
     def children(self, prefix: str) -> list[str]:
+        with contextlib.suppress(KeyError):
+            return list(self._children_ahead[prefix])
         self.marker()
         return sorted({name.rstrip("/") for name in self._keys(f"{prefix}/".lstrip("/"), deep=False)} - {""})
 
@@ -103,8 +136,8 @@ class BucketBlobs:
         self.map(lambda name: self.write(f"{prefix}/{name}", None), self.walk(prefix))
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        with ThreadPoolExecutor(10) as pool:
-            return list(pool.map(function, items))
+        _ = self._service  # before the threads, or each might open its own
+        return map_in_threads(function, items)
 
     def describe(self, key: str) -> str:
         return f"{self.bucket}/{self._prefix}{key}"
@@ -150,6 +183,8 @@ class BucketBlobs:
         return found.content, seen
 
     def _store(self, key: str, content: bytes | None, version: str | None) -> None:
+        self._contents_ahead.pop(key, None)
+        self._children_ahead.pop(key.rpartition("/")[0], None)
         if content is None:
             self._service.delete(self._prefix + key, version)
             self._seen[key] = _NOTHING

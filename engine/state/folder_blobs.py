@@ -28,6 +28,9 @@ class FolderBlobs:
     def marker(self) -> bytes:
         return self.read(STORE_MARKER) or b""
 
+    def assume_marker(self) -> None:
+        """Does nothing, since the first write makes the marker."""
+
     def initialise(self, marker: bytes) -> bool:
         with self._explained(), self._exclusive():
             if self.marker() or self.children("clusters"):
@@ -39,6 +42,12 @@ class FolderBlobs:
         with self._explained(), contextlib.suppress(FileNotFoundError):
             return (self._root / key).read_bytes()
         return None
+
+    def read_ahead(self, keys: Iterable[str], folders: Iterable[str]) -> None:
+        """Does nothing, since reading is quick."""
+
+    def drop_read_ahead(self, prefix: str) -> None:
+        """Does nothing, since nothing is read ahead."""
 
     def swap(self, key: str, expected: bytes | None, new: bytes | None) -> None:
         with self._explained(), self._exclusive():

@@ -23,7 +23,7 @@ class Heartbeat:
     def __init__(self, lease: float, renew: Callable[[], bool]) -> None:
         self.lease, self._interval, self._renew = lease, lease / _BEATS_PER_LEASE, renew
         self.loss = TAKEN
-        self._renewed_at = 0.0
+        self._renewed_at = self._seen_at = 0.0
         self._is_started = self._is_lost = False
         self._ended = threading.Event()
         self._guard = threading.Lock()
@@ -32,7 +32,7 @@ class Heartbeat:
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """Wraps the write that takes the lease, and starts renewing. The lease counts from before that write."""
-        self._renewed_at = _clock()
+        self._renewed_at = self._seen_at = _clock()
         yield
         self._is_started = True
         threading.Thread(target=self._watch, name="lock heartbeat", daemon=True).start()
@@ -42,8 +42,23 @@ class Heartbeat:
         return self._is_started and not self._ended.is_set()
 
     @property
+    def is_lost(self) -> bool:
+        return self._is_lost
+
+    @property
     def is_overdue(self) -> bool:
         return _clock() - self._renewed_at > 2 * self._interval
+
+    def was_seen_within(self, seconds: float) -> bool:
+        """Whether the store has said that the lease is this process's, in reply to a request that young."""
+        return _clock() - max(self._seen_at, self._renewed_at) < seconds
+
+    def check(self, is_ours: Callable[[], bool]) -> None:
+        asked_at = _clock()
+        if is_ours():
+            self._seen_at = max(self._seen_at, asked_at)
+        else:
+            self.lose()
 
     def on_lost(self, callback: Callable[[], object]) -> None:
         with self._guard:

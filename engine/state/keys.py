@@ -101,20 +101,27 @@ def write_keys(transaction: "Transaction", keys: ClusterKeys) -> None:
 
 
 def read_keys(store: Store, cluster: str) -> ClusterKeys:
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from cryptography.hazmat.primitives.serialization import load_ssh_private_key
-
     stored = _read_stored(store, cluster)
     secret = store.passphrase if stored.sealed else None
     try:
-        client, peer = (load_ssh_private_key(text.encode(), secret) for text in (stored.client, stored.peer))
+        client, peer = store.blobs.map(lambda text: _opened(text, secret), (stored.client, stored.peer))
     except (ValueError, TypeError):
         cause = "wrong" if secret else "not set"
         detail = f"The keys of {cluster} are sealed, and {store.passphrase_variable} is {cause}."
         raise failure("Cannot open the keys", detail, "Set it as it was at the cluster's first apply.") from None
-    assert isinstance(client, Ed25519PrivateKey) and isinstance(peer, Ed25519PrivateKey)
-    setting_values = functools.cache(functools.partial(_setting_values, store, cluster, KeyPair(client)))
-    return ClusterKeys(KeyPair(client), KeyPair(peer), setting_values)
+    setting_values = functools.cache(functools.partial(_setting_values, store, cluster, client))
+    return ClusterKeys(client, peer, setting_values)
+
+
+@functools.lru_cache(maxsize=256)
+def _opened(text: str, passphrase: bytes | None) -> KeyPair:
+    """Opens a key once in a process, since a sealed one is slow to open by design."""
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+
+    key = load_ssh_private_key(text.encode(), passphrase)
+    assert isinstance(key, Ed25519PrivateKey)
+    return KeyPair(key)
 
 
 def add_setting_values(store: Store, cluster: str, values: Mapping[str, str], put: Put) -> None:

@@ -17,13 +17,15 @@ from muster.engine.state import documents
 from muster.engine.state.blobs import Blobs, Conflict
 from muster.engine.state.heartbeat import TAKEN, Heartbeat
 from muster.schemas.diagnostics import MusterError, error
-from muster.stacks.retry import poll
+from muster.stacks.retry import poll, sleep
 
 RECORDING = "record"
 """An operation that holds the lock for one write, and so is worth waiting for."""
 _RECORDING_TIMEOUT = 10
 LEASE = 60.0
 """Seconds after its last renewal at which a lock may be taken over."""
+BUCKET_TRUST = 3.0
+"""Seconds for which a holder that has seen its lock in a bucket writes without another look. `force` waits as long."""
 
 
 def now() -> str:
@@ -83,24 +85,42 @@ class Lock:
         self._id = uuid.uuid4().hex[:12]
         self._heartbeat = Heartbeat(LEASE, self._renew)
         self._releasing = threading.Lock()
+        self._trust = BUCKET_TRUST if blobs.bucket else 0.0
+        self._written: bytes | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self._heartbeat.is_beating
 
     def holder(self) -> Holder | None:
         return self._with_expiry(self._blobs.read(self._key))
 
     def acquire(self, operation: str, timeout: float = 0.0) -> None:
-        from muster.stacks.processes import ProcessId
-
-        me, space, lease = ProcessId.of(os.getpid()), _pid_space(), self._heartbeat.lease
+        if self._blobs.bucket and self.try_acquire(operation):  # it is mostly free, and a look first takes as long
+            return
         for waited in poll(_backoff):
             stored = self._blobs.read(self._key)
             holder = self._with_expiry(stored)
             if holder is None or holder.is_dead:
-                mine = Holder(1, self._id, who(), operation, now(), me.pid, me.birth, space, lease)
-                with contextlib.suppress(Conflict), self._heartbeat.starting():
-                    self._blobs.swap(self._key, stored, documents.encode(mine))
+                if self.try_acquire(operation, stored):
                     return
             elif waited >= timeout and (holder.operation != RECORDING or waited >= _RECORDING_TIMEOUT):
                 raise Locked(self._cluster, holder)
+
+    def try_acquire(self, operation: str, expected: bytes | None = None) -> bool:
+        """Takes the lock if nobody has it, or if it is still the `expected` one. Returns whether it did."""
+        content = self._as_holder(operation)
+        with contextlib.suppress(Conflict), self._heartbeat.starting():
+            self._blobs.swap(self._key, expected, content)
+            self._written = content
+            return True
+        return False
+
+    def _as_holder(self, operation: str) -> bytes:
+        from muster.stacks.processes import ProcessId
+
+        me, lease = ProcessId.of(os.getpid()), self._heartbeat.lease
+        return documents.encode(Holder(1, self._id, who(), operation, now(), me.pid, me.birth, _pid_space(), lease))
 
     def wait_until_free(self, seconds: float) -> None:
         for waited in poll(_backoff):
@@ -119,23 +139,50 @@ class Lock:
         if heartbeat.is_beating:
             if heartbeat.is_overdue:
                 heartbeat.beat()
-            elif not (holder := self._decode(self._blobs.read(self._key))) or holder.id != self._id:
-                heartbeat.lose()
+            elif not heartbeat.was_seen_within(self._trust):
+                heartbeat.check(self._is_ours)
         if not heartbeat.is_beating:
             detail = f"The lock on {self._cluster} {heartbeat.loss}, so this process stopped before its next write."
             kind = LockTakenOver if heartbeat.loss == TAKEN else MusterError
             raise kind(error("Lock lost", detail, "Run the command again."))
+
+    def look_ahead(self) -> None:
+        """Looks at a lock in a bucket beside other requests, so that the next `confirm` need not."""
+        if self._trust:
+            with contextlib.suppress(MusterError):
+                self._heartbeat.check(self._is_ours)
+
+    def _is_ours(self) -> bool:
+        holder = self._decode(self._blobs.read(self._key))
+        return holder is not None and holder.id == self._id
 
     def release(self) -> None:
         """Releases the lock. A second caller waits for the first, which may be a daemon thread that exit would kill."""
         with self._releasing:
             if self._heartbeat.stop():
                 with contextlib.suppress(MusterError):  # it expires, and the error would hide what the command did
-                    self.force(self._id)
+                    self._delete_own()
+
+    def _delete_own(self) -> None:
+        # Otherwise it is read first: a service that speaks S3 may ignore the condition of a deletion.
+        if self._heartbeat.was_seen_within(self._trust) and not self._heartbeat.is_lost:
+            with contextlib.suppress(Conflict):  # a renewal came in between
+                self._blobs.swap(self._key, self._written, None)
+                return
+        self._rewrite(self._id, lambda _: None)
 
     def force(self, lock_id: str) -> bool:
-        """Deletes the lock, if it has this id. Returns whether it did."""
-        return self._rewrite(lock_id, lambda _: None)
+        """Deletes the lock, if it has this id. Returns whether it did.
+
+        In a bucket it first holds the lock itself, until the ousted holder can no longer take it for its own.
+        """
+        if not self._trust:
+            return self._rewrite(lock_id, lambda _: None)
+        if not self._rewrite(lock_id, lambda _: self._as_holder(RECORDING)):
+            return False
+        sleep(self._trust)
+        self._rewrite(self._id, lambda _: None)
+        return True
 
     def _renew(self) -> bool:
         return self._rewrite(self._id, lambda holder: documents.encode(replace(holder, renewals=holder.renewals + 1)))
@@ -143,7 +190,8 @@ class Lock:
     def _rewrite(self, lock_id: str, new_content: Callable[[Holder], bytes | None]) -> bool:
         while (holder := self._decode(stored := self._blobs.read(self._key))) and holder.id == lock_id:
             with contextlib.suppress(Conflict):  # a renewal came in between
-                self._blobs.swap(self._key, stored, new_content(holder))
+                self._blobs.swap(self._key, stored, content := new_content(holder))
+                self._written = content
                 return True
         return False
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import re
+import time
 from collections.abc import Collection
 from pathlib import Path
 
@@ -20,6 +21,9 @@ from muster.engine.state.model import ClusterState, Job, Manifest, StartedJob
 from muster.engine.state.safe_copies import RestoringFolder
 from muster.schemas.diagnostics import MusterError, did_you_mean, error, failure, listed
 from muster.stacks.registry import STORE_SCHEMES
+
+RECENT = 3.0
+"""Seconds for which what a command last stored in a bucket will do for its closing report."""
 
 
 def open_blobs(address: str) -> Blobs:
@@ -47,7 +51,15 @@ class Store:
         self.address = address or os.path.relpath(projects.default_store(Path.cwd()))
         self.blobs: Blobs = open_blobs(self.address)
         self.passphrase_variable = passphrase_variable
+        self.early_locks: dict[str, Lock] = {}  # by cluster: held already, for the next transaction to take over
+        self._given_address = address
         self._manifests: dict[str, Manifest] = {}  # by key. One that is named by its hash never changes.
+        self._named_items: dict[str, list[str]] = {}  # by cluster: what its document named when it was last read
+        self._left: dict[str, tuple[ClusterState, float]] = {}
+
+    def at(self, address: str | None) -> "Store":
+        """Returns this store if that is its address, and so keeps its connections and what it has read."""
+        return self if address == self._given_address else Store(address)
 
     @property
     def bucket(self) -> str | None:
@@ -116,8 +128,45 @@ class Store:
         return [state for state in self.blobs.map(unless_gone, self._folders()) if state]
 
     def read(self, name: str) -> ClusterState | None:
-        state = self.read_without_manifests(name)
-        return self.with_manifests(state) if state else None
+        document = self.decode_document(name, self.read_document(name))
+        return self.joined(document) if document else None
+
+    def joined(self, document: ClusterState) -> ClusterState:
+        """Reads the job's record and the manifests that a document names."""
+        with_job, with_manifests = self.blobs.map(lambda join: join(document), (self.with_job, self.with_manifests))
+        return replace(with_manifests, job=with_job.job, run=None)
+
+    def peek(self, name: str) -> bool:
+        """Reads the document only so that `read_ahead` knows what it names. Returns whether there is a sound one."""
+        content = self.read_document(name)
+        with contextlib.suppress(MusterError):
+            return self.decode_document(name, content) is not None
+        return False
+
+    def read_ahead(self, name: str) -> None:
+        """Fetches at once all that an apply reads. The caller holds the cluster's lock, and drops this with it."""
+        keys = (key_of(name, item) for item in ("state.json", "keys.json", *self._named_items.get(name, ())))
+        folders = [key_of(name, "history"), key_of(name, "files")]
+        self.blobs.read_ahead([key for key in keys if key not in self._manifests], folders)
+
+    def drop_read_ahead(self, name: str) -> None:
+        self.blobs.drop_read_ahead(key_of(name, ""))
+
+    def remember(self, name: str, state: ClusterState | None) -> None:
+        """Notes how this process has just left a cluster in a bucket. None stands for not knowing."""
+        if state and self.bucket:
+            self._left[name] = (state, time.monotonic())
+        else:
+            self._left.pop(name, None)
+
+    def as_left(self, name: str, within: float = float("inf")) -> ClusterState | None:
+        """Returns what `remember` was given in the last so many seconds. Others may have changed it since."""
+        state, moment = self._left.get(name, (None, 0.0))
+        return state if time.monotonic() - moment < within else None
+
+    def read_recent(self, name: str) -> ClusterState | None:
+        """Returns the cluster for a report, perhaps without its manifests."""
+        return self.as_left(name, RECENT) or self.read_without_manifests(name)
 
     def read_without_manifests(self, name: str) -> ClusterState | None:
         return self.decode(name, self.read_document(name))
@@ -182,6 +231,9 @@ class Store:
             raise
         if state.name != name:  # as after copying a cluster's folder: both would act on the same machines
             raise MusterError(error("Cannot read the state", f'It is that of "{state.name}".', fix, file=file))
+        if self.bucket:
+            hashes = state.manifest_hashes | ({state.uploaded_hash} if state.uploaded_hash else set())
+            self._named_items[name] = [*map(manifest_item, hashes), *([job_item(state.run)] if state.run else [])]
         return state
 
     def history(self, name: str) -> list[int]:
@@ -194,7 +246,8 @@ class Store:
 
     def wait_until_free(self, name: str, seconds: float) -> None:
         """Raises Locked if, after that long, a live holder is still doing more than recording."""
-        self.lock(name).wait_until_free(seconds)
+        if name not in self.early_locks:
+            self.lock(name).wait_until_free(seconds)
 
     def log_tails(self, state: ClusterState) -> list[str]:
         """Returns, by rank, the end of the last job's logs, if muster saw it end."""

@@ -1,6 +1,8 @@
 """Writes one cluster's state, under its lock."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Self
 
@@ -8,15 +10,17 @@ import msgspec
 from msgspec.structs import replace
 
 from muster.engine.state import documents, scrubbing, tracking
-from muster.engine.state.blobs import BELONGINGS, Conflict, names_manifest
+from muster.engine.state.blobs import BELONGINGS, Conflict, together
 from muster.engine.state.decoding import encode_job
+from muster.engine.state.history import History
 from muster.engine.state.lock import LockTakenOver, now, who
 from muster.engine.state.model import ClusterState, Job, StalePlan
-from muster.engine.state.store import Store, history_item, job_item, key_of, manifest_item
+from muster.engine.state.store import Store, job_item, key_of, manifest_item
 from muster.schemas.diagnostics import MusterError, error
 
 HISTORY_LENGTH = 100
 _RELOCK_TIMEOUT = 60.0
+_MAX_INLINE_BYTES = 1 << 18  # sending more a second time would take longer than waiting for the first
 
 
 class Transaction:
@@ -35,12 +39,19 @@ class Transaction:
         self._forgotten: ClusterState | None = None
         self._is_tracked = not store.bucket or operation == "apply"  # a bucket holds colleagues' clusters too
         self._is_closed = False
-        self._history: list[int] = []  # the entries' numbers, listed at the first write
+        self._history = History(store, name, HISTORY_LENGTH)
+        self._record_due: tuple[Job, Job] | None = None  # the job's record as it is stored, and as `close` stores it
+        self._releasing = threading.Lock()  # whoever closes second waits for the first
         self._in_doubt: list[bytes | None] = []  # writes that failed or were interrupted, and may have taken effect
         store.check_passphrase()
-        self._lock = store.lock(name)
-        self._lock.acquire(operation, lock_timeout)
+        early_lock = store.early_locks.pop(name, None)
+        self._lock = early_lock or store.lock(name)
+        if not early_lock:
+            self._lock.acquire(operation, lock_timeout)
         try:
+            store.remember(name, None)
+            if not early_lock:
+                store.read_ahead(name)
             self._read(decode=not repairing)
             if self.current and tracking.catch_up(store, self.current, lock_timeout):
                 self._read(decode=True)
@@ -54,7 +65,7 @@ class Transaction:
         self.document = store.read_document(self.name)
         if decode and (document := store.decode_document(self.name, self.document)):
             self._is_inline = bool(document.job or document.manifests or document.uploaded)
-            self.current = self._written = store.with_manifests(store.with_job(document))
+            self.current = self._written = store.joined(document)
 
     def __enter__(self) -> Self:
         return self
@@ -68,17 +79,34 @@ class Transaction:
             self._track()  # the provisioner may have written its checkpoint since the last save
         finally:
             self._is_tracked, self._is_closed = False, True
-            self._lock.release()
+            self._release()
         if forgotten := self._forgotten:  # only now, since this store may be the safe copy itself
             self._forgotten = None
             tracking.untrack(forgotten)
+
+    def _release(self) -> None:
+        with self._releasing:
+            due, self._record_due = self._record_due, None
+            self.store.drop_read_ahead(self.name)
+            if self._lock.is_held and not (self._in_doubt or self._is_inline):
+                self.store.remember(self.name, self._written)
+            if due:
+                together(self.store.blobs, lambda: self._swap_record(*due), self._lock.release)
+            else:
+                self._lock.release()
+
+    def _swap_record(self, stored: Job, job: Job) -> None:
+        try:
+            self.store.blobs.swap(key_of(self.name, job_item(job)), encode_job(stored), encode_job(job))
+        except (Conflict, MusterError):  # the next holder came first, or else it will ask the nodes
+            self.store.remember(self.name, None)
 
     @contextlib.contextmanager
     def unlocked(self) -> Iterator[None]:
         """Frees the lock for a long wait, and takes it again. Raises StalePlan if the document has changed."""
         self.flush()
         was_tracked, self._is_tracked = self._is_tracked, False
-        self._lock.release()
+        self._release()
         yield
         self._lock = self.store.lock(self.name)
         self._lock.acquire(self._operation, _RELOCK_TIMEOUT)
@@ -130,8 +158,18 @@ class Transaction:
         if job != self._written.job:
             with self._rescuing(replace(self.state, job=job, serial=self._written.serial + 1)):
                 self.put(job_item(job), encode_job(job))
+            self._record_due = None
         self.current, self._written = replace(self.state, job=job), replace(self._written, job=job)
         self._track()
+
+    def save_job_by_close(self, job: Job) -> None:
+        """Stores a status that the nodes can tell again. In a bucket it goes out as the lock is freed, or never."""
+        written = self._written
+        if self.store.bucket and written and written.job and self._has_record_of(job) and not self._record_due:
+            self._record_due = (written.job, job)
+            self.current, self._written = replace(self.state, job=job), replace(written, job=job)
+        else:
+            self.save_job(job)
 
     def _has_record_of(self, job: Job) -> bool:
         stored = self._written.job if self._written and not self._is_inline else None
@@ -144,39 +182,66 @@ class Transaction:
         spent = previous.spent_by(moment) if previous else state.spent
         state = replace(state, serial=serial, updated_at=moment, updated_by=who(), spent=spent)
         state = scrubbing.before_write(self.store, state, self.put)
+        entry = documents.encode(replace(state.as_document(), job=state.job))  # the history outlives the job's record
+        if self.store.bucket and self._written:
+            self._write_with_entry(state, entry)
+        else:
+            with self._rescuing(state):
+                self.write(state)
+            self._track()
+            self._history.add(entry)
+        self._history.drop_unused_manifests(self.put)
+
+    def _write_with_entry(self, state: ClusterState, entry: bytes) -> None:
+        """Sends a document and its entry in the history at once. The entry is taken back if the document fails."""
         with self._rescuing(state):
-            document = self.write(state)
+            self.confirm()
+        before = self.document
+
+        def write() -> None:
+            with self._rescuing(state):
+                self.write(state)
+
+        try:
+            together(self.store.blobs, write, lambda: self._history.add(entry), self._lock.look_ahead)
+        except MusterError:
+            if self.document is before:
+                self._history.take_back(entry)
+            raise
         self._track()
-        self._add_to_history(replace(document, job=state.job))  # the history outlives the job's record
+        self.confirm()  # what was seen of the lock meanwhile must stop the action that this write announces
 
-    def _add_to_history(self, entry: ClusterState) -> None:
-        name, blobs = self.name, self.store.blobs
-        numbers = self._history = self._history or self.store.history(name)
-        numbers.append(max(numbers, default=0) + 1)
-        blobs.write(key_of(name, history_item(numbers[-1])), documents.encode(entry))
-        while len(numbers) > HISTORY_LENGTH:
-            blobs.write(key_of(name, history_item(numbers.pop(0))), None)
-        if numbers[-1] % HISTORY_LENGTH == 0:  # seldom, since it reads every entry
-            with contextlib.suppress(MusterError):  # the next time will do
-                entries = blobs.map(lambda number: blobs.read(key_of(name, history_item(number))) or b"", numbers)
-                for file in blobs.children(key_of(name, "manifests")):
-                    if not any(names_manifest(content, file) for content in entries):
-                        self.put(f"manifests/{file}", None)
+    def write(self, state: ClusterState) -> None:
+        """Writes the manifests and the job's record, and the document that names them.
 
-    def write(self, state: ClusterState) -> ClusterState:
-        """Writes the manifests and the job's record, and then the document that names them, which it returns."""
+        The document comes last, but in a bucket it does not wait for what it can do without.
+        """
         document, apart = state.as_document(), None if self._is_inline else self._written
+        is_far = bool(self.store.bucket)
+        first: dict[str, bytes] = {}
+        beside: dict[str, bytes] = {}
         for name, manifest in state.manifests.items():
             if not (apart and name in apart.manifests):
-                self.put(manifest_item(name), msgspec.json.encode(manifest, order="sorted"))
+                content = msgspec.json.encode(manifest, order="sorted")
+                if is_far and apart and not document.manifests and len(content) <= _MAX_INLINE_BYTES:
+                    document = replace(document, manifests={name: manifest})  # until the next document
+                    beside[manifest_item(name)] = content
+                else:
+                    first[manifest_item(name)] = content
         if state.uploaded and document.uploaded_hash and not (apart and apart.uploaded == state.uploaded):
-            self.put(manifest_item(document.uploaded_hash), msgspec.json.encode(state.uploaded, order="sorted"))
-        if state.job and not (apart and apart.job == state.job):
-            self.put(job_item(state.job), encode_job(state.job))
-        self.swap_document(documents.encode(document))
+            first[manifest_item(document.uploaded_hash)] = msgspec.json.encode(state.uploaded, order="sorted")
+        if (job := state.job) and not (apart and apart.job == job):
+            # A job without a record counts as starting, so the first record of a new one says nothing more.
+            is_new = apart and job.number > apart.jobs_started and job.status == "starting" and not job.recoveries
+            (beside if is_far and is_new else first)[job_item(job)] = encode_job(job)
+            self._record_due = None
+        together(self.store.blobs, *self._puts(first))
+        together(self.store.blobs, lambda: self.swap_document(documents.encode(document)), *self._puts(beside))
         self.current = self._written = state
         self._is_inline = False
-        return document
+
+    def _puts(self, contents: dict[str, bytes]) -> list[Callable[[], None]]:
+        return [functools.partial(self.put, item, content) for item, content in contents.items()]
 
     def put(self, item: str, content: bytes | None) -> None:
         self.confirm()

@@ -1,6 +1,12 @@
-"""What one edit costs: writes of the document, and logins."""
+"""What one edit costs: writes of the document, logins, and requests to a bucket."""
 
 import json
+import sys
+
+import pytest
+
+from muster.engine.state.store import Store
+from tests.support import request_chains
 
 
 def serial(lab):
@@ -29,3 +35,33 @@ def test_an_edit_over_a_live_job_writes_the_document_twice_and_logs_in_once(lab)
     assert lab.apply("--allow-interrupt").by_rank() == {0: ["set up", "edited"], 1: ["set up", "edited"]}
     assert (serial(lab) - before, logins(lab)) == (2, [2, 2])
     assert lab.json("state", "show", "train")["clusters"][0]["job"]["status"] == "succeeded"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["s3", "gs"], indirect=True)
+def test_an_edit_waits_for_six_requests_in_a_row_to_a_bucket(place, lab):
+    def requests_in_a_row(script, *words, **options):
+        log = lab.root / "requests"
+        log.write_text("")
+        lab.write("train.sh", script)
+        lab.apply(*words, wrapper=(sys.executable, "-P", request_chains.__file__, log), **options)
+        print(log.read_text())
+        return max(json.loads(line)[0] for line in log.read_text().splitlines())
+
+    lab.env["MUSTER_STATE"] = place.address
+    store = Store(place.address)
+    store.initialise()
+    lab.write("train.sh", "echo first")
+    lab.spec(resources={"cloud": "local", "autostop": 30}, workdir=".", run="bash train.sh")
+    lab.apply()
+
+    assert requests_in_a_row("echo edited") == 6
+    state = store.read("train")
+    assert (state.job.number, state.job.status, store.log_tails(state)) == (2, "succeeded", ["edited"])
+    assert requests_in_a_row("sleep 999", "--detach") == 5
+    assert (store.read("train").job.status, store.lock("train").holder()) == ("running", None)
+    # The live job is stored as cancelled before it is stopped.
+    assert requests_in_a_row("echo again", "--allow-interrupt") == 7
+    # A machine that has never applied there writes nothing before it has seen the store's marker.
+    assert requests_in_a_row("echo elsewhere", env={"XDG_STATE_HOME": str(lab.root / "another")}) == 7
+    assert len(store.history("train")) == store.read("train").serial

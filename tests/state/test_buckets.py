@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from muster import MusterError
-from muster.engine.state import keys, lock
+from muster.engine.state import heartbeat, keys, lock
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
 from muster.stacks import registry
@@ -198,7 +198,9 @@ def test_a_holder_that_cannot_renew_is_told_before_its_lock_expires(shared, plac
     assert (seen, other.read("train").serial) == ([False], 1)
 
 
-def test_saving_and_listing_take_few_requests(shared, place):
+def test_saving_and_listing_take_few_requests(shared, place, monkeypatch):
+    monkeypatch.setattr(heartbeat, "_clock", lambda: 0.0)  # so that no look at the lock grows old
+
     def requests_for(action):
         before = place.requests()
         action()
@@ -207,5 +209,5 @@ def test_saving_and_listing_take_few_requests(shared, place):
     with Transaction(shared, "train", "apply") as transaction:
         save_fields(transaction, jobs_started=1)
         assert requests_for(lambda: save_fields(transaction, jobs_started=2)) == 3
-        assert requests_for(lambda: transaction.put("files/1", b"x")) == 2
+        assert requests_for(lambda: transaction.put("files/1", b"x")) == 1
     assert requests_for(Store(place.address).states) == 4  # the marker, the list, a document and its job's record

@@ -8,6 +8,7 @@ import os
 import random
 import shutil
 import socket
+import threading
 from pathlib import Path
 
 import pytest
@@ -32,14 +33,16 @@ class Faults:
     """Counts requests. Those from `first` on suffer `kind`, `times` times."""
 
     def __init__(self):
+        self._counting = threading.Lock()
         self.arm(None, 0, 0)
 
     def arm(self, kind, first, times):
         self.kind, self.first, self.times, self.seen = kind, first, times, 0
 
     def next(self):
-        self.seen += 1
-        return self.kind if self.first < self.seen <= self.first + self.times else None
+        with self._counting:
+            self.seen += 1
+            return self.kind if self.first < self.seen <= self.first + self.times else None
 
 
 class FaultyFront(Faults):
@@ -53,8 +56,10 @@ class FaultyFront(Faults):
         monkeypatch.setattr(place.cloud._server, "app", self)
 
     def settle(self):
-        while self._late:
-            Response.from_app(self._emulator, self._late.pop(0), buffered=True)
+        with self._counting:
+            late, self._late = self._late, []
+        for request in late:
+            Response.from_app(self._emulator, request, buffered=True)
 
     def __call__(self, environ, start_response):
         kind, body = self.next(), Request(environ).get_data()
@@ -66,7 +71,8 @@ class FaultyFront(Faults):
             return Response("<html><body>Sign in</body></html>")(environ, start_response)
         reply = Response()
         if kind == "late":
-            self._late.append(request)
+            with self._counting:
+                self._late.append(request)
         elif kind != "reset":
             reply = Response.from_app(self._emulator, request, buffered=True)
             self.settle()
@@ -146,7 +152,7 @@ def test_a_fault_at_any_request_loses_nothing(store, place, lab, monkeypatch):
         if store.bucket and times == 1 and kind != "denied":
             assert (problem, holder, stored) == (None, None, start + 2), trial
         if holder:  # it would have expired
-            assert store.lock("train").force(holder.id)
+            store.blobs.write(key_of("train", "lock.json"), None)
         for file in rescued(lab):
             assert str(file) in problem.diagnostics[-1].fix
             repair.push(store, file, force=False, lock_timeout=0)
