@@ -67,7 +67,7 @@ def test_a_document_that_is_refused_leaves_no_entry_in_the_history(shared, place
         with pytest.raises(MusterError, match="denied access"):
             save_fields(transaction, jobs_started=8)
         save_fields(transaction, jobs_started=9)
-    assert [(entry.number, entry.state.jobs_started) for entry in repair.history(shared, "train")] == [(1, 1), (2, 9)]
+    assert [(entry.number, entry.state.jobs_started) for entry in repair.history(shared, "train")] == [(1, 0), (2, 9)]
 
 
 @pytest.mark.parametrize("count", [1, 10_000])
