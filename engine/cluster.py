@@ -50,6 +50,7 @@ class Cluster:
         A login clears a new machine's mark in the store, unless it only looks and so leaves nothing there to lose.
         """
         from muster.engine.nodes.fleet import Fleet
+        from muster.stacks import light_invoke  # noqa: F401 (before Fabric is imported)
 
         on_login = None if only_looks else UnreachedMarks(self.store, self.name, state.lineage).on_login
         return Fleet(state, self.read_keys(), self.catalog, self.provisioner, login_timeout, self.logins, on_login)

@@ -87,7 +87,8 @@ class BucketBlobs:
             return self._contents_ahead[key]
         if self._marker:
             return self._get(key)
-        return self.map(lambda action: action(), (self.marker, lambda: self._get(key)))[1]
+        reads: list[Callable[[], bytes | None]] = [self.marker, lambda: self._get(key)]
+        return self.map(lambda read: read(), reads)[1]
 
     def read_ahead(self, keys: Iterable[str], folders: Iterable[str]) -> None:
         def fetch(name: str, *, is_folder: bool) -> None:

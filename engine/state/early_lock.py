@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from muster.engine.state import known_clusters
 from muster.engine.state.blobs import together
+from muster.engine.state.keys import prove_passphrase
 from muster.engine.state.lock import Lock
 from muster.engine.state.store import Store
 
@@ -17,9 +18,10 @@ def locked_early(store: Store, name: str, operation: str) -> Iterator[None]:
     """
     lock = store.lock(name)
     try:
-        if store.bucket and _try_to_lock(store, name, lock, operation):
+        if store.bucket and store.passphrase and _try_to_lock(store, name, lock, operation):
             store.early_locks[name] = lock
             store.read_ahead(name)
+            prove_passphrase(store, name)
         yield
     finally:
         store.early_locks.pop(name, None)
@@ -33,6 +35,5 @@ def _try_to_lock(store: Store, name: str, lock: Lock, operation: str) -> bool:
         store.blobs.assume_marker()  # this machine has applied there, so the address is no typo
         together(store.blobs, store.blobs.marker, lambda: store.peek(name), lambda: lock.try_acquire(operation))
     elif store.peek(name):
-        store.check_passphrase()
         lock.try_acquire(operation)
     return lock.is_held

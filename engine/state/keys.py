@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from muster.engine.state import documents
 from muster.engine.state.decoding import setting_values_held_by
 from muster.engine.state.store import Store, key_of
-from muster.schemas.diagnostics import failure
+from muster.schemas.diagnostics import MusterError, failure
 from muster.schemas.machine_settings import revealing
 
 if TYPE_CHECKING:  # an apply with nothing to do opens no key, and need not wait for this library
@@ -122,6 +122,14 @@ def _opened(text: str, passphrase: bytes | None) -> KeyPair:
     key = load_ssh_private_key(text.encode(), passphrase)
     assert isinstance(key, Ed25519PrivateKey)
     return KeyPair(key)
+
+
+def prove_passphrase(store: Store, cluster: str) -> None:
+    """Spares the store its slow check of the passphrase, if that opens keys which an apply must open anyway."""
+    with contextlib.suppress(MusterError):
+        if _read_stored(store, cluster).sealed:
+            read_keys(store, cluster)
+            store.proven_passphrase = store.passphrase
 
 
 def add_setting_values(store: Store, cluster: str, values: Mapping[str, str], put: Put) -> None:

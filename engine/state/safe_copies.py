@@ -40,12 +40,12 @@ def copy_cluster(source: Path, target: Path, prefix: str) -> None:
     document = (old / "state.json").read_bytes()
     items += [item for item in _items_in(old) if is_needed(item, document)]
     for item in items:
-        if _version(old / item) != _version(new / item):
+        if _version(f"{old}/{item}") != _version(f"{new}/{item}"):
             _copy_file(old / item, new / item)
     _copy_file(old / "state.json", new / "state.json")
     kept = ("pulumi/", "manifests/") if (new / "history").exists() else "pulumi/"
-    for item in _items_in(new):
-        if item not in items and not item.startswith(kept):
+    for item in set(_items_in(new)).difference(items):
+        if not item.startswith(kept):
             (new / item).unlink(missing_ok=True)
 
 
@@ -103,13 +103,15 @@ class RestoringFolder(FolderBlobs):
 
 
 def _items_in(cluster: Path) -> list[str]:
-    paths = (path for folder in BELONGINGS for path in (cluster / folder).rglob("*"))
-    return [path.relative_to(cluster).as_posix() for path in paths if path.is_file()]
+    """Lists the files as text: each job adds some, every write lists them, and a Path is slow to make."""
+    start = len(str(cluster)) + 1
+    walked = (found for folder in BELONGINGS for found in os.walk(cluster / folder))
+    return [f"{parent[start:]}/{name}" for parent, _, names in walked for name in names]
 
 
-def _version(path: Path) -> tuple[int, int] | None:
+def _version(path: Path | str) -> tuple[int, int] | None:
     with contextlib.suppress(OSError):
-        found = path.stat()
+        found = os.stat(path)  # noqa: PTH116
         return found.st_mtime_ns, found.st_size
     return None
 

@@ -52,6 +52,7 @@ class Store:
         self.blobs: Blobs = open_blobs(self.address)
         self.passphrase_variable = passphrase_variable
         self.early_locks: dict[str, Lock] = {}  # by cluster: held already, for the next transaction to take over
+        self.proven_passphrase: bytes | None = None  # one that has opened a cluster's keys
         self._given_address = address
         self._manifests: dict[str, Manifest] = {}  # by key. One that is named by its hash never changes.
         self._named_items: dict[str, list[str]] = {}  # by cluster: what its document named when it was last read
@@ -103,6 +104,8 @@ class Store:
         fix = "Set it as it was at `muster state init`. Nothing was changed."
         if not self.passphrase and (marker.verifier or self.bucket):
             raise failure("Passphrase needed", f"The keys in {root} are sealed, and {variable} is not set.", fix)
+        if self.passphrase == self.proven_passphrase:
+            return
         if marker.verifier and not hmac.compare_digest(_stretched(self.passphrase, marker.salt), marker.verifier):
             raise failure("Wrong passphrase", f"{variable} is not the passphrase of {root}.", fix)
 

@@ -37,6 +37,17 @@ def test_an_edit_over_a_live_job_writes_the_document_twice_and_logs_in_once(lab)
     assert lab.json("state", "show", "train")["clusters"][0]["job"]["status"] == "succeeded"
 
 
+def test_an_edit_imports_no_library_that_it_does_not_use(lab):
+    lab.write("train.sh", "echo first")
+    lab.spec(workdir=".", run="bash train.sh")
+    lab.apply()
+    lab.write("train.sh", "echo edited")
+    said = lab.apply(env={"PYTHONPROFILEIMPORTTIME": "1"}).err.splitlines()
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in said if line.startswith("import time:")}
+    unused = {"asyncio", "dulwich", "jsonschema", "pulumi", "rich", "tenacity"}
+    assert "fabric" in imported and not imported & unused
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["s3", "gs"], indirect=True)
 def test_an_edit_waits_for_six_requests_in_a_row_to_a_bucket(place, lab):

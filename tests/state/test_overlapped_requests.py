@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from muster import MusterError
 from muster.engine.jobs.records import record_outcome
-from muster.engine.state import bucket_blobs, heartbeat, known_clusters, lock, repair
+from muster.engine.state import bucket_blobs, heartbeat, keys, known_clusters, lock, repair
 from muster.engine.state.early_lock import locked_early
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.lock import Locked
@@ -163,3 +163,12 @@ def test_an_early_lock_leaves_nothing_in_a_store_that_has_gone(shared, other, pl
     with pytest.raises(MusterError, match="Not a state store"), locked_early(other, "train", "apply"):
         pass
     assert place.stored_keys() == []
+
+
+def test_an_early_lock_lets_no_wrong_passphrase_through(shared, other, monkeypatch):
+    with Transaction(shared, "train", "apply") as transaction:
+        keys.create_keys(transaction)
+    monkeypatch.setenv("MUSTER_PASSPHRASE", "wrong horse")
+    with pytest.raises(MusterError, match="Wrong passphrase"), locked_early(other, "train", "apply"):
+        Transaction(other, "train", "apply")
+    assert shared.lock("train").holder() is None
