@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from muster.engine.api import reporting
 from muster.engine.api.reports import DriftReport, Finding
 from muster.engine.api.targets import PathLike, store_address
-from muster.engine.nodes.fleet import in_parallel
+from muster.engine.nodes.tasks import in_parallel
 from muster.engine.observe.survey import survey
 from muster.engine.observed import Observed
 from muster.engine.plan import gather, origins

@@ -14,7 +14,8 @@ from muster.engine.events import Output, Report, ignore
 from muster.engine.jobs import connect
 from muster.engine.jobs.cancel import cancel as cancel_job
 from muster.engine.nodes import node_scripts
-from muster.engine.nodes.fleet import in_parallel, succeeded
+from muster.engine.nodes.fleet import succeeded
+from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.openssh import temporary_folder, write_config
 from muster.engine.state.store import Store
@@ -62,9 +63,9 @@ def logs(
         if not any(map(step_of, nodes)):
             raise failure("No logs", f"No {'setup' if setup else 'run'} has started there.", "Run `muster apply`.")
         if follow:
-            succeeded(in_parallel(nodes, show))
+            succeeded(on_each(nodes, show))
             return
-        succeeded(in_parallel([node for node in nodes if node.member.running], Node.connect))
+        succeeded(on_each([node for node in nodes if node.member.running], Node.connect))
         for node in nodes:
             show(node)
 
@@ -97,7 +98,7 @@ def execute(
 
         try:
             environment = f". ~/{node.folder}/steps/{job.step_id}/env 2>/dev/null" if job else ""
-            return node.stream("execute", command, environment, on_stdout=partial(sink, 1), on_stderr=partial(sink, 2))
+            return node.stream_bash("execute", command, environment, on_stdout=partial(sink, 1), on_stderr=partial(sink, 2))
         except ConnectionFailed as problem:
             raise failure(problem.summary, f"Rank {node.rank}: the command was not repeated.", problem.advice) from None
         finally:
@@ -114,7 +115,7 @@ def execute(
     with connect.connected(store, store.require(name)) as fleet:
         nodes = connect.running_nodes(fleet, ranks)
         on_start([node.rank for node in nodes])
-        codes = succeeded(in_parallel(nodes, run_to_end))
+        codes = succeeded(on_each(nodes, run_to_end))
     if failed := [f"rank {node.rank} exited {code}" for node, code in zip(nodes, codes, strict=True) if code]:
         raise failure("Command failed", f"{', '.join(failed).capitalize()}.")
 

@@ -1,7 +1,8 @@
-"""The SSH phase of an apply: takes each host through the steps, in a thread of its own and with no barrier."""
+"""The SSH phase of an apply: takes each host through the steps, in a task of its own and with no barrier."""
 
 from muster.engine.apply.secrets import for_masking, with_those_on
-from muster.engine.nodes.fleet import in_parallel, succeeded
+from muster.engine.nodes.fleet import succeeded
+from muster.engine.nodes.tasks import on_each
 from muster.engine.steps import STEPS, step_of
 from muster.engine.steps.step import Applying, HostApply
 from muster.schemas.diagnostics import MusterError
@@ -10,6 +11,7 @@ from muster.schemas.diagnostics import MusterError
 def apply_steps(applying: Applying, *, have_nodes_moved: bool) -> None:
     """Makes the plan's step changes. A host that fails does not stop the others."""
     plan, transaction, nodes = applying.plan, applying.transaction, applying.fleet.nodes
+    applying.fleet.report_to(applying.report)
     applying.changes = [change for change in plan.step_changes if not step_of(change).is_done_already(change, applying)]
     applying.secrets = with_those_on(nodes[0], plan, applying.changes, applying.secrets)
     applying.masks = for_masking(plan.spec, applying.secrets)
@@ -27,7 +29,7 @@ def apply_steps(applying: Applying, *, have_nodes_moved: bool) -> None:
     results: list[MusterError | None] = []
     for batch in (hosts[:1], hosts[1:]) if plan.spec.is_service else (hosts,):  # a service's other nodes join the head
         if not any(results):
-            results += in_parallel(batch, _apply_on_host)
+            results += on_each(batch, _apply_on_host)
     applying.transfer.finish()
     transaction.stage(transaction.state.with_hosts({host.node.member.id: host.record for host in hosts}))
     succeeded(results)
@@ -42,3 +44,4 @@ def _apply_on_host(host: HostApply) -> None:
             step.apply(change, host)
         else:
             step.prepare(host)
+    host.node.call_in_turn([])

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from muster.engine.apply import bills
 from muster.engine.apply.operation import ApplyOperation
 from muster.engine.nodes.environment import Environment
-from muster.engine.nodes.fleet import in_parallel
+from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
 from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.model import Machine
@@ -91,7 +91,7 @@ def _try_once_more(operation: ApplyOperation) -> None:
     login_timeout = max(time_left, min(timeout, QUICK_LOGIN_TIMEOUT))
     with contextlib.closing(operation.cluster.connect(state, login_timeout)) as fleet:
         nodes = [node for node in fleet.nodes if node.member.machine.key in unreached]
-        in_parallel(nodes, Environment(fleet).configure)
+        on_each(nodes, Environment(fleet).configure)
 
 
 def _remove(operation: ApplyOperation, machines: list[Machine]) -> None:

@@ -51,7 +51,7 @@ def with_those_on(head: Node, plan: ClusterPlan, changes: list[StepChange], valu
     missing = [name for name in plan.spec.inferred_secrets if name not in values]
     if not (missing and _needs_secrets(plan, changes)):
         return values
-    printed = head.call("last_secrets", *missing).split(b"\0")
+    printed = head.call_bash("last_secrets", *missing).split(b"\0")
     found = {name: os.fsdecode(value) for name, value in zip(missing, printed, strict=False) if value}
     if any(name.startswith(PREFIX) for name in missing):
         found |= {placeholder_name(value): value for value in map(os.fsdecode, head.facts.secrets)}

@@ -4,9 +4,11 @@ import contextlib
 
 from muster.engine.apply.operation import ApplyOperation
 from muster.engine.nodes import footprint
-from muster.engine.nodes.fleet import in_parallel, succeeded
+from muster.engine.nodes.fleet import succeeded
+from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
-from muster.engine.nodes.node import Node, Unreachable
+from muster.engine.nodes.access import Unreachable
+from muster.engine.nodes.node import Node
 from muster.engine.state.model import Host
 from muster.schemas.diagnostics import MusterError, error, listed, note
 from muster.stacks.errors import CloudError
@@ -17,7 +19,7 @@ def join(operation: ApplyOperation) -> None:
     if shared := _shared_keys(operation):
         with contextlib.closing(operation.cluster.connect(operation.transaction.state)) as fleet:
             joining = [n for n in fleet.nodes if n.member.machine.key in shared and n.member.host.access is None]
-            succeeded(in_parallel(joining, lambda node: footprint.start(node, operation.plan.spec)))
+            succeeded(on_each(joining, lambda node: footprint.start(node, operation.plan.spec)))
 
 
 def stop_job_and_leave(operation: ApplyOperation) -> None:
@@ -33,7 +35,7 @@ def stop_job_and_leave(operation: ApplyOperation) -> None:
         # Should this be cut short and the host be wanted after all, nothing is taken to be there any more.
         emptied = {node.member.id: Host(node.member.host.endpoint) for node in nodes}
         operation.transaction.save(operation.transaction.state.with_hosts(emptied))
-        results = in_parallel(nodes, lambda node: _leave_one(operation, node, absent[node]))
+        results = on_each(nodes, lambda node: _leave_one(operation, node, absent[node]))
     try:
         succeeded(results)
     except MusterError as problem:
@@ -47,7 +49,7 @@ def _shared_keys(operation: ApplyOperation) -> set[str]:
 
 def _log_in(operation: ApplyOperation, nodes: list[Node]) -> dict[Node, MusterError | None]:
     """Returns why each node did not answer, or None."""
-    name, absent = operation.plan.name, dict(zip(nodes, in_parallel(nodes, Node.connect), strict=True))
+    name, absent = operation.plan.name, dict(zip(nodes, on_each(nodes, Node.connect), strict=True))
     if operation.plan.mode == "destroy" and all(absent.values()):  # then the fault is most likely at this end
         causes = (problem.diagnostics[0] for problem in absent.values() if problem)
         detail = f"No host of {name} answers, and its job may still run there. Nothing was changed."

@@ -8,8 +8,10 @@ from muster.engine.events import Report
 from muster.engine.jobs.connect import connected
 from muster.engine.jobs.gang import Gang, as_exited
 from muster.engine.jobs.records import save_outcome
-from muster.engine.nodes.fleet import Fleet, in_parallel, succeeded
-from muster.engine.nodes.node import Node, Unreachable
+from muster.engine.nodes.fleet import Fleet, succeeded
+from muster.engine.nodes.tasks import on_each
+from muster.engine.nodes.access import Unreachable
+from muster.engine.nodes.node import Node
 from muster.engine.state.lock import now
 from muster.engine.state.model import Job
 from muster.engine.state.store import Store
@@ -24,11 +26,11 @@ def cancel(store: Store, name: str) -> Job | None:
 
         def stop_scripts(node: Node) -> None:
             for record in (record for record in node.member.host.records if record.status == "started"):
-                node.call("stop_unfinished", record.id)
+                node.call_bash("stop_unfinished", record.id)
             if node.member.host.start:
-                node.call("end_last_start", "")
+                node.call_bash("end_last_start", "")
 
-        succeeded(in_parallel([node for node in fleet.nodes if node.member.running], stop_scripts))
+        succeeded(on_each([node for node in fleet.nodes if node.member.running], stop_scripts))
         if fleet.state.spec.is_service:  # which the next apply starts again
             stopped = {m.id: replace(m.host, start=None, serving=False) for m in transaction.state.members}
             transaction.save(transaction.state.with_hosts(stopped))
@@ -47,7 +49,7 @@ def cancel(store: Store, name: str) -> Job | None:
 
 def cancel_previous_job(transaction: Transaction, fleet: Fleet, job: Job) -> None:
     """Cancels the job once every node answers: a job that cannot start must not cost the one that runs."""
-    succeeded(in_parallel(fleet.nodes, Node.connect))
+    succeeded(on_each(fleet.nodes, Node.connect))
     transaction.save_job(replace(job, status="cancelled", interrupted=True, ended_at=now()))
     succeeded(Gang(fleet, job).stop("cancelled"))
 
@@ -69,13 +71,13 @@ def stop_job(transaction: Transaction, fleet: Fleet, *, is_destroying: bool) -> 
 def await_uploads(transaction: Transaction, fleet: Fleet, report: Report) -> None:
     """Waits until the mounted buckets have all that was written. A job that waited only for that has succeeded."""
     mounted = [node for node in fleet.nodes if node.member.running and node.member.host.buckets]
-    results = in_parallel(mounted, _await_uploads_on)
+    results = on_each(mounted, _await_uploads_on)
     for node, result in zip(mounted, results, strict=True):
         if isinstance(result, Unreachable):
             report(warning("Uploads not checked", f"Rank {node.rank} cannot be reached."))
     succeeded([result for result in results if not isinstance(result, Unreachable)])
     if mounted and not any(results) and (job := transaction.state.job) and job.status == "stopped":
-        in_parallel(mounted, lambda node: node.call("finish_uploaded", job.step_id))
+        on_each(mounted, lambda node: node.call_bash("finish_uploaded", job.step_id))
         with contextlib.suppress(MusterError):  # the disks are read again before it is run again
             seen = Gang(fleet, job).inspect()
             if exited := as_exited(seen.job):
@@ -84,6 +86,6 @@ def await_uploads(transaction: Transaction, fleet: Fleet, report: Report) -> Non
 
 def _await_uploads_on(node: Node) -> None:
     """Waits for a cached mount's uploads. Raises, naming the files, if some are still pending at the timeout."""
-    if pending := node.call("unfinished_uploads", str(node.upload_timeout)).decode(errors="replace").splitlines():
+    if pending := node.call_bash("unfinished_uploads", str(node.upload_timeout)).decode(errors="replace").splitlines():
         detail = f"Rank {node.rank} has not uploaded {listed(pending, most=20)}, so its machine is kept."
         raise failure("Uploads are pending", detail, "Try again later, or give them up with --abandon-uploads.")

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from muster.engine.cluster import Cluster
 from muster.engine.nodes.environment import Environment
-from muster.engine.nodes.fleet import Fleet, in_parallel, succeeded
+from muster.engine.nodes.fleet import Fleet, succeeded
+from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.node import Node
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -36,5 +37,5 @@ def running_nodes(fleet: Fleet, ranks: Sequence[int] | None) -> list[Node]:
             fix = f"Run `muster start {name}`." if node.member.machine.id else "Run `muster apply` with the spec."
             raise failure("Node is not running", f"Rank {node.rank} of {name} is stopped or gone.", fix)
     if outdated := [node for node in nodes if node.member.host.access is None]:
-        succeeded(in_parallel(outdated, Environment(fleet).configure))
+        succeeded(on_each(outdated, Environment(fleet).configure))
     return nodes

@@ -84,7 +84,7 @@ def await_answer(fleet: Fleet, job: Job, probe: Probe, secrets: Mapping[str, str
     try:
         while True:
             passed, said = readiness.try_once(head, check, probe.timeout)
-            status = node_scripts.StepStatus.parse(head.call("step_status", job.step_id))
+            status = node_scripts.StepStatus.parse(head.call_bash("step_status", job.step_id))
             if status.kind != "running" and not status.ok:
                 return False
             if passed:

@@ -8,17 +8,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from muster.engine.events import Output, Progress, Report
-from muster.engine.nodes import node_scripts
-from muster.engine.nodes.fleet import Fleet, in_parallel, peer_timeout, succeeded
-from muster.engine.nodes.node import Node, Unreachable
+from muster.engine.nodes import node_scripts, routes
+from muster.engine.agent import gang
+from muster.engine.agent.messages import request
+from muster.engine.nodes.fleet import Fleet, peer_timeout, succeeded
+from muster.engine.nodes.tasks import on_each
+from muster.engine.nodes.access import Unreachable
+from muster.engine.nodes.node import Node
 from muster.engine.nodes.node_scripts import StepStatus
 from muster.engine.state.lock import now
 from muster.engine.state.model import Job
 from muster.schemas.diagnostics import MusterError
 
-_FAN_OUT = 32
-# For these seconds a client that follows a job watches over it alone, and the nodes do not log in to each other.
-_PEER_DELAY = 2
 _SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
@@ -34,7 +35,7 @@ class Gang:
         self._ranks = [by_id.get(member) for member in job.members]
         self._nodes = [node for node in self._ranks if node and node.member.running]
 
-    def launch(self, environment: str, secrets: dict[str, str], *, is_followed: bool) -> None:
+    def launch(self, environment: str, secrets: dict[str, str]) -> None:
         """Starts every rank. On a failure, those that did start are stopped, and `job` becomes failed.
 
         After an interrupt, or with no rank in reach, the job may be running well. It stays as starting, so that the
@@ -42,15 +43,15 @@ class Gang:
         """
         job = self.job
         timeout = peer_timeout(self._fleet.state)
-        delay = _PEER_DELAY if is_followed else 0
 
         def start(node: Node) -> None:
-            parent = job.members[(node.rank - 1) // _FAN_OUT] if node.rank else "-"
-            children = job.members[node.rank * _FAN_OUT + 1 : (node.rank + 1) * _FAN_OUT + 1]
-            tree = " ".join([str(delay), str(timeout), parent, *children]) if len(job.members) > 1 else ""
-            node_scripts.launch(node, job.step_id, job.inputs.script, environment, secrets.values(), tree)
+            parent = routes.parent_of(node.rank)
+            children = [job.members[rank] for rank in routes.children_of(node.rank, len(job.members))]
+            place = gang.Place(None if parent is None else job.members[parent], children, timeout)
+            watching = [request(gang.watch, job.step_id, place)] if len(job.members) > 1 else []
+            node_scripts.launch(node, job.step_id, job.inputs.script, environment, secrets.values(), watching)
 
-        results = in_parallel(self._nodes, start)
+        results = on_each(self._nodes, start)
         if any(results) and not self._fleet.is_closed:
             outcomes = zip(self._nodes, results, strict=True)
             stops = self.stop("stopped", [node for node, result in outcomes if not isinstance(result, Unreachable)])
@@ -60,10 +61,11 @@ class Gang:
 
     def stop(self, why: str, among: list[Node] | None = None) -> list[MusterError | bytes]:
         nodes = self._nodes if among is None else among
-        return in_parallel(nodes, lambda node: node.call("stop_step", self.job.step_id, why))
+        return on_each(nodes, lambda node: node.call_bash("stop_step", self.job.step_id, why))
 
     def follow(self, report: Report, *, recent_only: bool = False) -> JobObservation:
         """Streams the logs until all ranks end. Stops a failed gang, as the nodes may lack an SSH client."""
+        self._fleet.report_to(report)
         cluster, step, stopping = self._fleet.state.name, self.job.step_id, threading.Lock()
 
         def watch(node: Node) -> tuple[StepStatus, str]:
@@ -80,11 +82,11 @@ class Gang:
                 self.stop("cancelled" if status.kind == "cancelled" else "stopped")
             return status, tail.text(status)
 
-        ends = succeeded(in_parallel(self._nodes, watch))
+        ends = succeeded(on_each(self._nodes, watch))
         if sum(status.ok for status, _ in ends) < len(self._ranks):
             return self.inspect()
         if len(self._nodes) > 1:  # one that misses this hears it from its peers
-            in_parallel(self._nodes, lambda node: node.call("give_verdict", step))
+            on_each(self._nodes, lambda node: node.call(gang.give_verdict, step, gang.SUCCEEDED))
         return JobObservation(judge(self.job, []), [tail for _, tail in ends])
 
     def inspect(self) -> JobObservation:
@@ -99,13 +101,13 @@ class Gang:
             node = self._ranks[rank]
             return _lost_if_down(lambda: read(node)) if node and node.member.running else StepStatus("lost")
 
-        results = in_parallel(range(len(self._ranks)), look)
+        results = on_each(range(len(self._ranks)), look)
         job = judge(self.job, [StepStatus("running") if isinstance(r, MusterError) else r for r in results])
         if job.live:
             succeeded(results)
         elif job.status == "lost":  # a survivor may know that all ranks had finished before that machine went
             finished = (self._ranks[at] for at, end in enumerate(results) if isinstance(end, StepStatus) and end.ok)
-            if (witness := next(finished, None)) and witness.call("gang_verdict", job.step_id) == b"succeeded":
+            if (witness := next(finished, None)) and witness.call(gang.verdict, job.step_id) == gang.SUCCEEDED:
                 job = judge(self.job, [])
         return JobObservation(job, tails)
 

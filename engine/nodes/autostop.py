@@ -5,7 +5,9 @@ import shlex
 import threading
 from collections.abc import Callable, Iterator
 
-from muster.engine.nodes.fleet import Fleet, in_parallel, peer_timeout
+from muster.engine.agent import idle
+from muster.engine.nodes.fleet import Fleet, peer_timeout
+from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.node import Node
 from muster.engine.state.model import ClusterState
 from muster.schemas.diagnostics import MusterError
@@ -53,4 +55,4 @@ def holding(hold_for: Callable[[int], None]) -> Iterator[None]:
 def hold(fleet: Fleet, seconds: int) -> None:
     """Pauses the timers. A node that cannot be reached is left for the apply's own steps to report."""
     running = [node for node in fleet.nodes if node.member.running]
-    in_parallel(running, lambda node: node.call("hold_autostop", str(seconds)))
+    on_each(running, lambda node: node.call(idle.hold, seconds))

@@ -8,13 +8,16 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from muster.engine.nodes import autostop
-from muster.engine.nodes.calls import agent_text
+from muster.engine.agent import configuration, idle, installation, ssh_files
+from muster.engine.agent.configuration import Peer
+from muster.engine.agent.messages import request
+from muster.engine.nodes.sources import Source
 from muster.engine.nodes.fleet import Fleet
-from muster.engine.nodes.node import Call, Node
+from muster.engine.nodes.node import Node
 from muster.engine.state.lock import user_name
-from muster.engine.state.model import Job
+from muster.engine.state.model import Job, Member
 from muster.schemas.accelerators import UNKNOWN_GPU
-from muster.stacks.machines import Shape
+from muster.stacks.machines import Endpoint, Shape
 
 _PREFIXES = ("MUSTER", "SKYPILOT", "SKY")
 
@@ -32,11 +35,8 @@ class Environment:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._state, self._cloud = fleet, fleet.state, fleet.catalog
 
-    def configure(self, node: Node) -> None:
-        node.call_in_turn(self.calls_for(node))
-
-    def calls_for(self, node: Node) -> list[Call]:
-        """Returns the calls that configure a node. One that is up to date gets only muster's lines in ~/.ssh again."""
+    def configure(self, node: Node, *, may_defer: bool = False) -> None:
+        """Configures a node. One that is up to date gets only muster's lines in ~/.ssh again, which can wait."""
         keys, spec, facts = self._fleet.keys, self._state.spec, node.facts
         # A container has a home of its own, so the shell fills it in.
         home = '"$HOME"' if spec.script_folder.startswith("~") else ""
@@ -50,12 +50,16 @@ class Environment:
         peer = keys.peer.public
         if spec.group(node.member.machine.group).container:  # so that ssh between containers ends in one
             peer = f"""command="bash -c 'node=~/{node.folder}; . ~/{node.folder}/agent.sh; serve_peer'" {peer}"""
-        admitting = ["admit", "\n".join([keys.client.public, peer, *spec.ssh_keys])]
-        if facts.configured == wanted:
-            return [admitting]
-        # The identity file differs from host to host only by this prefix.
-        peers = self._peers.replace("\0", f"{facts.home}/{node.folder}".replace("%", "%%"))
-        return [["configure", wanted, shell, keys.peer.private(), peers, timer], admitting]
+        if is_outdated := facts.configured != wanted:
+            node.defer(
+                request(configuration.configure, self._state.name, shell, keys.peer.private(), node.offer(self._peers)),
+                request(idle.set_autostop, timer),
+                request(configuration.finish, wanted),
+            )
+        node.defer(request(ssh_files.admit, [keys.client.public, peer, *spec.ssh_keys]))
+        if is_outdated or not may_defer or node.router.may_be_relayed_later:
+            node.call_in_turn([])
+        node.router.join_tree()
 
     def for_step(self, step: str, job: Job | None, secrets: Mapping[str, str]) -> str:
         """Returns the exports that setup or run gets beyond a login's."""
@@ -92,31 +96,19 @@ class Environment:
 
     @cached_property
     def _shared_digest(self) -> str:
-        return hashlib.sha256(agent_text() + os.fsencode(self._fleet.keys.peer.public + self._peers)).hexdigest()
+        return " ".join([installation.version(), self._fleet.keys.peer.public, self._peers.id])
 
     @cached_property
     def _addresses(self) -> list[str]:
         return [member.host.endpoint.private_address if member.host.endpoint else "" for member in self._state.members]
 
     @cached_property
-    def _peers(self) -> str:
-        """An ssh_config in which each peer answers to its address, its id and NAME-RANK."""
-        blocks: list[str] = []
-        for member in self._state.members:
-            if endpoint := member.host.endpoint:
-                options = (
-                    f"HostName {endpoint.private_address}\nPort {endpoint.private_port or endpoint.port}\n"
-                    f"User {endpoint.user}\n"
-                    f'HostKeyAlias {member.id}\nIdentityFile "\0/peer_key"\nUserKnownHostsFile "\0/known_hosts"\n'
-                    "IdentitiesOnly yes\nStrictHostKeyChecking accept-new\nLogLevel ERROR\nSendEnv LC_MUSTER_STEP\n"
-                )
-                names, address = f"Host {member.id} {self._state.name}-{member.rank}", endpoint.private_address
-                if self._cloud.capabilities(member.machine.shape).is_shared:  # its owner may dial that address too
-                    in_scripts = f'Match originalhost {address} exec "test x$MUSTER_CLUSTER = x{self._state.name}"'
-                    blocks += (f"{names}\n{options}", f"{in_scripts}\n{options}")
-                else:
-                    blocks.append(f"{names} {address}\n{options}")
-        return "".join(blocks)
+    def _peers(self) -> Source:
+        return Source.of_value([self._peer(m, m.host.endpoint) for m in self._state.members if m.host.endpoint])
+
+    def _peer(self, member: Member, endpoint: Endpoint) -> Peer:
+        is_shared, port = self._cloud.capabilities(member.machine.shape).is_shared, endpoint.private_port or endpoint.port
+        return Peer(member.id, member.rank, endpoint.private_address, port, endpoint.user, is_shared)
 
 
 def gpu_count_exports(shape: Shape, set_by_spec: Collection[str]) -> str:

@@ -2,28 +2,29 @@
 
 import contextlib
 import resource
-import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from muster.engine.nodes import routes, tasks
+from muster.engine.nodes.access import Access, Limits
 from muster.engine.nodes.logins import Logins
-from muster.engine.nodes.node import Access, Node
+from muster.engine.nodes.node import Node
 from muster.engine.state.keys import ClusterKeys
 from muster.engine.state.model import ClusterState, Member
-from muster.schemas.diagnostics import MusterError, failure
+from muster.schemas.diagnostics import Diagnostic, MusterError, failure
 from muster.stacks.provider import Catalog, Provisioner
 from muster.stacks.transport.link import SILENCE_TIMEOUT
 
 T = TypeVar("T")
-Item = TypeVar("Item")
 
 _UPLOAD_TIMEOUT = 600
 _PEER_TIMEOUT = 300
-_MIN_SILENCE = 3  # nodes send a heartbeat every two seconds
+_CALL_TIMEOUT = 300
+_MIN_SILENCE = 3  # nodes send a heartbeat once a second at most
+_OUTPUT_UNDER_WAY = 32 << 20  # bytes, from all nodes together
 _FILES_PER_NODE = 4
 _OTHER_FILES = 128
-_SIGNAL_INTERVAL = 0.2
 
 
 def peer_timeout(state: ClusterState) -> int:
@@ -42,32 +43,6 @@ def ensure_open_files(nodes: int) -> None:
     if 0 <= soft < needed:
         detail = f"{nodes} nodes need {needed} open files, and this process may have {soft}."
         raise failure("Too few open files", detail, "Raise the hard limit (ulimit -Hn).")
-
-
-def in_parallel(items: Iterable[Item], action: Callable[[Item], T]) -> list[T | MusterError]:
-    """Returns each item's result or failure, in order. The threads are daemons, so that an interrupt need not wait."""
-    work = list(items)
-    results: dict[int, T | MusterError] = {}
-    bugs: list[BaseException] = []
-
-    def attempt(index: int) -> None:
-        try:
-            results[index] = action(work[index])
-        except MusterError as problem:
-            results[index] = problem
-        except BaseException as bug:
-            bugs.append(bug)
-
-    threads = [threading.Thread(target=attempt, args=(index,), daemon=True) for index in range(len(work))]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        # Any thread may get a signal, but only the main one runs its handler, and it must wake up to do so.
-        while thread.is_alive():
-            thread.join(_SIGNAL_INTERVAL)
-    if bugs:
-        raise bugs[0]
-    return [results[index] for index in range(len(work))]
 
 
 def succeeded(results: list[T | MusterError]) -> list[T]:
@@ -95,14 +70,36 @@ class Fleet:
         self.state, self.keys, self.catalog, self._provisioner = state, keys, catalog, provisioner
         self._running: tuple[float, set[str]] | None = None
         self._own_logins = Logins()
-        self._observing = threading.Lock()
-        login_timeout = login_timeout or state.spec.seconds("MUSTER_SSH_TIMEOUT", int(provisioner.login_timeout))
-        uploads = state.spec.seconds("MUSTER_UPLOAD_TIMEOUT", _UPLOAD_TIMEOUT)
-        silence = max(_MIN_SILENCE, state.spec.seconds("MUSTER_SILENCE_TIMEOUT", SILENCE_TIMEOUT))
-        login = (state.lineage, keys.client.private(), login_timeout, silence, uploads, self._is_running, self._console)
-        access = Access(*login, logins or self._own_logins, tuple(state.spec.inferred_secrets), on_login, keys.reveal)
+        self._observing = tasks.Lock()
+        self._notices: dict[str, Diagnostic] = {}
+        self._report: Callable[[Diagnostic], None] | None = None
+        spec, size = state.spec, len(state.members)
+        limits = Limits(
+            login=login_timeout or spec.seconds("MUSTER_SSH_TIMEOUT", int(provisioner.login_timeout)),
+            silence=max(_MIN_SILENCE, spec.seconds("MUSTER_SILENCE_TIMEOUT", SILENCE_TIMEOUT)),
+            upload=spec.seconds("MUSTER_UPLOAD_TIMEOUT", _UPLOAD_TIMEOUT),
+            patience=max(_MIN_SILENCE, spec.seconds("MUSTER_CALL_TIMEOUT", _CALL_TIMEOUT)),
+            window=_OUTPUT_UNDER_WAY // min(max(size, 8), 512),
+        )
+        login = (state.lineage, keys.client.private(), limits, self._is_running, self._console)
+        hooks = (on_login, keys.reveal, self._tell)
+        access = Access(*login, logins or self._own_logins, tuple(spec.inferred_secrets), *hooks)
         self._closed = access.closed
-        self.nodes = [Node(member, access, catalog.capabilities(member.machine.shape)) for member in state.members]
+        self.nodes: list[Node] = []
+        for member in state.members:
+            parent, is_relay = routes.parent_of(member.rank), bool(routes.children_of(member.rank, size))
+            capabilities = catalog.capabilities(member.machine.shape)
+            self.nodes.append(Node(member, access, capabilities, None if parent is None else self.nodes[parent], is_relay))
+
+    def report_to(self, report: Callable[[Diagnostic], None]) -> None:
+        """Has the relays that were gone round told of, each once, those so far included."""
+        earlier, self._report = () if self._report else list(self._notices.values()), report
+        for notice in earlier:
+            report(notice)
+
+    def _tell(self, notice: Diagnostic) -> None:
+        if self._notices.setdefault(notice.summary, notice) is notice and self._report:
+            self._report(notice)
 
     def close(self) -> None:
         self._closed.set()
@@ -114,7 +111,7 @@ class Fleet:
         """Closes the connections to the machines that may be restarted, which a static host never is."""
         for node in self.nodes:
             if not node.capabilities.is_shared:
-                node.disconnect()
+                node.close()
 
     @property
     def is_closed(self) -> bool:
@@ -136,7 +133,7 @@ class Fleet:
 
     def _console(self, member: Member) -> str:
         with contextlib.suppress(MusterError):
-            return self._provisioner.console(self.state.identity, member.machine.id or "")
+            return tasks.in_thread(lambda: self._provisioner.console(self.state.identity, member.machine.id or ""))
         return ""
 
     def _is_running(self, member: Member) -> bool:
@@ -144,7 +141,7 @@ class Fleet:
         with self._observing:
             if not self._running or time.monotonic() - self._running[0] > 3:
                 try:
-                    live = self._provisioner.observe(self.state.identity)
+                    live = tasks.in_thread(lambda: self._provisioner.observe(self.state.identity))
                 except MusterError:
                     return True
                 self._running = (time.monotonic(), {machine.key for machine in live if machine.power == "running"})

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from muster.engine.events import Report
 from muster.engine.files.file_tree import FOLDER, FileTree
-from muster.engine.nodes.node import Node, private_folder
+from muster.engine.nodes.access import private_folder
+from muster.engine.nodes.node import Node
 from muster.engine.nodes.sync_records import is_hashed, with_parents
 from muster.engine.state.model import ClusterState, Member
 from muster.schemas.diagnostics import Diagnostic, MusterError, listed, warning
@@ -63,4 +64,4 @@ def _claim(node: Node, entries: dict[str, str]) -> list[str]:
 
 def _call(node: Node, function: str, items: Iterable[str]) -> list[str]:
     listing = os.fsencode("".join(f"{item}\0" for item in (*items, "")))
-    return sorted(node.call_for_list(function, stdin=[listing]))
+    return sorted(node.list_bash(function, stdin=[listing]))

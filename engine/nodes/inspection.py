@@ -68,9 +68,9 @@ def shell_arrays(**arrays: Iterable[str]) -> str:
 def inspect(node: Node, request: str) -> Inspection:
     """Inspects files in one call. The request is `shell_arrays` of `paths` to hash, `folders` and `roots`."""
     if len(request) <= _LARGEST_ARGUMENT:
-        answer = node.call("sync_inspect", request)
+        answer = node.call_bash("sync_inspect", request)
     else:
-        answer = node.call("sync_inspect", stdin=[os.fsencode(request)])
+        answer = node.call_bash("sync_inspect", stdin=[os.fsencode(request)])
     items = iter(answer.split(b"\0"))
     stamps, (sums,), adopted, claims = (list(itertools.takewhile(bool, items)) for _ in range(4))
     files = dict(_files(stamps))

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from muster.engine.nodes.calls import Caller
+    from muster.engine.nodes.connection import Connection
 
 QUICK_LOGIN_TIMEOUT = 10.0
 """Seconds for which a login is tried, where muster can go on without the node."""
@@ -16,18 +16,18 @@ class Logins(contextlib.AbstractContextManager["Logins"]):
     """One connection to each node. A stage that finds one broken closes it, and the next call opens another."""
 
     def __init__(self) -> None:
-        self._open: dict[Hashable, Caller] = {}
+        self._open: dict[Hashable, Connection] = {}
         self._is_closed = False
         self._lock = threading.Lock()
 
     def __exit__(self, *problem: object) -> None:
         self.close()
 
-    def get(self, key: Hashable) -> "Caller | None":
+    def get(self, key: Hashable) -> "Connection | None":
         connection = self._open.get(key)
         return connection if connection and not connection.is_closed else None
 
-    def share(self, key: Hashable, connection: "Caller") -> None:
+    def share(self, key: Hashable, connection: "Connection") -> None:
         with self._lock:
             if not (self._is_closed or self.get(key)):
                 self._open[key] = connection

@@ -3,9 +3,11 @@
 import io
 import shlex
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from muster.engine.agent import bridge
+from muster.engine.agent.messages import Request, request
 from muster.engine.nodes.masking import LineSplitter
 from muster.engine.nodes.node import Node
 from muster.schemas.placeholders import with_values
@@ -66,18 +68,19 @@ def item_script(items: Iterable[tuple[str, bool]]) -> str:
     return "#muster-items\n" + " &&\n".join(calls)
 
 
-def launch(node: Node, step: str, script: str, environment: str, secrets: Iterable[str], gang: str = "") -> None:
+def launch(node: Node, step: str, script: str, environment: str, secrets: Iterable[str], then: Sequence[Request] = ()) -> None:
     """Starts a step, unless it was ever launched or stopped on this node."""
     values = list(secrets)
     unknown = [value for value in values if value and value.encode(errors="surrogateescape") not in node.facts.secrets]
     node.hide(values)
     script = with_values(script, values)
-    node.call("launch", step, script, environment, gang, str(node.upload_timeout), *unknown)
+    words = ["launch", step, script, environment, "", str(node.upload_timeout), *unknown]
+    node.call_in_turn([request(bridge.stream, words, None), *then])
 
 
 def follow(node: Node, step: str, on_line: OnLine, *, wait: bool = True, recent_only: bool = False) -> StepStatus:
     """Passes on the log, with no byte lost or doubled by a dropped connection."""
-    offset = max(0, int(node.call("log_size", step)) - _TAIL_BYTES) if recent_only else 0
+    offset = max(0, int(node.call_bash("log_size", step)) - _TAIL_BYTES) if recent_only else 0
     mid_line, heartbeats = offset > 0, 0
     mode = "wait" if wait else ""
     lines = LineSplitter(node.masker(), on_line)
@@ -99,7 +102,7 @@ def follow(node: Node, step: str, on_line: OnLine, *, wait: bool = True, recent_
             if not data:  # all that is left of a heartbeat's NUL
                 heartbeats += 1
 
-        if node.stream("follow", step, str(offset), mode, on_stdout=on_bytes, on_stderr=on_stderr):
+        if node.stream_bash("follow", step, str(offset), mode, on_stdout=on_bytes, on_stderr=on_stderr):
             raise ConnectionFailed("Cannot read the log", stderr.getvalue().decode(errors="replace"))
         return StepStatus.parse(stderr.getvalue().strip().rpartition(b"\n")[2])
 

@@ -50,7 +50,7 @@ class Overwrites:
         """Checks the files, and moves them among the node's copies."""
         if changed:
             self.check(node, changed)
-            node.call("move_aside", self.folder, *changed)
+            node.call_bash("move_aside", self.folder, *changed)
             self.record(node, replaced=changed)
 
     def record(self, node: Node, replaced: Collection[str] = (), kept: Collection[str] = ()) -> None:

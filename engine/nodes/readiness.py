@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from muster.engine.nodes.node import Node, Unreachable
+from muster.engine.nodes.access import Unreachable
+from muster.engine.nodes.node import Node
 from muster.schemas.placeholders import with_values
 from muster.schemas.shared_keys import check_endpoint
 from muster.schemas.spec import ReadyCheck
@@ -20,7 +21,7 @@ def try_once(node: Node, check: ReadyCheck, seconds: float) -> tuple[bool, str]:
     limit = str(max(1, math.ceil(seconds)))
     try:
         script = _script(replace(check, target=with_values(check.target, node.masker().secrets)))
-        status = node.stream("outside", "attempt", script, limit, on_stdout=output.write, on_stderr=output.write)
+        status = node.stream_bash("outside", "attempt", script, limit, on_stdout=output.write, on_stderr=output.write)
     except ConnectionFailed as problem:
         return False, problem.summary
     except Unreachable as problem:

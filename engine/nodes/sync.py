@@ -4,7 +4,6 @@ import base64
 import os
 import re
 import tempfile
-import threading
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +13,10 @@ import msgspec
 
 from muster.engine.files.archive import Archive
 from muster.engine.files.file_tree import FOLDER, FileTree, digest_of
-from muster.engine.nodes import sync_records
+from muster.engine.nodes import sync_records, tasks
 from muster.engine.nodes.inspection import shell_arrays
-from muster.engine.nodes.node import PARALLEL, Node
+from muster.engine.nodes.access import PARALLEL
+from muster.engine.nodes.node import Node
 from muster.engine.nodes.sync_records import HALF_SENT, Difference, Record, kind_of, with_parents
 from muster.engine.nodes.sync_review import Review
 from muster.engine.state.fingerprints import fingerprint
@@ -55,9 +55,9 @@ class Sync:
         self._scratch = tempfile.TemporaryDirectory(prefix="muster-", ignore_cleanup_errors=True)
         self._differences: dict[object, Difference] = {}
         self._uploads: dict[object, _Upload] = {}
-        self._record_locks: dict[object, threading.Lock] = {}
-        self._building = threading.Lock()
-        self._sending = threading.Semaphore(PARALLEL)
+        self._record_locks: dict[object, tasks.Lock] = {}
+        self._building = tasks.Lock()
+        self._sending = tasks.Lock(PARALLEL)
 
     def close(self) -> None:
         if self._uploads:
@@ -71,7 +71,7 @@ class Sync:
         record = sync_records.read_from(node) if facts.half_synced or not last.digest else None
         holds = (last.digest, last.changes) if record is None else fingerprint(record)
         key = (holds, facts.home, facts.uid, facts.gid, edited)
-        lock = self._record_locks.setdefault(key, threading.Lock())
+        lock = self._record_locks.setdefault(key, tasks.Lock())
         has_lock = lock.acquire(timeout=_LOCK_TIMEOUT)  # one node's record serves all, unless that node has died
         try:
             if key not in self._differences:
@@ -92,10 +92,10 @@ class Sync:
         with self._sending:
             if len(instructions) + upload.archive.size <= _SMALL:
                 packed = base64.b64encode(b"".join(upload.archive)).decode()
-                refusal = node.call("sync_at_once", upload.id, last_id, instructions, packed, *roots)
-            elif not (refusal := node.call("sync_prepare", upload.id, last_id, stdin=[os.fsencode(instructions)])):
-                node.call("sync_extract", upload.id, *roots, stdin=upload.archive)
-                node.call("sync_commit", upload.id)
+                refusal = node.call_bash("sync_at_once", upload.id, last_id, instructions, packed, *roots)
+            elif not (refusal := node.call_bash("sync_prepare", upload.id, last_id, stdin=[os.fsencode(instructions)])):
+                node.call_bash("sync_extract", upload.id, *roots, stdin=upload.archive)
+                node.call_bash("sync_commit", upload.id)
         if refusal == b"changed\0":
             return None
         if refusal:

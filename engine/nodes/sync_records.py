@@ -22,7 +22,7 @@ _GONE = ""
 
 
 def read_from(node: Node) -> Record:
-    stored, *pending = node.call("sync_record").split(b"\0")
+    stored, *pending = node.call_bash("sync_record").split(b"\0")
     record: Record = {}
     for line in stored.split(b"\n"):
         with contextlib.suppress(msgspec.DecodeError):  # lost in a crash: it is sent again, and nothing is removed

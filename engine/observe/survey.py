@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from muster.engine.cluster import Cluster
-from muster.engine.nodes.fleet import in_parallel
+from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.logins import Logins
 from muster.engine.nodes.node import Node
 from muster.engine.observe.live import lost_disks, observe
@@ -89,13 +89,13 @@ def _check_hosts(
     def check(node: Node) -> tuple[list[Finding], int]:
         findings = [found for step in STEPS if (found := step.check(HostCheck(node, node.member.host, state)))]
         # Only Ray knows what Ray runs.
-        return findings, 0 if state.spec.is_service else int(node.call("idle_seconds", "jobs_and_ssh"))
+        return findings, 0 if state.spec.is_service else int(node.call_bash("idle_seconds", "jobs_and_ssh"))
 
     if any(member.running for member in state.members):
         timeout = min(_LOGIN_TIMEOUT, state.spec.seconds("MUSTER_SSH_TIMEOUT", _LOGIN_TIMEOUT))
         with _collecting(diagnostics), contextlib.closing(cluster.connect(state, timeout, only_looks=True)) as fleet:
             nodes = [node for node in fleet.nodes if node.member.running]
-            return dict(zip(nodes, in_parallel(nodes, check), strict=True))
+            return dict(zip(nodes, on_each(nodes, check), strict=True))
     return {}
 
 

@@ -36,17 +36,18 @@ class Access(Step):
         self.prepare(host)
 
     def prepare(self, host: HostApply) -> None:
+        from muster.engine.agent import idle
+        from muster.engine.agent.messages import request
         from muster.engine.nodes.autostop import HOLD_SECONDS
 
         node, applying = host.node, host.applying
         with host.progress("connect"):
-            calls = applying.environment.calls_for(node)
             if host.spec.autostop:
-                calls.append(["hold_autostop", str(HOLD_SECONDS)])
-            if "ready" not in host.changes:  # in the same round trip
-                calls += host.calls_to_end_old_scripts()
-            node.call_in_turn(calls)
-            host.record = replace(host.record, host_key=node.host_key, access=applying.access_fingerprint)
+                node.defer(request(idle.hold, HOLD_SECONDS))
+            applying.environment.configure(node, may_defer=True)
+            if "ready" not in host.changes:
+                node.defer(*host.calls_to_end_old_scripts())
+            host.record = replace(host.record, host_key=node.router.host_key, access=applying.access_fingerprint)
 
 
 def _fields(spec: ClusterSpec | None) -> dict[str, Any]:

@@ -61,7 +61,7 @@ class Checkout(Step):
             replaced, kept = changed_files(node, spec, commit, spec.inner_mounts)
             overwrites.move_aside(node, replaced)
             folder = node.facts.absolute(spec.script_folder)
-            node.call("check_out", folder, commit, shlex.join(kept), *spec.inner_mounts)
+            node.call_bash("check_out", folder, commit, shlex.join(kept), *spec.inner_mounts)
             overwrites.record(node, kept=kept)
             host.record = replace(host.record, checkout=checkout_fingerprint(spec))
 
@@ -75,7 +75,7 @@ def fetch(node: Node, spec: ClusterSpec, commit: str | None) -> str:
     key = Path(key_path).expanduser().read_text() if key_path and not is_http else ""
     node.hide(filter(None, (token, basic)))
     where = (node.facts.absolute(spec.script_folder), spec.checkout.url, commit or spec.checkout.ref or "")
-    return node.call("fetch_commit", *where, basic, key).decode().strip()
+    return node.call_bash("fetch_commit", *where, basic, key).decode().strip()
 
 
 def changed_files(node: Node, spec: ClusterSpec, commit: str, mounts: Iterable[str]) -> tuple[set[str], set[str]]:
@@ -97,6 +97,6 @@ def unchanged_files(node: Node, spec: ClusterSpec) -> set[str]:
 def _compare(node: Node, spec: ClusterSpec, commit: str) -> tuple[set[str], set[str]]:
     """Returns, by absolute path, the commit's files, and the node's that differ from them or are in their way."""
     folder = node.facts.absolute(spec.script_folder)
-    names = iter(os.fsdecode(node.call("compare_with_commit", folder, commit)).split("\0"))
+    names = iter(os.fsdecode(node.call_bash("compare_with_commit", folder, commit)).split("\0"))
     tracked, differing = ({f"{folder}/{name}" for name in itertools.takewhile(bool, names)} for _ in range(2))
     return tracked, differing

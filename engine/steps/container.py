@@ -59,7 +59,7 @@ class Container(Step):
             host.record = replace(host.record, container=wanted)
 
     def check(self, host: HostCheck) -> Finding | None:
-        if not (host.record.container and host.node.call("if_container_gone")):
+        if not (host.record.container and host.node.call_bash("if_container_gone")):
             return None
         emptied = replace(host.record, container=None, setup=None, start=None, serving=False)
         return Finding("container_gone", "its container", f"there is none{host.on_rank}", host=emptied)
@@ -81,7 +81,7 @@ def _set_container(host: HostApply) -> None:
 
     node, spec, secrets = host.node, host.spec, host.applying.masks
     if not (container := spec.group(node.member.machine.group).container):
-        node.call("remove_container")
+        node.call_bash("remove_container")
         return
     server, username, password = ((spec.envs | secrets).get(name, "") for name in _LOGIN)
     node.hide(filter(None, [password]))
@@ -114,7 +114,7 @@ def _set_container(host: HostApply) -> None:
         if_present=sorted(outermost - wanted),
         remounted=sorted(t for t in outermost if any(f"{bucket}/".startswith(f"{t}/") for bucket in mounted)),
     )
-    node.call("set_container", settings, server.partition("/")[0] or _DOCKER_HUB[0], username, password)
+    node.call_bash("set_container", settings, server.partition("/")[0] or _DOCKER_HUB[0], username, password)
 
 
 def _on_server(image: str, server: str) -> str:

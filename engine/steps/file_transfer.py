@@ -1,18 +1,19 @@
 """Brings an apply's files to the nodes, and stops it first if that would overwrite what has changed there."""
 
 import contextlib
-import threading
 from collections.abc import Iterable
 
 from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.files.file_tree import FileTree, is_in_git
 from muster.engine.files.git_folders import head_paths
-from muster.engine.nodes import footprint
-from muster.engine.nodes.fleet import in_parallel, succeeded
+from muster.engine.nodes import footprint, tasks
+from muster.engine.nodes.fleet import succeeded
+from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.inspection import inspect
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
-from muster.engine.nodes.node import Node, Unreachable
+from muster.engine.nodes.access import Unreachable
+from muster.engine.nodes.node import Node
 from muster.engine.nodes.overwrites import Overwrites
 from muster.engine.nodes.sync import Sync, in_the_way
 from muster.engine.nodes.sync_review import Review, review
@@ -43,7 +44,7 @@ class FileTransfer:
         self._plan, self._transaction, self._drift, self._report = plan, transaction, drift, report
         self.tree, self._tree = tree, tree or FileTree()
         self.overwrites = Overwrites(plan.name, allow_overwrite)
-        self._home_locks: dict[bytes, threading.Lock] = {}
+        self._home_locks: dict[bytes, tasks.Lock] = {}
         self._syncing, self._checking_out = self._members_with("sync"), self._members_with("checkout")
         # .git counts in no step, so a new commit plans no sync. It goes along whenever a script starts.
         reads_files = not (plan.held or plan.uses_snapshot)
@@ -56,7 +57,7 @@ class FileTransfer:
         self._old_mounts = transaction.current.spec.inner_mounts if transaction.current else []
         self._reviews: dict[str, Review] = {}
         self._sync: Sync | None = None
-        self._lock = threading.Lock()
+        self._lock = tasks.Lock()
 
     @property
     def needs_check(self) -> bool:
@@ -74,7 +75,7 @@ class FileTransfer:
                     self._check_checkout(node)
                 self._unchecked.discard(node.member.id)
 
-        succeeded(in_parallel([n for n in nodes if n.member.running and n.member.id in self._unchecked], check_one))
+        succeeded(on_each([n for n in nodes if n.member.running and n.member.id in self._unchecked], check_one))
 
     def syncs_to(self, node: Node) -> bool:
         return node.member.id in self._syncing or node.member.id in self._scripted
@@ -82,8 +83,8 @@ class FileTransfer:
     def send(self, node: Node) -> int:
         """Returns how many of the files that count were sent."""
         # Hosts that share a home take turns, since two unpackings of one file at once can fail each other.
-        home = node.call("home_id") if node.capabilities.is_shared else None
-        with contextlib.nullcontext() if home is None else self._home_locks.setdefault(home, threading.Lock()):
+        home = node.call_bash("home_id") if node.capabilities.is_shared else None
+        with contextlib.nullcontext() if home is None else self._home_locks.setdefault(home, tasks.Lock()):
             # A host that shares this one's home may have replaced the files meanwhile.
             last_id, reviewed = node.facts.synced, self._review(node, again=node.capabilities.is_shared)
             with footprint.receiving(node, self._plan.spec, self._tree, reviewed.adopted, self._report):

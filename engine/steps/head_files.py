@@ -36,7 +36,7 @@ class Download(Step):
         def receive() -> None:
             stderr = bytearray()
             with archive.open("wb") as tar:
-                if head.stream("pipe", script, on_stdout=tar.write, on_stderr=stderr.extend) > 1:  # 1: a file changed
+                if head.stream_bash("pipe", script, on_stdout=tar.write, on_stderr=stderr.extend) > 1:  # 1: a file changed
                     raise ConnectionFailed("Cannot read the head's files", stderr.decode(errors="replace")[-500:])
 
         head.persist(receive)
@@ -50,4 +50,4 @@ class Upload(Step):
 
         if (archive := host.applying.head_archive) and host.scripts:
             script = _UNPACK_KEEPING_ORIGINALS if host.node.capabilities.is_shared else "cd && tar -xPpmf -"
-            host.node.call("pipe", script, stdin=FileRange(str(archive), 0, archive.stat().st_size))
+            host.node.call_bash("pipe", script, stdin=FileRange(str(archive), 0, archive.stat().st_size))

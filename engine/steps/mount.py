@@ -48,7 +48,7 @@ class Mount(Step):
         with host.progress(self.name):
             wanted = buckets_fingerprint(host.spec, host.applying.transaction.state.applied_files)
             if host.record.buckets == wanted:  # so what was copied stays as it is
-                host.node.call("restore_buckets")
+                host.node.call_bash("restore_buckets")
             else:
                 _set_buckets(host)
             host.record = replace(host.record, buckets=wanted)
@@ -58,7 +58,7 @@ class Mount(Step):
         """Reports the files that had been edited inside the container, and that a sync or a copy has just replaced."""
         if not (host.node.member.host.container and ("sync" in host.changes or self.name in host.changes)):
             return
-        words, rank = host.node.call("take_kept_edits").decode(errors="replace").split("\0"), host.node.rank
+        words, rank = host.node.call_bash("take_kept_edits").decode(errors="replace").split("\0"), host.node.rank
         for place, copy in zip(words[::2], words[1::2], strict=False):
             detail = f"{place} had been changed inside the container of rank {rank}. A copy is on its host, at {copy}."
             host.applying.report(warning("An edited file was replaced", detail, "Fetch it with `muster cp`."))
@@ -66,7 +66,7 @@ class Mount(Step):
     def check(self, host: HostCheck) -> Finding | None:
         node, buckets = host.node, host.state.spec.buckets if host.record.buckets else ()
         targets = {node.facts.absolute(bucket.target): bucket.target for bucket in buckets if bucket.mode != "COPY"}
-        if not (targets and (lost := tuple(targets[at] for at in node.call_for_list("lost_mounts", *targets)))):
+        if not (targets and (lost := tuple(targets[at] for at in node.list_bash("lost_mounts", *targets)))):
             return None
         return Finding("mount_lost", f"a bucket at {listed(lost)}", f"nothing mounted{host.on_rank}", lost)
 
@@ -84,10 +84,10 @@ def _set_buckets(host: HostApply) -> None:
         if bucket.mode == "COPY":
             uploaded = {path: files[path] for path in files if path.startswith(f"{bucket.store}://{bucket.name}/")}
             where += [fingerprint(bucket.target), fingerprint([bucket.store, bucket.path, uploaded])]
-            changed = os.fsdecode(node.call("changed_in_copy", *where)).split("\n")[:-1]
+            changed = os.fsdecode(node.call_bash("changed_in_copy", *where)).split("\n")[:-1]
             host.applying.transfer.overwrites.move_aside(node, set(changed) - set(map(node.facts.absolute, files)))
             copies.append(shlex.join(["copy_bucket", *where]))
         else:
             options = _OPTIONS[bucket.mode] + (["--read-only"] if bucket.read_only else [])
             mounts.append(shlex.join(["mount_bucket", *where, fingerprint(where[1:]), *options]))
-    node.call("set_buckets", "\n".join(mounts), "\n".join(copies))
+    node.call_bash("set_buckets", "\n".join(mounts), "\n".join(copies))

@@ -42,11 +42,12 @@ class Ready(Step):
 
     def check(self, host: HostCheck) -> Finding | None:
         """Finds a check that fails three times in a row. Raises if it is the node that does not answer."""
+        from muster.engine.nodes import tasks
         from muster.engine.nodes.readiness import try_once
 
         for check in host.state.spec.ready:
             for pause in (0, min(check.interval, 5), min(check.interval, 5)):
-                retry.sleep(pause)
+                tasks.sleep(pause)
                 host.node.connect()
                 passed, output = try_once(host.node, check, min(check.timeout, 60))
                 if passed:

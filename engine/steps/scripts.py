@@ -97,7 +97,7 @@ class Script(Step):
             script = node_scripts.item_script([(item, self._runs_outside_container(item, node.rank)) for item in items])
         with host.progress(self.name):
             if self.name == "start":
-                node.call("end_last_start", record.id)
+                node.call_bash("end_last_start", record.id)
                 instance = {"RAY_CLOUD_INSTANCE_ID": node.member.machine.id or ""}
                 variables += exports(instance | without_secrets(inputs.envs, inputs.secrets))
             for _ in range(_TRIES):
@@ -106,7 +106,7 @@ class Script(Step):
                 if status.kind not in ("lost", "cancelled"):
                     break
                 host.say(self.name, f"again, since it was {status}")
-                node.call("forget_step", record.id)
+                node.call_bash("forget_step", record.id)
             host.record = self.with_record(host.record, replace(record, status="succeeded" if status.ok else "failed"))
             if self.name == "start":
                 host.record = replace(host.record, serving=status.ok)
@@ -125,7 +125,7 @@ class Script(Step):
 
     def check(self, host: HostCheck) -> Finding | None:
         record = host.record.start if self.name == "start" else None
-        if not (record and record.status == "succeeded" and host.node.call("if_before_this_boot", record.id)):
+        if not (record and record.status == "succeeded" and host.node.call_bash("if_before_this_boot", record.id)):
             return None
         rebooted = replace(host.record, start=None, serving=False)
         expected = "the daemons that its start commands left"

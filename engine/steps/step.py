@@ -6,13 +6,12 @@ Planning imports every step, so a step imports what talks to nodes only where it
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from muster.engine.changes import RunChange, ScriptChange, StepChange
 from muster.engine.plans import ClusterPlan
@@ -27,8 +26,10 @@ if TYPE_CHECKING:
     from muster.engine.events import Report
     from muster.engine.nodes.environment import Environment
     from muster.engine.nodes.fleet import Fleet
-    from muster.engine.nodes.node import Call, Node
+    from muster.engine.nodes.node import Node
+    from muster.engine.nodes.tasks import Lock
     from muster.engine.state.transaction import Transaction
+    from muster.engine.agent.messages import Request
     from muster.engine.steps.file_transfer import FileTransfer
 
 
@@ -61,7 +62,7 @@ class Step:
         return state
 
     def apply(self, change: StepChange, host: HostApply) -> None:
-        """Makes the change on one host, in that host's thread, and notes it in `host.record`."""
+        """Makes the change on one host, in that host's task, and notes it in `host.record`."""
 
     def prepare(self, host: HostApply) -> None:
         """Runs in place of `apply` on a host for which the step has no change, to provide what later steps need."""
@@ -94,7 +95,13 @@ class Applying(Struct, dict=True):
     masks: dict[str, str] = {}  # by secret, the text to hide
     next_job: Job | None = None  # setup gets its variables, even if this apply does not start it
     head_archive: Path | None = None
-    lock: threading.Lock = field(default_factory=threading.Lock)  # for what one host does for all
+    
+    @cached_property
+    def lock(self) -> Lock:
+        """For what one host does for all."""
+        from muster.engine.nodes.tasks import Lock
+
+        return Lock()
 
     def change(self, step: str) -> StepChange | None:
         return next((change for change in self.changes if change.type == step), None)
@@ -163,13 +170,16 @@ class HostApply:
             raise
         self.say(step, "".join(detail), "done")
 
-    def calls_to_end_old_scripts(self) -> list[Call]:
+    def calls_to_end_old_scripts(self) -> list[Request]:
         """Returns the call that ends what earlier scripts left running, if new ones are to start."""
+        from muster.engine.agent import bridge
+        from muster.engine.agent.messages import request
+
         if not (self.scripts or "run" in self.changes):
             return []
         job = self.applying.transaction.state.job
         kept = [job.step_id] if job and (self.applying.resumes_job or "run" not in self.changes) else []
-        return [["make_way", *kept, *(record.id for record in self.record.records)]]
+        return [request(bridge.stream, ["make_way", *kept, *(record.id for record in self.record.records)], None)]
 
 
 class HostCheck(Struct, frozen=True):

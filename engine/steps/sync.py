@@ -90,12 +90,12 @@ def _edited(host: HostCheck) -> dict[str, str]:
     links = [at for at, path in paths.items() if manifest[path].startswith("link")]
     arrays = f"files=({shlex.join(paths.keys() - {*links})})\nlinks=({shlex.join(links)})\n"
     found = {}
-    for line in node.call_for_list("sign_files", stdin=[os.fsencode(arrays)]):
+    for line in node.list_bash("sign_files", stdin=[os.fsencode(arrays)]):
         kind, digest, at = line.split(maxsplit=2)
         found[at] = f"{kind}:{digest[:32]}"
     differing = [at for at, path in paths.items() if found.get(at) != manifest[path]]
     if differing and (sent := sync_records.read_from(node)):  # a file that is now withheld may still be in the manifest
         differing = [at for at in differing if sent.get(at) == manifest[paths[at]]]
     listing = os.fsencode("".join(f"{at}\0" for at in differing))
-    excused = set(node.call_for_list("changed_by_steps", stdin=[listing])) if differing else set()
+    excused = set(node.list_bash("changed_by_steps", stdin=[listing])) if differing else set()
     return {paths[at]: "edited" if at in found else "gone" for at in differing if at not in excused}

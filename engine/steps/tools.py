@@ -26,19 +26,19 @@ class Tools(Step):
 
     def prepare(self, host: HostApply) -> None:
         """Installs, once, the tools that the scripts name and the node lacks. A failure is only a warning."""
-        from muster.engine.nodes.node import Unreachable
+        from muster.engine.nodes.access import Unreachable
 
         if not (lacking := named_tools("\n".join(change.inputs.script for change in host.scripts))):
             return
         node, exports = host.node, host.applying.exports_for("setup")  # a proxy's or channel's password is a secret
         try:
-            answer = node.call("execute_function", exports, "lacking_tools", *lacking).decode(errors="replace")
+            answer = node.call_bash("execute_function", exports, "lacking_tools", *lacking).decode(errors="replace")
             names, platform, channel = answer.split("\0")[-3:]
             if not (lacking := names.split()):
                 return
             host.say("setup", f"providing {listed(lacking)}")
             installer = f"{_address(channel)}/{platform}/micromamba-{INSTALLER_VERSION}-0.tar.bz2" if channel else ""
-            node.call("install_tools", exports, installer, _INSTALLER_DIGESTS.get(platform, ""), *lacking)
+            node.call_bash("install_tools", exports, installer, _INSTALLER_DIGESTS.get(platform, ""), *lacking)
         except Unreachable:
             raise
         except MusterError as problem:

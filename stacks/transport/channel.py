@@ -1,19 +1,17 @@
-"""A session on one of Paramiko's channels, with a deadline for each wait."""
+"""A command on one of Paramiko's channels, and the socket that gives each of its waits a deadline."""
 
 import contextlib
 import errno
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 import paramiko
 
-from muster.stacks.transport.link import POLL, Sink, dropped
+from muster.stacks.transport.link import CHUNK, ConnectionFailed
 
-T = TypeVar("T")
-_BROKEN = (OSError, EOFError, paramiko.SSHException)
+_PACKET = 1 << 15
 
 
 class TimedSocket(socket.socket):
@@ -60,71 +58,46 @@ class TimedSocket(socket.socket):
 class ChannelSession:
     def __init__(self, socket: TimedSocket, channel: paramiko.Channel, command: str) -> None:
         self._socket, self._channel = socket, channel
-        self._last_activity = time.monotonic()
-        self._has_output = threading.Event()
-        channel.in_buffer.set_event(self._has_output)
-        channel.in_stderr_buffer.set_event(self._has_output)
-        channel.settimeout(POLL)
-        self._attempt(channel.exec_command, command)
+        self.refusal: ConnectionFailed | None = None
+        # Its answer is not waited for: a command that is refused closes the channel.
+        request = paramiko.Message()
+        request.add_byte(paramiko.common.cMSG_CHANNEL_REQUEST)
+        request.add_int(channel.remote_chanid)
+        request.add_string("exec")
+        request.add_boolean(True)
+        request.add_string(command)
+        with socket.waiting(), _as_os_errors():
+            channel.get_transport()._send_user_message(request)  # type: ignore[attr-defined]
 
-    @property
-    def has_ended(self) -> bool:
-        return self._channel.exit_status_ready()
+    def read(self) -> bytes:
+        with _as_os_errors():
+            return self._channel.recv(4 * CHUNK)
 
-    def exchange(
-        self, chunks: Iterable[bytes], on_stdout: Sink, on_stderr: Sink, is_over: Callable[[], bool], *, last: bool
-    ) -> None:
-        channel, self._last_activity = self._channel, time.monotonic()
-        for data in chunks:
-            while data and not self.has_ended:
-                data = data[self._attempt(channel.send, data) or 0 :]
-                self._read_output(on_stdout, on_stderr)
-            if self.has_ended:
-                break
-        if last:
-            self._attempt(channel.shutdown_write)
-        while not is_over():
-            self._has_output.clear()
-            was_complete, was_closed = channel.eof_received, channel.closed
-            if self._read_output(on_stdout, on_stderr):
-                continue
-            if was_complete:
-                return
-            if was_closed or (not self._has_output.wait(POLL) and self._is_silent()):
-                raise dropped()
+    def write(self, data: bytes) -> None:
+        at = 0
+        with _as_os_errors():
+            while at < len(data):  # `sendall` would copy the rest for each packet
+                if not (sent := self._channel.send(data[at : at + _PACKET])):
+                    raise BrokenPipeError
+                at += sent
 
     def close(self) -> None:
-        with contextlib.suppress(*_BROKEN), self._socket.waiting():
-            self._channel.close()
+        if self._channel.eof_received:
+            with contextlib.suppress(OSError), _as_os_errors(), self._socket.waiting():
+                self._channel.close()
+        else:  # the connection may have stalled, and then nothing more can be sent
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _is_silent(self) -> bool:
-        return time.monotonic() - self._last_activity > self._socket.limit and not self._channel.recv_stderr_ready()
+    def complaint(self, printed: bytes) -> bytes:
+        if not self._channel.eof_received:
+            return b""
+        return printed + self._channel.in_stderr_buffer.empty() or b"nothing"
 
-    def _attempt(self, action: Callable[..., T], *arguments: object) -> T | None:
-        """Calls `action`, and returns None if it only timed out. Raises if the connection has dropped."""
-        try:
-            with self._socket.waiting():
-                result = action(*arguments)
-        except TimeoutError:
-            if self._is_silent():
-                raise dropped() from None
-            return None
-        except _BROKEN:
-            # A `recv` that fails to open the window has taken its data with it, so nothing after it may be read.
-            if not self.has_ended or action in (self._channel.recv, self._channel.recv_stderr):
-                raise dropped() from None
-            return None
-        self._last_activity = time.monotonic()
-        return result
 
-    def _read_output(self, on_stdout: Sink, on_stderr: Sink) -> bool:
-        """Passes on the output that has arrived, and returns whether there was any."""
-        channel, has_read = self._channel, False
-        for buffer, receive, sink in (
-            (channel.in_stderr_buffer, channel.recv_stderr, on_stderr),
-            (channel.in_buffer, channel.recv, on_stdout),
-        ):
-            if (waiting := len(buffer)) and (chunk := self._attempt(receive, waiting)):
-                sink(chunk)
-                self._last_activity, has_read = time.monotonic(), True
-        return has_read
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, paramiko.SSHException):
+        raise BrokenPipeError from None

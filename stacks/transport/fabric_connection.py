@@ -130,11 +130,11 @@ class FabricConnection:
                     channel = transport.open_session(timeout=sock.limit)
                 except paramiko.ChannelException:  # sshd frees a session late, and until then MaxSessions counts it
                     channel = transport.open_session(timeout=sock.limit)
+            return ChannelSession(sock, channel, command)
         except paramiko.ChannelException:
             raise ConnectionFailed("SSH session refused", "Check MaxSessions in the node's sshd_config.") from None
         except (OSError, EOFError, paramiko.SSHException):
             raise dropped() from None
-        return ChannelSession(sock, channel, command)
 
 
 def _connect(endpoint: Endpoint, timeout: float) -> socket.socket:

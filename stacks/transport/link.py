@@ -1,13 +1,9 @@
 """The protocols that both SSH clients implement: Fabric, and the user's own OpenSSH."""
 
-from collections.abc import Callable, Iterable
 from typing import Protocol
 
 SILENCE_TIMEOUT = 60
-POLL = 0.25
 CHUNK = 1 << 18
-
-Sink = Callable[[bytes], object]
 
 
 class ConnectionFailed(Exception):
@@ -23,20 +19,22 @@ def dropped() -> ConnectionFailed:
 
 
 class Session(Protocol):
-    """One remote command."""
+    """One remote command. `read` and `write` block, each in a thread of its own, and raise OSError once it is broken."""
 
     @property
-    def has_ended(self) -> bool: ...
+    def refusal(self) -> ConnectionFailed | None:
+        """Why the server has not started it."""
 
-    def exchange(
-        self, chunks: Iterable[bytes], on_stdout: Sink, on_stderr: Sink, is_over: Callable[[], bool], *, last: bool
-    ) -> None:
-        """Sends input while it reads both outputs, so that neither side can block the other.
+    def read(self) -> bytes:
+        """Returns some of the output, or no bytes at its end."""
 
-        `last` ends the input. Returns at the end of the output, or once `is_over`. Raises after too long a silence.
-        """
+    def write(self, data: bytes) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Wakes both. Before the end of the output, it may take the connection with it."""
+
+    def complaint(self, printed: bytes) -> bytes:
+        """Returns what it `printed` with its errors, if it ended by itself, and nothing if the connection broke."""
 
 
 class Link(Protocol):

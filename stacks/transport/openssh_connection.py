@@ -2,18 +2,16 @@
 
 import contextlib
 import os
-import selectors
+import socket
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from muster.schemas.diagnostics import MusterError
 from muster.stacks import retry
 from muster.stacks.machines import SshRoute
 from muster.stacks.transport import ssh_client, ssh_login
-from muster.stacks.transport.link import CHUNK, POLL, SILENCE_TIMEOUT, ConnectionFailed, Sink, dropped
+from muster.stacks.transport.link import CHUNK, SILENCE_TIMEOUT, ConnectionFailed
 
 # Kills the master and its proxies when the master exits or our pipe closes, and so also when muster is killed.
 _WATCHDOG = '{ "$@" </dev/null; kill 0; } & read -r line; kill 0'
@@ -70,55 +68,42 @@ class OpenSshConnection:
 
     def start(self, command: str) -> "_Session":
         # Without its master a session would connect by itself, which this proxy prevents.
-        return _Session([*self._command("-o", "ProxyCommand=false"), command], self._silence)
+        return _Session([*self._command("-o", "ProxyCommand=false"), command])
 
 
 class _Session:
-    def __init__(self, words: list[str], silence: int) -> None:
-        pipe, self._silence = subprocess.PIPE, silence
-        self._ssh = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True)
+    """Its input and output are one socket, whose shutdown wakes both threads."""
 
-    @property
-    def has_ended(self) -> bool:
-        return self._ssh.poll() is not None
+    refusal = None
 
-    def exchange(
-        self, chunks: Iterable[bytes], on_stdout: Sink, on_stderr: Sink, is_over: Callable[[], bool], *, last: bool
-    ) -> None:
-        ssh, waiting, last_activity = self._ssh, selectors.PollSelector(), time.monotonic()
-        assert ssh.stdin and ssh.stdout and ssh.stderr
-        writes = _writes(ssh.stdin.fileno(), chunks)
-        waiting.register(ssh.stdin, selectors.EVENT_WRITE)
-        waiting.register(ssh.stdout, selectors.EVENT_READ, on_stdout)
-        waiting.register(ssh.stderr, selectors.EVENT_READ, on_stderr)
-        while any(key.data for key in waiting.get_map().values()):
-            if is_over():
-                return
-            if not (ready := waiting.select(POLL)) and time.monotonic() - last_activity > self._silence:
-                raise dropped()
-            for key, _ in ready:
-                if key.data and (data := os.read(key.fd, CHUNK)):
-                    key.data(data)
-                elif key.data or next(writes, None) is None:
-                    waiting.unregister(key.fd)
-                    if last and not key.data:
-                        ssh.stdin.close()
-                last_activity = time.monotonic()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            if ssh.wait(self._silence) != ssh_login.FAILED:
-                return
-        raise dropped()
+    def __init__(self, words: list[str]) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the session)
+        self._has_ended = False
+        with theirs:
+            end = theirs.fileno()
+            self._ssh = subprocess.Popen(words, stdin=end, stdout=end, stderr=self._errors, start_new_session=True)
+
+    def read(self) -> bytes:
+        data = b""
+        with contextlib.suppress(ConnectionResetError):  # it has left some input unread
+            data = self._socket.recv(CHUNK)
+        self._has_ended = not data
+        return data
+
+    def write(self, data: bytes) -> None:
+        self._socket.sendall(data)
 
     def close(self) -> None:
-        with self._ssh:
-            self._ssh.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._ssh.wait(1 if self._has_ended else 0)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._ssh.kill()
+        self._ssh.wait()
 
-
-def _writes(pipe: int, chunks: Iterable[bytes]) -> Iterator[int]:
-    """Writes the chunks without blocking: each step writes what the pipe has room for."""
-    os.set_blocking(pipe, False)
-    with contextlib.suppress(BrokenPipeError):
-        for data in chunks:
-            while data:
-                yield (written := os.write(pipe, data))
-                data = data[written:]
+    def complaint(self, printed: bytes) -> bytes:
+        if not 0 <= self._ssh.wait() < ssh_login.FAILED:
+            return b""
+        self._errors.seek(0)
+        return printed + self._errors.read() or b"nothing"

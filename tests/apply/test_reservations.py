@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from muster import MusterError
 from muster.engine.apply.reservations import reserve
-from muster.engine.nodes.fleet import in_parallel
+from muster.engine.nodes.tasks import in_parallel
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.stacks import registry

@@ -1,0 +1,60 @@
+"""Stores the cluster's variables, its key for peers, and how ssh reaches them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from . import containers, leave, login, peers, pieces
+from .context import NODE
+from .files import publish
+from .installation import shell_function
+from .messages import message, remote
+
+_SHARED_OPTIONS = """IdentityFile "{folder}/peer_key"
+UserKnownHostsFile "{folder}/known_hosts"
+IdentitiesOnly yes
+StrictHostKeyChecking accept-new
+LogLevel ERROR
+SendEnv LC_MUSTER_STEP
+"""
+
+
+@message
+@dataclass(frozen=True)
+class Peer:
+    id: str
+    rank: int
+    address: str
+    port: int
+    user: str
+    is_shared: bool  # its owner may dial that address too
+
+
+@remote
+def configure(cluster: str, variables: str, peer_key: str, peer_list: pieces.Range) -> None:
+    """Begins a configuration, which `finish` ends. `variables` is shell text, and `peer_list` holds a list of Peer."""
+    listed: list[Peer] = pieces.read_value(peer_list)
+    (NODE / "configured").unlink(missing_ok=True)
+    publish(NODE / "env", variables)
+    publish(NODE / "peer_key", peer_key)
+    publish(NODE / "ssh_config", "".join(_blocks_for(peer, cluster) for peer in listed))
+    # For `muster ssh`, the peers' forced command, and a person who takes muster off a host.
+    entries = {"login_shell": login.shell, "serve_peer": containers.serve_peer, "leave": leave.by_hand}
+    publish(NODE / "agent.sh", "".join(shell_function(name, function) for name, function in entries.items()))
+    peers.forget_addresses()
+
+
+@remote
+def finish(fingerprint: str) -> None:
+    publish(NODE / "configured", fingerprint)
+
+
+def _blocks_for(peer: Peer, cluster: str) -> str:
+    """Returns the ssh_config by which a peer answers to its address, its id and NAME-RANK."""
+    options = f"HostName {peer.address}\nPort {peer.port}\nUser {peer.user}\nHostKeyAlias {peer.id}\n"
+    options += _SHARED_OPTIONS.format(folder=str(NODE).replace("%", "%%"))
+    names = f"Host {peer.id} {cluster}-{peer.rank}"
+    if not peer.is_shared:
+        return f"{names} {peer.address}\n{options}"
+    in_scripts = f'Match originalhost {peer.address} exec "test x$MUSTER_CLUSTER = x{cluster}"'
+    return f"{names}\n{options}{in_scripts}\n{options}"

@@ -1,0 +1,235 @@
+"""How the nodes stop a gang that has lost a rank, with no client attached.
+
+Ranks form a tree. Each writes a `report` on itself and its children, which its parent waits for, and is given its
+parent's `verdict` in turn. Both are "succeeded" or "failed", and lie in the step's folder. So does `gang`, from which
+another agent takes the watch over, and `met.PEER`, once that peer has been seen to run the step.
+
+Ending a healthy job is the worst mistake. So a peer counts as lost only if it says so, or if it was met and has then
+been silent for the gang's timeout.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from dataclasses import dataclass
+from typing import Callable
+
+from . import context, duties, peers, steps
+from .context import NODE
+from .files import load, publish
+from .messages import Refused, decode, encode, message, remote
+
+SUCCEEDED, FAILED = "succeeded", "failed"
+_OPEN, _ABSENT = "open", "absent"
+_LONGEST_WAIT = 30  # seconds for which one question about a report or a verdict stays open
+_PARENTS_TURN = 2  # seconds in which a parent is expected to ask again
+
+_watches: dict[str, _Watch] = {}
+
+
+@message
+@dataclass(frozen=True)
+class Place:
+    """A rank's place in the tree."""
+
+    parent: str | None
+    children: list[str]
+    timeout: int
+
+
+@remote
+def watch(step: str, place: Place) -> None:
+    """Watches over a step that has been launched, until the gang's verdict."""
+    with contextlib.suppress(OSError):  # on a full disk, this agent watches all the same
+        publish(steps.folder(step) / "gang", encode(place))
+    _start(step, place)
+
+
+def resume() -> None:
+    """Takes over the watch of an agent that was killed or replaced. It does no harm if that one goes on too."""
+    step = load(NODE / "last-run")
+    if step and (stored := load(steps.folder(step) / "gang")) and steps.began_in_this_boot(step):
+        _start(step, decode(stored.encode()))
+
+
+@remote
+def verdict(step: str) -> str:
+    return _word(step, "verdict")
+
+
+@remote
+def give_verdict(step: str, word: str) -> None:
+    if not verdict(step):
+        _write(step, "verdict", word)
+
+
+@remote
+def await_report(step: str, seconds: float, known: str) -> str:
+    """Answers the parent, once there is more to say than is `known`. A verdict stands in for a report."""
+    asked = time.monotonic()
+    try:
+        for _ in context.polling(seconds, first=1, longest=1):
+            context.require_caller()
+            if watching := _watches.get(step):
+                watching.hear_parent(asked, asked + seconds)
+            if (answer := _answer(step, "report")) != known:
+                break
+        return answer
+    finally:
+        if watching := _watches.get(step):
+            watching.hear_parent(asked, time.monotonic())
+
+
+@remote
+def await_verdict(step: str, seconds: float, known: str) -> str:
+    """Answers a child that has not heard from this node."""
+    for _ in context.polling(seconds, first=1, longest=1):
+        context.require_caller()
+        if (answer := _answer(step, "verdict")) != known:
+            break
+    return answer
+
+
+def _answer(step: str, name: str) -> str:
+    if word := _word(step, name) or verdict(step):
+        return word
+    if step in _watches:
+        return _OPEN
+    kind = steps.status(step).kind
+    if kind == "absent":
+        return _ABSENT
+    # One that has begun in this boot is about to be watched. After a reboot nobody speaks for its children.
+    return _OPEN if steps.began_in_this_boot(step) else FAILED
+
+
+def _word(step: str, name: str) -> str:
+    watching = _watches.get(step)
+    return (watching.words.get(name, "") if watching else "") or load(steps.folder(step) / name).strip()
+
+
+def _write(step: str, name: str, word: str) -> None:
+    if watching := _watches.get(step):
+        watching.words[name] = word
+    with contextlib.suppress(OSError):
+        steps.publish_word(step, name, word)
+    context.announce_change()
+
+
+def _start(step: str, place: Place) -> None:
+    if not verdict(step):
+        duties.start(f"gang {step}", _watches.setdefault(step, _Watch(step, place)).run)
+        context.announce_change()
+    elif verdict(step) == FAILED and steps.status(step).kind == "running":  # its agent was killed in between
+        duties.start(f"gang {step}", lambda: steps.stop(step, "stopped"))
+
+
+class _Watch:
+    def __init__(self, step: str, place: Place) -> None:
+        self._step, self._place = step, place
+        self._wait = min(_LONGEST_WAIT, place.timeout)
+        self.words: dict[str, str] = {}  # by file, and the children's reports by child
+        self._heard: dict[str, float] = {}  # when each peer was last known to be there
+        self._parent_due = time.monotonic() + _PARENTS_TURN
+
+    def hear_parent(self, asked: float, until: float) -> None:
+        """Notes a question that the parent asked, and that stays open until then."""
+        self._parent_due = until + _PARENTS_TURN
+        if self._place.parent:
+            self._meet(self._place.parent, asked)
+
+    def run(self) -> None:
+        step, place = self._step, self._place
+        for child in place.children:
+            duties.start(f"gang {step} {child}", functools.partial(self._attend, child))
+        if place.parent:
+            duties.start(f"gang {step} parent", functools.partial(self._miss, place.parent))
+        for _ in context.polling(first=1, longest=1):
+            if not steps.folder(step).exists():
+                break
+            if not (verdict(step) or _word(step, "report")) and (outcome := self._outcome()):
+                _write(step, "report", outcome)
+            if (report := _word(step, "report")) == FAILED or (report and not place.parent):
+                give_verdict(step, report)
+            if verdict(step):
+                break
+        if verdict(step) == FAILED:
+            with contextlib.suppress(Refused):
+                steps.stop(step, "stopped")
+        if (steps.folder(step) / "verdict").exists():  # or else it is known only here
+            _watches.pop(step, None)
+
+    def _outcome(self) -> str | None:
+        """Returns the report on this rank and those below it, or None while that is open."""
+        status = steps.status(self._step)
+        reports = [self.words.get(child) for child in self._place.children]
+        if FAILED in reports or not (status.ok or status.kind == "running"):
+            return FAILED
+        return SUCCEEDED if status.ok and all(reports) else None
+
+    def _is_open(self) -> bool:
+        return not verdict(self._step) and steps.folder(self._step).exists()
+
+    def _attend(self, child: str) -> None:
+        """Waits for a child's report, and then passes the verdict on to it."""
+        duties.start(f"verdict {self._step} {child}", functools.partial(self._pass_verdict, child))
+        ask = functools.partial(peers.call, child, await_report, self._step, self._wait)
+        if word := self._await_word(child, ask):
+            self.words[child] = word
+            context.announce_change()
+
+    def _pass_verdict(self, child: str) -> None:
+        for _ in context.polling(first=5, longest=5):
+            if not self._is_open():
+                break
+        if word := verdict(self._step):
+            with contextlib.suppress(peers.NoAnswer):  # it then asks for itself
+                peers.call(child, give_verdict, self._step, word)
+
+    def _miss(self, parent: str) -> None:
+        """Asks the parent for the verdict, but only while that is not asking for the report."""
+
+        def ask(known: str) -> str:
+            while self._is_open() and (left := self._parent_due - time.monotonic()) > 0:
+                context.sleep(min(left, 1))
+            return peers.call(parent, await_verdict, self._step, self._wait, known) if self._is_open() else known
+
+        if word := self._await_word(parent, ask):
+            give_verdict(self._step, word)
+
+    def _await_word(self, peer: str, ask: Callable[[str], str]) -> str | None:
+        """Asks until the peer has a word or is lost. Returns None if the verdict comes first."""
+        failures, silent_since, answer = 0, None, _ABSENT
+        while self._is_open():
+            try:
+                answer = ask(answer)
+            except peers.NoAnswer as problem:
+                now = time.monotonic()
+                if not problem.is_silence or silent_since is None or self._heard.get(peer, 0) > silent_since:
+                    silent_since = now if problem.is_silence else None
+                if silent_since and now - silent_since >= self._place.timeout and self._was_met(peer):
+                    self._log(f"{peer} has not answered for {self._place.timeout} seconds, so the job is stopped.")
+                    return FAILED
+                failures += 1
+                context.sleep(min(0.1 * failures, 4))
+                continue
+            if answer in (SUCCEEDED, FAILED):
+                return answer
+            if answer == _OPEN:
+                self._meet(peer, time.monotonic())
+            failures, silent_since = 0, None
+        return None
+
+    def _meet(self, peer: str, moment: float) -> None:
+        if peer not in self._heard:
+            with contextlib.suppress(OSError):
+                (steps.folder(self._step) / f"met.{peer}").touch()
+        self._heard[peer] = moment
+
+    def _was_met(self, peer: str) -> bool:
+        return peer in self._heard or (steps.folder(self._step) / f"met.{peer}").exists()
+
+    def _log(self, line: str) -> None:
+        with contextlib.suppress(OSError), (steps.folder(self._step) / "log").open("a") as log:
+            print(f"muster: {line}", file=log)

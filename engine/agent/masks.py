@@ -1,0 +1,16 @@
+"""The secrets that scripts on this node were given."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from . import bridge
+from .context import NODE, boot_id
+from .files import load, load_list, publish
+from .messages import Refused, remote
+
+
+def read(inferred_secrets: list[str]) -> list[bytes]:
+    if inferred_secrets:
+        bridge.call("mask_old_envs", *inferred_secrets)
+    return [secret.encode(errors="surrogateescape") for secret in load_list(NODE / "masks")]
