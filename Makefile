@@ -19,7 +19,7 @@ install: .venv/installed
 	touch $@
 
 # Everything that the tests would download, so that they need nothing but loopback.
-.venv/mirror/complete: .venv/installed tests/support/mirror.py stacks/toolchain.py
+.venv/mirror/complete: .venv/installed tests/support/mirror.py stacks/toolchain.py stacks/node_python.py
 	$(BIN)/python -m tests.support.mirror
 	touch $@
 

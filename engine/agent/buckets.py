@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from . import bridge
 from .context import NODE, boot_id
-from .files import load, load_list, publish
-from .messages import Refused, remote
+from .files import load, publish
+from .messages import remote
 
 
 def wake() -> None:

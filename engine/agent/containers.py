@@ -6,7 +6,6 @@ from pathlib import Path
 
 from . import bridge
 from .context import NODE, boot_id
-from .files import load, load_list, publish
 from .messages import Refused, remote
 
 
@@ -59,7 +58,7 @@ def enter_shell(command: str) -> int | None:
 
 
 def share_with_scripts(files: list[Path]) -> Path:
-    """Makes files in the node's folder appear in the container, if there is one. Returns that folder as scripts see it."""
+    """Copies files of the node's folder into any container. Returns that folder as scripts see it."""
     bridge.call("share_with_scripts", *map(str, files))
     return Path(bridge.call("scripts_node").strip())
 

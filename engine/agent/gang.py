@@ -174,8 +174,8 @@ class _Watch:
     def _attend(self, child: str) -> None:
         """Waits for a child's report, and then passes the verdict on to it."""
         duties.start(f"verdict {self._step} {child}", functools.partial(self._pass_verdict, child))
-        ask = functools.partial(peers.call, child, await_report, self._step, self._wait)
-        if word := self._await_word(child, ask):
+        step, seconds = self._step, self._wait
+        if word := self._await_word(child, lambda known: peers.call(child, await_report, step, seconds, known)):
             self.words[child] = word
             context.announce_change()
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from . import bridge
-from .context import NODE, boot_id
-from .files import load, load_list, publish
-from .messages import Refused, remote
+from .messages import remote
 
 
 def snapshot() -> str:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from . import bridge
-from .context import NODE, boot_id
-from .files import load, load_list, publish
-from .messages import Refused, remote
+from .context import NODE
+from .files import load_list
 
 
 def read(inferred_secrets: list[str]) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""`start.py MODULE.FUNCTION WORD...` runs one of the agent's remote functions as a command. Its result is the status."""
+"""`start.py MODULE.FUNCTION WORD...` runs a remote function as a command. Its result is the status."""
 
 import importlib
 import os

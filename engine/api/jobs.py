@@ -15,9 +15,9 @@ from muster.engine.jobs import connect
 from muster.engine.jobs.cancel import cancel as cancel_job
 from muster.engine.nodes import node_scripts
 from muster.engine.nodes.fleet import succeeded
-from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.openssh import temporary_folder, write_config
+from muster.engine.nodes.tasks import on_each
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import failure, note
 from muster.stacks import toolchain
@@ -98,7 +98,9 @@ def execute(
 
         try:
             environment = f". ~/{node.folder}/steps/{job.step_id}/env 2>/dev/null" if job else ""
-            return node.stream_bash("execute", command, environment, on_stdout=partial(sink, 1), on_stderr=partial(sink, 2))
+            return node.stream_bash(
+                "execute", command, environment, on_stdout=partial(sink, 1), on_stderr=partial(sink, 2)
+            )
         except ConnectionFailed as problem:
             raise failure(problem.summary, f"Rank {node.rank}: the command was not repeated.", problem.advice) from None
         finally:

@@ -14,8 +14,8 @@ from muster.engine.apply.options import Options
 from muster.engine.apply.refresh import refreshed
 from muster.engine.events import Report
 from muster.engine.nodes.fleet import succeeded
-from muster.engine.nodes.tasks import in_parallel
 from muster.engine.nodes.logins import Logins
+from muster.engine.nodes.tasks import in_parallel
 from muster.engine.plan import gather, guards
 from muster.engine.plan.recovery import OutOfRetries, plan_recovery, plan_stopping_survivors
 from muster.engine.plans import Mode, Plan

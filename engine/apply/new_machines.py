@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from muster.engine.apply import bills
 from muster.engine.apply.operation import ApplyOperation
 from muster.engine.nodes.environment import Environment
-from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
+from muster.engine.nodes.tasks import on_each
 from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.model import Machine
 from muster.engine.state.unreached import UnreachedMarks

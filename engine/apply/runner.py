@@ -12,8 +12,8 @@ from muster.engine.apply.options import Options
 from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.nodes.fleet import ensure_open_files, succeeded
-from muster.engine.nodes.tasks import in_parallel
 from muster.engine.nodes.logins import Logins
+from muster.engine.nodes.tasks import in_parallel
 from muster.engine.plan.saved import tree_for
 from muster.engine.plans import ClusterPlan, Plan
 from muster.engine.state.model import JobStatus, StalePlan, members_of

@@ -4,11 +4,11 @@ import contextlib
 
 from muster.engine.apply.operation import ApplyOperation
 from muster.engine.nodes import footprint
-from muster.engine.nodes.fleet import succeeded
-from muster.engine.nodes.tasks import on_each
-from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
 from muster.engine.nodes.access import Unreachable
+from muster.engine.nodes.fleet import succeeded
+from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.tasks import on_each
 from muster.engine.state.model import Host
 from muster.schemas.diagnostics import MusterError, error, listed, note
 from muster.stacks.errors import CloudError

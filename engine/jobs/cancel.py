@@ -8,10 +8,10 @@ from muster.engine.events import Report
 from muster.engine.jobs.connect import connected
 from muster.engine.jobs.gang import Gang, as_exited
 from muster.engine.jobs.records import save_outcome
-from muster.engine.nodes.fleet import Fleet, succeeded
-from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.access import Unreachable
+from muster.engine.nodes.fleet import Fleet, succeeded
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.tasks import on_each
 from muster.engine.state.lock import now
 from muster.engine.state.model import Job
 from muster.engine.state.store import Store

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from muster.engine.cluster import Cluster
 from muster.engine.nodes.environment import Environment
 from muster.engine.nodes.fleet import Fleet, succeeded
-from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.tasks import on_each
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.engine.state.unreached import UnreachedMarks

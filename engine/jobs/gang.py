@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from muster.engine.events import Output, Progress, Report
-from muster.engine.nodes import node_scripts, routes
 from muster.engine.agent import gang
 from muster.engine.agent.messages import request
-from muster.engine.nodes.fleet import Fleet, peer_timeout, succeeded
-from muster.engine.nodes.tasks import on_each
+from muster.engine.events import Output, Progress, Report
+from muster.engine.nodes import node_scripts, routes
 from muster.engine.nodes.access import Unreachable
+from muster.engine.nodes.fleet import Fleet, peer_timeout, succeeded
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.node_scripts import StepStatus
+from muster.engine.nodes.tasks import on_each
 from muster.engine.state.lock import now
 from muster.engine.state.model import Job
 from muster.schemas.diagnostics import MusterError
@@ -35,7 +35,7 @@ class Gang:
         self._ranks = [by_id.get(member) for member in job.members]
         self._nodes = [node for node in self._ranks if node and node.member.running]
 
-    def launch(self, environment: str, secrets: dict[str, str]) -> None:
+    def launch(self, environment: str, secrets: dict[str, str], *, is_followed: bool) -> None:
         """Starts every rank. On a failure, those that did start are stopped, and `job` becomes failed.
 
         After an interrupt, or with no rank in reach, the job may be running well. It stays as starting, so that the

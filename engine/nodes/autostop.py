@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from muster.engine.agent import idle
 from muster.engine.nodes.fleet import Fleet, peer_timeout
-from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.tasks import on_each
 from muster.engine.state.model import ClusterState
 from muster.schemas.diagnostics import MusterError
 from muster.stacks.provider import Catalog

@@ -7,13 +7,13 @@ import shlex
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
-from muster.engine.nodes import autostop
 from muster.engine.agent import configuration, idle, installation, ssh_files
 from muster.engine.agent.configuration import Peer
 from muster.engine.agent.messages import request
-from muster.engine.nodes.sources import Source
+from muster.engine.nodes import autostop
 from muster.engine.nodes.fleet import Fleet
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.sources import Source
 from muster.engine.state.lock import user_name
 from muster.engine.state.model import Job, Member
 from muster.schemas.accelerators import UNKNOWN_GPU
@@ -107,7 +107,8 @@ class Environment:
         return Source.of_value([self._peer(m, m.host.endpoint) for m in self._state.members if m.host.endpoint])
 
     def _peer(self, member: Member, endpoint: Endpoint) -> Peer:
-        is_shared, port = self._cloud.capabilities(member.machine.shape).is_shared, endpoint.private_port or endpoint.port
+        is_shared = self._cloud.capabilities(member.machine.shape).is_shared
+        port = endpoint.private_port or endpoint.port
         return Peer(member.id, member.rank, endpoint.private_address, port, endpoint.user, is_shared)
 
 

@@ -89,7 +89,9 @@ class Fleet:
         for member in state.members:
             parent, is_relay = routes.parent_of(member.rank), bool(routes.children_of(member.rank, size))
             capabilities = catalog.capabilities(member.machine.shape)
-            self.nodes.append(Node(member, access, capabilities, None if parent is None else self.nodes[parent], is_relay))
+            self.nodes.append(
+                Node(member, access, capabilities, None if parent is None else self.nodes[parent], is_relay)
+            )
 
     def report_to(self, report: Callable[[Diagnostic], None]) -> None:
         """Has the relays that were gone round told of, each once, those so far included."""

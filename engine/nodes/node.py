@@ -121,7 +121,9 @@ class Node:
     def list_bash(self, function: str, *arguments: str, stdin: Iterable[bytes] | None = None) -> list[str]:
         return [os.fsdecode(item) for item in self.call_bash(function, *arguments, stdin=stdin).split(b"\0")[:-1]]
 
-    def stream_bash(self, *words: str, on_stdout: Callable[[bytes], object], on_stderr: Callable[[bytes], object]) -> int:
+    def stream_bash(
+        self, *words: str, on_stdout: Callable[[bytes], object], on_stderr: Callable[[bytes], object]
+    ) -> int:
         return self.stream(lambda at, data: (on_stdout if at == 1 else on_stderr)(data), bridge.stream, [*words], None)
 
     def _exchange(self, requests: Sequence[Request], on_output: OnOutput | None) -> list[Any]:

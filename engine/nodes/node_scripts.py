@@ -68,7 +68,9 @@ def item_script(items: Iterable[tuple[str, bool]]) -> str:
     return "#muster-items\n" + " &&\n".join(calls)
 
 
-def launch(node: Node, step: str, script: str, environment: str, secrets: Iterable[str], then: Sequence[Request] = ()) -> None:
+def launch(
+    node: Node, step: str, script: str, environment: str, secrets: Iterable[str], then: Sequence[Request] = ()
+) -> None:
     """Starts a step, unless it was ever launched or stopped on this node."""
     values = list(secrets)
     unknown = [value for value in values if value and value.encode(errors="surrogateescape") not in node.facts.secrets]

@@ -14,8 +14,8 @@ import msgspec
 from muster.engine.files.archive import Archive
 from muster.engine.files.file_tree import FOLDER, FileTree, digest_of
 from muster.engine.nodes import sync_records, tasks
-from muster.engine.nodes.inspection import shell_arrays
 from muster.engine.nodes.access import PARALLEL
+from muster.engine.nodes.inspection import shell_arrays
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.sync_records import HALF_SENT, Difference, Record, kind_of, with_parents
 from muster.engine.nodes.sync_review import Review

@@ -196,7 +196,12 @@ def in_thread(action: Callable[[], T]) -> T:
 
 def in_parallel(items: Iterable[Item], action: Callable[[Item], T]) -> list[T | MusterError]:
     """Returns each item's result or failure, in order, from a thread for each. That suits clusters, and not nodes."""
-    return _gather(items, action, lambda attempts: [_start_thread(attempt) for attempt in attempts])
+
+    def start(attempts: list[Callable[[], None]]) -> None:
+        for attempt in attempts:
+            _start_thread(attempt)
+
+    return _gather(items, action, start)
 
 
 def on_each(items: Iterable[Item], action: Callable[[Item], T]) -> list[T | MusterError]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from muster.engine.cluster import Cluster
-from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.logins import Logins
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.tasks import on_each
 from muster.engine.observe.live import lost_disks, observe
 from muster.engine.observed import Drift, Observed
 from muster.engine.state.blueprints import blueprint_of

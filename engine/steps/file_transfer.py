@@ -8,15 +8,15 @@ from muster.engine.events import Report
 from muster.engine.files.file_tree import FileTree, is_in_git
 from muster.engine.files.git_folders import head_paths
 from muster.engine.nodes import footprint, tasks
+from muster.engine.nodes.access import Unreachable
 from muster.engine.nodes.fleet import succeeded
-from muster.engine.nodes.tasks import on_each
 from muster.engine.nodes.inspection import inspect
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
-from muster.engine.nodes.access import Unreachable
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.overwrites import Overwrites
 from muster.engine.nodes.sync import Sync, in_the_way
 from muster.engine.nodes.sync_review import Review, review
+from muster.engine.nodes.tasks import on_each
 from muster.engine.observed import Drift
 from muster.engine.plans import ClusterPlan
 from muster.engine.state.fingerprints import fingerprint

@@ -36,7 +36,9 @@ class Download(Step):
         def receive() -> None:
             stderr = bytearray()
             with archive.open("wb") as tar:
-                if head.stream_bash("pipe", script, on_stdout=tar.write, on_stderr=stderr.extend) > 1:  # 1: a file changed
+                if (
+                    head.stream_bash("pipe", script, on_stdout=tar.write, on_stderr=stderr.extend) > 1
+                ):  # 1: a file changed
                     raise ConnectionFailed("Cannot read the head's files", stderr.decode(errors="replace")[-500:])
 
         head.persist(receive)

@@ -22,6 +22,7 @@ from muster.schemas.diagnostics import MusterError
 from muster.schemas.spec import ClusterSpec
 
 if TYPE_CHECKING:
+    from muster.engine.agent.messages import Request
     from muster.engine.cluster import Cluster
     from muster.engine.events import Report
     from muster.engine.nodes.environment import Environment
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from muster.engine.nodes.node import Node
     from muster.engine.nodes.tasks import Lock
     from muster.engine.state.transaction import Transaction
-    from muster.engine.agent.messages import Request
     from muster.engine.steps.file_transfer import FileTransfer
 
 
@@ -95,7 +95,7 @@ class Applying(Struct, dict=True):
     masks: dict[str, str] = {}  # by secret, the text to hide
     next_job: Job | None = None  # setup gets its variables, even if this apply does not start it
     head_archive: Path | None = None
-    
+
     @cached_property
     def lock(self) -> Lock:
         """For what one host does for all."""

@@ -19,7 +19,7 @@ def dropped() -> ConnectionFailed:
 
 
 class Session(Protocol):
-    """One remote command. `read` and `write` block, each in a thread of its own, and raise OSError once it is broken."""
+    """One remote command. `read` and `write` block, each in its own thread, and raise OSError once it is broken."""
 
     @property
     def refusal(self) -> ConnectionFailed | None:

@@ -66,13 +66,13 @@ class OpenSshConnection:
             master.wait()
         self._folder.cleanup()
 
-    def start(self, command: str) -> "_Session":
+    def start(self, command: str) -> "ProgramSession":
         # Without its master a session would connect by itself, which this proxy prevents.
-        return _Session([*self._command("-o", "ProxyCommand=false"), command])
+        return ProgramSession([*self._command("-o", "ProxyCommand=false"), command])
 
 
-class _Session:
-    """Its input and output are one socket, whose shutdown wakes both threads."""
+class ProgramSession:
+    """A command run by a local program. Its input and output are one socket, whose shutdown wakes both threads."""
 
     refusal = None
 

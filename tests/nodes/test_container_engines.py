@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.agent import agent
+from tests.support.bash_agent import agent
 
 pytestmark = pytest.mark.unit
 GPU = {"nvidia-smi": ""}

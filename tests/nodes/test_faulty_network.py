@@ -15,8 +15,8 @@ import msgspec
 import pytest
 
 from muster.engine.nodes import footprint, node_scripts
-from muster.engine.nodes.logins import Logins
 from muster.engine.nodes.access import Access, Unreachable
+from muster.engine.nodes.logins import Logins
 from muster.engine.nodes.node import Node
 from muster.engine.state.model import Host, Machine, Member
 from muster.schemas.diagnostics import MusterError

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.agent import agent
+from tests.support.bash_agent import agent
 
 pytestmark = pytest.mark.unit
 CLOSED = "--allow-other --default-permissions --umask"

@@ -4,7 +4,7 @@ import fnmatch
 import sys
 
 from muster.engine.cli.main import main
-from muster.engine.nodes.node import Node
+from muster.engine.nodes.routes import Router
 from muster.stacks.transport.link import ConnectionFailed
 
 
@@ -15,13 +15,14 @@ def refusing(pattern, *, wait=False):
 
 if __name__ == "__main__":
     _, pattern, manner, *sys.argv = sys.argv
-    real_dial = Node._dial
+    real_find = Router._find
 
-    def dial(node, endpoint, login_timeout):
-        if fnmatch.fnmatch(node.member.machine.key, pattern):
+    def find(router, login_timeout):
+        if fnmatch.fnmatch(router._member.machine.key, pattern):
             print("refused a login", file=sys.stderr, flush=True)
-            raise ConnectionFailed("SSH connection refused", "", final=manner == "give-up")
-        return real_dial(node, endpoint, login_timeout)
+            router._failure = ConnectionFailed("SSH connection refused", "", final=manner == "give-up")
+            raise router._failure
+        return real_find(router, login_timeout)
 
-    Node._dial = dial
+    Router._find = find
     main()

@@ -9,9 +9,9 @@ import sys
 import threading
 
 from muster.engine.cli.main import main
-from muster.engine.nodes import node_scripts
+from muster.engine.nodes import node_scripts, tasks
 from muster.engine.nodes.fleet import Fleet
-from muster.engine.nodes.node import Node
+from muster.engine.nodes.routes import Router
 from muster.engine.state.transaction import Transaction
 from muster.stacks.transport.link import ConnectionFailed
 
@@ -26,19 +26,18 @@ def interrupt():
 
 
 def cut_network():
-    def dial(node, endpoint, login_timeout):
+    def dial(router, endpoint, login_timeout):
         raise ConnectionFailed("SSH timed out", "", final=True)
 
-    Node._dial = dial
+    Router._dial = dial
     closed.set()
 
 
-def launch_and_lose_the_answer(node, *arguments):
-    launch(node, *arguments)
-    launched.wait(60)
-    closed.wait(60)
+def launch_and_lose_the_answer(node, *arguments, **keywords):
+    launch(node, *arguments, **keywords)
+    tasks.in_thread(lambda: (launched.wait(60), closed.wait(60)))
     node.close()
-    launch(node, *arguments)  # as after any drop
+    launch(node, *arguments, **keywords)  # as after any drop
 
 
 def close_and_let_the_launch_go_first(fleet):
