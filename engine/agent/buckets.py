@@ -31,3 +31,9 @@ def await_uploads(seconds: str) -> int:
     """A command: waits for the mounts' uploads, and says so on its output. Returns 0 if none is left."""
     bridge.become("await_uploads", seconds)
     return 0
+
+
+@remote
+def unfinished_uploads(seconds: int) -> list[str]:
+    """Waits for the mounts' uploads, and returns those that are left."""
+    return bridge.call("unfinished_uploads", str(seconds)).splitlines()
