@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
+from muster.engine.agent import footprint
 from muster.engine.events import Report
 from muster.engine.files.file_tree import FOLDER, FileTree
 from muster.engine.nodes.access import private_folder
@@ -19,6 +20,11 @@ _MADE = "made"
 def start(node: Node, spec: ClusterSpec) -> None:
     """Claims the paths that the first login would make, and so comes before it."""
     _claim(node, dict.fromkeys(_always_needed(node, spec), _MADE))
+
+
+def home_id(node: Node) -> str:
+    """Returns what is the same for all hosts that share the node's home."""
+    return node.call(footprint.home_id)
 
 
 def leave(node: Node) -> list[str]:
