@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from muster.engine.agent import copies
 from muster.engine.files.file_tree import is_in_git
 from muster.engine.nodes.inspection import inspect, shell_arrays
 from muster.engine.nodes.node import Node
@@ -50,7 +51,7 @@ class Overwrites:
         """Checks the files, and moves them among the node's copies."""
         if changed:
             self.check(node, changed)
-            node.call_bash("move_aside", self.folder, *changed)
+            node.call(copies.move_aside, self.folder, list(changed))
             self.record(node, replaced=changed)
 
     def record(self, node: Node, replaced: Collection[str] = (), kept: Collection[str] = ()) -> None:
@@ -61,8 +62,8 @@ class Overwrites:
     def notes(self, lineage: str) -> Iterator[Diagnostic]:
         for paths, ranks in self._replaced.items():
             detail = f"{self._where(ranks)} had changed {listed(paths, _MAX_NAMED)}."
-            copies = f"~/.muster/{lineage}/*/overwritten/{self.folder}"
-            yield note("Changed files replaced", f"{detail} Copies are in {copies}.")
+            folder = f"~/.muster/{lineage}/*/overwritten/{self.folder}"
+            yield note("Changed files replaced", f"{detail} Copies are in {folder}.")
         for paths, ranks in self._kept.items():
             detail = f"{self._where(ranks)} keeps its own {listed(paths, _MAX_NAMED)}, which muster no longer sends."
             yield note("Changed files kept", detail)
