@@ -31,7 +31,7 @@ def move_aside(folder: str, paths: list[str]) -> None:
     set_aside(folder, paths)
     for path in paths:
         try:
-            os.unlink(path)  # noqa: PTH108
+            os.unlink(path)
         except PermissionError:
             programs.run("sudo", "-n", "rm", "-f", "--", path)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):

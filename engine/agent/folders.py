@@ -12,13 +12,13 @@ from .messages import Refused
 def make_root(path: str) -> None:
     """Makes a folder and its missing parents, owned by this user, with sudo only where needed."""
     folder = Path(path)
-    if os.path.isdir(folder):  # noqa: PTH112 (Path's raises below a closed folder)
+    if os.path.isdir(folder):
         return
     make_root(str(folder.parent))
     try:
         folder.mkdir()
     except OSError as problem:
-        if os.path.isdir(folder):  # noqa: PTH112
+        if os.path.isdir(folder):
             return
         if os.path.lexists(folder):
             raise Refused(f"{folder} is in the way of a synced folder.") from None

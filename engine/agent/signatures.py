@@ -29,7 +29,7 @@ def digest_at(path: str, status: os.stat_result) -> str | None:
     """Hashes a file's content or a link's target. Returns None for anything else, and for what cannot be read."""
     try:
         if stat.S_ISLNK(status.st_mode):
-            return digest_of(os.readlink(os.fsencode(path)))  # noqa: PTH115 (Path tidies it)
+            return digest_of(os.readlink(os.fsencode(path)))
         if not stat.S_ISREG(status.st_mode):
             return None
         digest = hashlib.sha256()
