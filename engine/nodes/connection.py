@@ -68,7 +68,7 @@ class Connection:
         if not self.caller.link.has_framed and (said := self._stream.complaint(self.caller.link.noise)):
             advice = f"Check the user's shell, and that the node has bash. It said: {os.fsdecode(said).strip()[-300:]}"
             return ConnectionFailed("The login did not start muster's agent", advice)
-        return self._stream.refusal or dropped()
+        return dropped()
 
     def _attach(self) -> None:
         self._sent_ahead.clear()

@@ -29,8 +29,11 @@ class Logins(contextlib.AbstractContextManager["Logins"]):
 
     def share(self, key: Hashable, connection: "Connection") -> None:
         with self._lock:
-            if not (self._is_closed or self.get(key)):
-                self._open[key] = connection
+            if self._is_closed or self.get(key):
+                return
+            broken, self._open[key] = self._open.get(key), connection
+        if broken:
+            broken.close()  # its SSH client may still run
 
     def close(self) -> None:
         with self._lock:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 import paramiko
 
-from muster.stacks.transport.link import CHUNK, ConnectionFailed
+from muster.stacks.transport.eager_channel import request_command
+from muster.stacks.transport.link import CHUNK
 
 _PACKET = 1 << 15
 
@@ -58,16 +59,8 @@ class TimedSocket(socket.socket):
 class ChannelSession:
     def __init__(self, socket: TimedSocket, channel: paramiko.Channel, command: str) -> None:
         self._socket, self._channel = socket, channel
-        self.refusal: ConnectionFailed | None = None
-        # Its answer is not waited for: a command that is refused closes the channel.
-        request = paramiko.Message()
-        request.add_byte(paramiko.common.cMSG_CHANNEL_REQUEST)
-        request.add_int(channel.remote_chanid)
-        request.add_string("exec")
-        request.add_boolean(True)
-        request.add_string(command)
         with socket.waiting(), _as_os_errors():
-            channel.get_transport()._send_user_message(request)  # type: ignore[attr-defined]
+            request_command(channel, command)
 
     def read(self) -> bytes:
         with _as_os_errors():

@@ -17,6 +17,7 @@ import paramiko
 
 from muster.stacks.machines import Endpoint
 from muster.stacks.transport.channel import ChannelSession, TimedSocket
+from muster.stacks.transport.eager_channel import EagerChannel
 from muster.stacks.transport.link import SILENCE_TIMEOUT, ConnectionFailed, dropped
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -24,6 +25,8 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())
 _CONNECT_TIMEOUT = 15
 _LOGIN_TIMEOUT = 30
 _FAST_CIPHER = "aes128-gcm@openssh.com"
+
+_not_eager: set[tuple[str, int]] = set()  # servers that did not open an eager channel, and are asked step by step
 
 
 @functools.lru_cache
@@ -95,6 +98,8 @@ class FabricConnection:
         config = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
         self._fabric = fabric.Connection(endpoint.address, endpoint.user, endpoint.port, config, connect_kwargs=options)
         self._socket: TimedSocket | None = None
+        self._place = (endpoint.address, endpoint.port)
+        self._first: EagerChannel | None = None
         self._proxy = _Proxy(endpoint) if endpoint.proxy_command else None
         policy = _PinnedKey(host_key)
         self._fabric.client.set_missing_host_key_policy(policy)
@@ -115,6 +120,8 @@ class FabricConnection:
         self.host_key = policy.key
 
     def close(self) -> None:
+        if self._first and not self._first.was_opened:
+            _not_eager.add(self._place)
         self._fabric.client.close()
         if self._socket:
             self._socket.close()
@@ -126,6 +133,9 @@ class FabricConnection:
         assert sock
         try:
             with sock.waiting():
+                if not (self._first or self._place in _not_eager) and "OpenSSH" in transport.remote_version:
+                    self._first = EagerChannel(transport)
+                    return ChannelSession(sock, self._first, command)
                 try:
                     channel = transport.open_session(timeout=sock.limit)
                 except paramiko.ChannelException:  # sshd frees a session late, and until then MaxSessions counts it

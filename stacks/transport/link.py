@@ -21,10 +21,6 @@ def dropped() -> ConnectionFailed:
 class Session(Protocol):
     """One remote command. `read` and `write` block, each in its own thread, and raise OSError once it is broken."""
 
-    @property
-    def refusal(self) -> ConnectionFailed | None:
-        """Why the server has not started it."""
-
     def read(self) -> bytes:
         """Returns some of the output, or no bytes at its end."""
 

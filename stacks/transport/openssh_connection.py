@@ -74,8 +74,6 @@ class OpenSshConnection:
 class ProgramSession:
     """A command run by a local program. Its input and output are one socket, whose shutdown wakes both threads."""
 
-    refusal = None
-
     def __init__(self, words: list[str]) -> None:
         self._socket, theirs = socket.socketpair()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the session)
