@@ -1,18 +1,14 @@
 """A local cluster's sshds, as the peers and a slow link need them."""
 
-import contextlib
 import re
 import shutil
 import subprocess
 
-import msgspec
-from msgspec.structs import replace
-
 from benchmarks.measuring import Side
 from benchmarks.peers import PROGRAMS
 from muster.stacks.local.node import LocalNode
-from tests.support.faulty_link import FaultyLink
 from tests.support.lab import MUSTER
+from tests.support.local_links import behind_links  # noqa: F401
 
 APPLY = [MUSTER, "apply", "train.yaml", "-y"]
 WITH_PEERS = {"PATH": f"{PROGRAMS}:/usr/bin:/bin"}
@@ -61,17 +57,3 @@ def on_all_at_once(name, lab, words, **options):
     names = lab.root / "names"
     names.write_text("".join(f"n{number}\n" for number in range(len(nodes_of(lab)))))
     return Side(name, ["xargs", "-a", names, "-P", "0", "-I", "NODE", *words], lab, env=WITH_PEERS, **options)
-
-
-@contextlib.contextmanager
-def behind_links(lab, kind=FaultyLink, **settings):
-    """Each node's address becomes that of a link of its own. Between nodes, traffic stays direct."""
-    with contextlib.ExitStack() as cleanup:
-        links = []
-        for number, node in enumerate(nodes_of(lab), 1):
-            boot, at = node._last_boot(), node.endpoint()
-            link = cleanup.enter_context(kind((at.address, at.port), at=(f"127.0.1.{number}", at.port), **settings))
-            moved = replace(boot, endpoint=replace(at, address=link.address))
-            (node.folder / "boot.json").write_bytes(msgspec.json.encode(moved))
-            links.append(link)
-        yield links

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import functools
 import hashlib
@@ -29,6 +30,7 @@ _SILENCE = 60
 _REMEMBERED = 60  # seconds for which a peer that took long to fail is not tried again for a client
 _DENIALS = ("Permission denied", "Host key")
 _SSH_FAILED = 255
+_KEY_HEADER = 106  # bytes of an Ed25519 key's file, up to the random number that differs in each copy
 _SSH_OPTIONS = (
     "BatchMode=yes",
     "ServerAliveInterval=15",
@@ -99,7 +101,8 @@ def prove(challenge: str) -> str:
 
 
 def _proof(peer: str, challenge: str) -> str:
-    key = hashlib.blake2b((NODE / "peer_key").read_bytes().strip()).digest()
+    encoded = b"".join((NODE / "peer_key").read_bytes().splitlines()[1:-1])
+    key = hashlib.blake2b(binascii.a2b_base64(encoded)[_KEY_HEADER:]).digest()
     return hashlib.blake2b(f"{peer} {challenge}".encode(), key=key).hexdigest()
 
 

@@ -59,7 +59,7 @@ class TimedSocket(socket.socket):
 class ChannelSession:
     def __init__(self, socket: TimedSocket, channel: paramiko.Channel, command: str) -> None:
         self._socket, self._channel = socket, channel
-        with socket.waiting(), _as_os_errors():
+        with _as_os_errors():
             request_command(channel, command)
 
     def read(self) -> bytes:
