@@ -47,6 +47,7 @@ def edit_with_state_in(scheme, emulator):
             cloud.client("s3").create_bucket(Bucket=BUCKET)
         else:
             cloud.add_bucket(BUCKET)
+            cloud.page_size = 1000  # as the service has it
         lab.env |= cloud.environment(lab.env["PATH"])
         lab.env |= {"MUSTER_STATE": f"{scheme}://{BUCKET}", "MUSTER_PASSPHRASE": "correct horse"}
         lab.run("state", "init")

@@ -33,7 +33,7 @@ def _try_to_lock(store: Store, name: str, lock: Lock, operation: str) -> bool:
     """Also reads the document, which tells what else is to be read under the lock."""
     if any((known.name, known.store) == (name, store.location) for known in known_clusters.everything()):
         store.blobs.assume_marker()  # this machine has applied there, so the address is no typo
-        together(store.blobs, store.blobs.marker, lambda: store.peek(name), lambda: lock.try_acquire(operation))
+        together(store.blobs, lambda: store.peek(name), lambda: lock.try_acquire(operation))
     elif store.peek(name):
         lock.try_acquire(operation)
     return lock.is_held
