@@ -1,7 +1,6 @@
 """The interface of a store's backend: a folder or a bucket."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
@@ -15,7 +14,7 @@ BELONGINGS = ("pulumi", "jobs", "logs", "manifests", "files", "unreached")
 
 def names_manifest(document: bytes, file: str) -> bool:
     """Whether a state document refers to this file of `manifests/`."""
-    return Path(file).stem.encode() in document
+    return file.rpartition("/")[2].removesuffix(".json").encode() in document
 
 
 class Conflict(Exception):

@@ -27,8 +27,9 @@ def is_needed(item: str, document: bytes) -> bool:
 def update(known: KnownCluster, store: Path) -> None:
     known_clusters.make_folder(known)
     marker = (store / STORE_MARKER).read_bytes()
-    copy_cluster(store, known.safe_copy, known.prefix)
-    copied_marker = known.safe_copy / STORE_MARKER
+    copy = known.safe_copy
+    copy_cluster(store, copy, known.prefix)
+    copied_marker = copy / STORE_MARKER
     if not copied_marker.exists() or copied_marker.read_bytes() != marker:  # writers lock this very file
         write_private(copied_marker, marker)
 
