@@ -8,9 +8,10 @@ import paramiko
 import yaml
 
 from benchmarks.measuring import Side, compare, goal, new_lab
-from benchmarks.nodes import APPLY, WITH_PEERS, admit_peers, behind_links, nodes_of, on_all_at_once, write_small_files
+from benchmarks.nodes import APPLY, WITH_PEERS, admit_peers, nodes_of, on_all_at_once, write_small_files
 from benchmarks.peers import PYTHON_TOOLS
 from tests.support.faulty_link import FaultyLink
+from tests.support.local_links import behind_links
 
 NODES = 16
 ROUND_TRIP = 0.1
@@ -126,7 +127,7 @@ def over_a_long_link(files):
 
             title = f"Edit one file of {files:,}, on one node that is {ROUND_TRIP * 1000:g} ms away"
             compare(title, [job.side("muster", APPLY, check=check)], rounds=3)
-    goal(f"round trips after the handshake's {handshake}", statistics.median(counts[1:]), at_most=8)
+    goal(f"round trips after the handshake's {handshake}", statistics.median(counts[1:]), at_most=3)
 
 
 def main():
