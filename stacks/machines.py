@@ -142,6 +142,7 @@ class Blueprint(Struct, frozen=True):
     repairs: frozenset[str] = frozenset()  # the keys and names of what has drifted
     bucket_mounts: tuple[BucketMount, ...] = ()  # the spec's, with those of other clouds
     inspects_route: bool = True  # a caller who may not read routes can still make a cluster
+    unconfigured_minutes: int = 0  # after which a new machine that muster has not configured powers off; 0 is never
 
     @property
     def managed_buckets(self) -> set[str]:

@@ -113,7 +113,7 @@ class ClusterApply:
         operation = ApplyOperation(self._cluster, plan, transaction, self._report, options, deviations, self._wind_down)
         self._cleanup.callback(operation.close)
         follows = plan.mode == "apply" and not options.detach and bool(plan.spec.probe or not plan.spec.detach)
-        with transaction, autostop.holding(self._hold_autostop), removed_on_failure(operation), self._saving_staged():
+        with transaction, self._holding_autostop(), removed_on_failure(operation), self._saving_staged():
             if self.state and plan.spec.drops_mounts_of(self.state.spec) and not options.abandon_uploads:
                 with self._quick_fleet() as fleet:
                     await_uploads(transaction, fleet, self._report)  # while the role still allows them
@@ -183,6 +183,20 @@ class ClusterApply:
             if not self._options.abandon_uploads:
                 await_uploads(self._transaction, fleet, self._report)
             fleet.disconnect()  # a machine that restarts may come back at the same address
+
+    @contextlib.contextmanager
+    def _holding_autostop(self) -> Iterator[None]:
+        cluster, state = self._cluster, self.state
+        running = {machine.key for machine in self.plan.machines if machine.id and machine.power == "running"}
+        members = state.members if state and self.plan.changes else ()
+        starting = [member.id for member in members if member.machine.key in running and not member.running]
+
+        def connect() -> Fleet:
+            assert state
+            return cluster.connect(cluster.refresh_machines(state), QUICK_LOGIN_TIMEOUT)
+
+        with autostop.holding(self._hold_autostop), autostop.holding_booted(starting, connect):
+            yield
 
     def _hold_autostop(self, seconds: int) -> None:
         if self.plan.changes and self.state and self.state.spec.autostop and self.plan.mode != "destroy":

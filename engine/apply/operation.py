@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from muster.engine.apply.options import Options
 from muster.engine.cluster import Cluster
 from muster.engine.events import Progress, Report
+from muster.engine.nodes import autostop
 from muster.engine.plans import ClusterPlan
 from muster.engine.state.blueprints import blueprint_of, wanted_machines
 from muster.engine.state.keys import ClusterKeys
@@ -125,7 +126,8 @@ class ApplyOperation(Operation):
         return Record(state.identity, machines, state.resources, frozenset(state.in_progress), state.established)
 
     def blueprint(self, machines: Sequence[Machine | WantedMachine], resources: tuple[Resource, ...]) -> Blueprint:
-        return blueprint_of(self.transaction.state, machines, resources, self.deviations, self.keys.client.public)
+        blueprint = blueprint_of(self.transaction.state, machines, resources, self.deviations, self.keys.client.public)
+        return replace(blueprint, unconfigured_minutes=autostop.unconfigured_minutes(self.plan.spec))
 
     def store_intent(self, machines: tuple[Machine, ...]) -> None:
         """Lists the new machines, without ids. Those that go or change stay as they are until the result is stored."""

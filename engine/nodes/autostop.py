@@ -1,9 +1,11 @@
 """The client's side of the nodes' idle timers."""
 
 import contextlib
+import math
 import shlex
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 
 from muster.engine.agent import idle
 from muster.engine.nodes.fleet import Fleet, peer_timeout
@@ -11,9 +13,19 @@ from muster.engine.nodes.node import Node
 from muster.engine.nodes.tasks import on_each
 from muster.engine.state.model import ClusterState
 from muster.schemas.diagnostics import MusterError
+from muster.schemas.spec import ClusterSpec
 from muster.stacks.provider import Catalog
 
 HOLD_SECONDS = 3600
+_BOOT_POLL_SECONDS = 20  # well within the shortest idle time, which is a minute
+
+
+def unconfigured_minutes(spec: ClusterSpec) -> int:
+    """Returns how long a new machine waits to be configured. The apply that makes it holds it, as it does any node."""
+    if not (spec.autostop and spec.autostop.idle_minutes):
+        return 0
+    held = HOLD_SECONDS + spec.seconds("MUSTER_SSH_TIMEOUT", 0)
+    return spec.autostop.idle_minutes + math.ceil(held / 60)
 
 
 def timer_config(state: ClusterState, node: Node, cloud: Catalog) -> str:
@@ -50,6 +62,36 @@ def holding(hold_for: Callable[[int], None]) -> Iterator[None]:
     finally:
         done.set()
         hold_for(0)
+
+
+@contextlib.contextmanager
+def holding_booted(members: Iterable[str], connect: Callable[[], Fleet]) -> Iterator[None]:
+    """Holds each of these stopped nodes as soon as it has booted, since its timer resumes whatever the apply waits for.
+
+    That timer may have settings which the spec has dropped since. `connect` returns the nodes as the cloud has them.
+    """
+    due = dict.fromkeys(members, 0.0)
+    done = threading.Event()
+
+    def hold_node(node: Node) -> None:
+        node.call("hold_autostop", str(HOLD_SECONDS))
+        due[node.member.id] = time.monotonic() + HOLD_SECONDS / 3
+
+    def watch() -> None:
+        while not done.wait(_BOOT_POLL_SECONDS):
+            if waiting := {member for member, when in due.items() if when <= time.monotonic()}:
+                with contextlib.suppress(MusterError), contextlib.closing(connect()) as fleet:
+                    in_parallel([n for n in fleet.nodes if n.member.running and n.member.id in waiting], hold_node)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    if due:
+        watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if due:
+            watcher.join()  # or a late hold would outlast the apply
 
 
 def hold(fleet: Fleet, seconds: int) -> None:

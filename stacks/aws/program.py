@@ -7,6 +7,7 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
+from muster.stacks import boot_script
 from muster.stacks.aws import buckets, names
 from muster.stacks.aws.preflight import extra_groups
 from muster.stacks.aws.shapes import RESTARTING, image_pin
@@ -126,6 +127,9 @@ class ClusterProgram:
             extras["capacity_reservation_specification"] = target if "reservation" in fields else anywhere
         # A stopped instance has no public address, which the provider takes for a reason to replace it.
         ignored = ["associatePublicIpAddress"]
+        if "user_data" not in fields:  # muster's own, a change to which would make the provider stop the machine
+            extras["user_data"] = boot_script.user_data(self._blueprint)
+            ignored += ["userData"]
         if machine.live_shape and machine.live_shape.attributes.get("labels") == fields.get("labels"):
             ignored += ["tags", "rootBlockDevice.tags"]  # many accounts add tags of their own
         if machine.live_shape and machine.live_shape.disk_size == machine.shape.disk_size:

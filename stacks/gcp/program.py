@@ -6,7 +6,7 @@ from typing import Any
 import pulumi
 import pulumi_gcp as gcp
 
-from muster.stacks import bucket_access
+from muster.stacks import boot_script, bucket_access
 from muster.stacks.gcp import buckets, firewall, hardware, inventory, names, shapes
 from muster.stacks.machines import Blueprint, WantedMachine
 from muster.stacks.pulumi.secrets import secret_if_needed
@@ -128,6 +128,8 @@ class ClusterProgram:
         }
         if fields["accelerators"] and shapes.is_deep_learning(machine.shape):
             metadata.setdefault("install-nvidia-driver", "True")
+        if user_data := boot_script.user_data(self._blueprint):  # a startup-script would displace the project's
+            metadata["user-data"] = user_data
         account = fields.get("service_account")
         address = names.account_address(self._cluster) if account == OWN_ROLE else account
         return {
@@ -137,7 +139,7 @@ class ClusterProgram:
             "labels": fields.get("labels", {}) | self._labels,
             "tags": [self._name, *fields.get("network_tags", ())],
             "service_account": {"email": address, "scopes": fields.get("scopes", _SCOPES)} if address else None,
-            # gcloud and the console add their users' keys to the metadata.
+            # gcloud and the console add their users' keys to the metadata, and only a new machine needs user data.
             "opts": self._options(after, ignore_changes=["metadata", *ignored]),
         }
 

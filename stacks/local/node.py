@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import secrets
+import shlex
 import shutil
 import socket
 import subprocess
@@ -20,6 +21,19 @@ from muster.stacks.processes import ProcessId, kill_marked, kill_trees
 
 _MARK = "MUSTER_LOCAL_NODE"
 _START_TIMEOUT = 60
+INIT = f"{sandbox.CONFIG}/init"
+_BOOT_SCRIPT = f"{sandbox.CONFIG}/boot-script"
+# What cloud-init and systemd do for autostop on a cloud's machine. Its arguments start sshd.
+_INIT_TEXT = f"""#!/bin/sh
+(
+    export HOME={sandbox.HOME} PATH={sandbox.CONFIG}/bin:/usr/bin:/bin MUSTER_BOOT_ID=${_MARK}
+    [ ! -s {_BOOT_SCRIPT} ] || sh {_BOOT_SCRIPT} &
+    for timer in "$HOME"/.muster/*/*/idle/agent.sh; do
+        [ ! -f "$timer" ] || {shlex.quote(shutil.which("bash") or "bash")} "$timer" keep_timer
+    done
+) &
+exec "$@"
+"""
 
 
 class Boot(msgspec.Struct, frozen=True):
@@ -44,6 +58,13 @@ class LocalNode:
         """Returns None when the node is stopped, as it is after this machine has rebooted."""
         boot = self._last_boot()
         return boot.endpoint if boot and boot.process.find() else None
+
+    def set_boot_script(self, script: str) -> None:
+        """Has a confined node run the script at each boot."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file = self.root / _BOOT_SCRIPT.lstrip("/")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(script)
 
     def start(self, public_key: str, confined: bool) -> None:
         self.stop()
@@ -107,7 +128,10 @@ class LocalNode:
         if engine := sandbox.find_podman():
             sandbox.install_podman(engine, self.root)
             programs.append(engine)
-        return [*sandbox.command(self.root, self.folder.name, programs), *server]
+        init = self.root / INIT.lstrip("/")
+        init.write_text(_INIT_TEXT)
+        init.chmod(0o755)
+        return [*sandbox.command(self.root, self.folder.name, programs), INIT, *server]
 
 
 def _free_endpoint(user: str) -> Endpoint:

@@ -23,7 +23,9 @@ class LocalProvider(rpc.Provider):
     async def create(self, request: rpc.CreateRequest) -> rpc.CreateResponse:
         folder = str(request.properties["folder"].value)
         if not request.preview:
-            await asyncio.to_thread(_converge, LocalNode(Path(folder)), request.properties, restart=False)
+            node = LocalNode(Path(folder))
+            node.set_boot_script(str(request.properties["bootScript"].value))
+            await asyncio.to_thread(_converge, node, request.properties, restart=False)
         return rpc.CreateResponse(folder, request.properties)
 
     async def read(self, request: rpc.ReadRequest) -> rpc.ReadResponse:

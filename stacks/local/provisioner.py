@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from muster.schemas.diagnostics import Diagnostic, counted, failure, note, warning
 from muster.stacks import toolchain
+from muster.stacks.boot_script import boot_script
 from muster.stacks.local import sandbox
-from muster.stacks.local.catalog import RESTARTING_FIELDS, is_confined
+from muster.stacks.local.catalog import RESTARTING_FIELDS, is_confined, open_catalog
 from muster.stacks.local.node import LocalNode
 from muster.stacks.machines import Blueprint, Identity, LiveMachine, Site
 from muster.stacks.pulumi.provisioner import Program, PulumiProvisioner
@@ -38,7 +39,7 @@ class LocalProvisioner(PulumiProvisioner):
             import pulumi
 
             for machine in blueprint.machines:
-                fields = machine.shape.fields
+                fields, power_off = machine.shape.fields, open_catalog().power_off_command(machine.shape)
                 inputs = {
                     "folder": str(_folder(blueprint.cluster) / machine.key),
                     "publicKey": blueprint.public_key,
@@ -46,8 +47,10 @@ class LocalProvisioner(PulumiProvisioner):
                     "confined": is_confined(machine.shape),
                     "hardware": json.dumps([fields.get(name) for name in RESTARTING_FIELDS], sort_keys=True),
                     "shape": json.dumps(fields, sort_keys=True),
+                    "bootScript": boot_script(blueprint, power_off) if power_off else "",
                 }
-                pulumi.CustomResource(f"{_PACKAGE}:index:Node", machine.key, inputs)
+                options = pulumi.ResourceOptions(ignore_changes=["bootScript"])  # only a new node needs it
+                pulumi.CustomResource(f"{_PACKAGE}:index:Node", machine.key, inputs, options)
 
         return Program(declare, plugins={_PACKAGE: [sys.executable, "-P", "-m", f"{__package__}.provider"]})
 

@@ -4,11 +4,14 @@ import contextlib
 import json
 import os
 import shutil
+import time
 
 import psutil
 import pytest
 
 from tests.support.lab import eventually
+from tests.support.paused_pulumi import paused_at_pulumi
+from tests.support.refused_logins import refusing
 
 UNTIL_TOLD = "until [[ -e ~/go ]]; do sleep 0.1; done"
 
@@ -46,6 +49,10 @@ def await_idle_checks(lab, nodes):
         return all(len(seen) >= 2 for seen in pauses.values())
 
     eventually(has_each_paused_twice)
+
+
+def reboot(node):
+    node.start((node.root / ".node/authorized_keys").read_text().strip(), confined=True)
 
 
 def await_exit(home):
@@ -87,3 +94,41 @@ def test_autostop_waits_for_the_whole_cluster_and_the_next_change_starts_it_agai
     for node in nodes:
         node.stop()
     assert lab.findings() == {("train.node[0]", "stopped"), ("train.node[1]", "stopped")}
+
+
+@pytest.mark.slow
+def test_the_timer_resumes_at_a_boot_with_no_login_and_an_apply_holds_it(lab):
+    lab.spec(resources={"cloud": "local", "autostop": 1})
+    lab.apply()
+    node = lab.node(0)
+    reboot(node)
+    eventually(lambda: lab.node_processes("watch_idle"))
+    advance_clocks([lab.home(0)], 60)
+    eventually(node.halt_marker.exists)
+    assert lab.status()["autostopped"]
+
+    (hold,) = lab.home(0).glob(".muster/*/*/hold")
+    with paused_at_pulumi(lab, "start", "train", "-y"):
+        reboot(node)  # as the cloud does, while the apply waits for other machines
+        eventually(lambda: int(hold.read_text()) > time.time())
+    assert int(hold.read_text()) <= time.time()
+
+
+@pytest.mark.slow
+def test_a_node_that_was_never_configured_powers_off_but_its_first_limit_never_returns(lab):
+    lab.spec(resources={"cloud": "local", "autostop": 1})
+    lab.apply("--keep-unreachable", wrapper=refusing("*"), code=1)
+    node = lab.node(0)
+    (stamp,) = eventually(lambda: list(node.root.glob("var/lib/muster/*")))
+    os.utime(stamp, (time.time() - 62 * 60,) * 2)
+    eventually(lambda: node.halt_marker.exists() and not node.endpoint())
+
+    lab.spec(run="echo up")
+    assert lab.apply().by_rank() == {0: ["up"]} and lab.node(0) == node
+    eventually(lambda: not lab.node_processes("/.node/boot-script"))
+    shutil.rmtree(lab.home(0) / ".muster")
+    stamp.chmod(0o600)
+    reboot(node)
+    eventually(lambda: stamp.stat().st_mode & 0o002)  # so the script has begun
+    eventually(lambda: not lab.node_processes("/.node/boot-script"))
+    assert node.endpoint()

@@ -6,6 +6,7 @@ import socket
 import socketserver
 import threading
 
+from muster.stacks.local.node import INIT
 from tests.support.mirror import AWS_TOOLS
 
 
@@ -59,7 +60,7 @@ def equip(config, command, gateway_port, rclone_variables):
     for name, path in (("rclone", "bin/rclone"), ("fusermount3", "sbin/fusermount3")):
         (config / "bin" / name).write_text(f'#!/bin/sh\n{rclone_variables} exec {AWS_TOOLS / path} "$@"\n')
         (config / "bin" / name).chmod(0o755)
-    sshd = next(index for index, word in enumerate(command) if word.endswith("/sshd"))
+    init = command.index(INIT)
     tools = ["--ro-bind", str(AWS_TOOLS), str(AWS_TOOLS)]
     fuse = ["--dev-bind", "/dev/fuse", "/dev/fuse", "--cap-add", "CAP_SYS_ADMIN"]
-    return [*command[:sshd], *tools, *fuse, "/usr/bin/unshare", "--mount", "--propagation=shared", *command[sshd:]]
+    return [*command[:init], *tools, *fuse, "/usr/bin/unshare", "--mount", "--propagation=shared", *command[init:]]

@@ -62,11 +62,10 @@ def test_verdicts_agree_with_the_provider(lab, aws, monkeypatch):
         spec = with_machine(spec_from({"resources": resources, **keys}), **fields)
         return cloud.propose(spec.in_store("s3"), current, None)
 
-    def program(shapes, resources, site):
+    def program(shapes, resources, site, unconfigured_minutes=90):
         machines = tuple(WantedMachine(name, shape, "running", None) for name, shape in shapes.items())
-        blueprint = Blueprint(
-            Identity("train", "0" * 16, site, spec_from({}).network, {}), machines, resources, key, ()
-        )
+        cluster = Identity("train", "0" * 16, site, spec_from({}).network, {})
+        blueprint = Blueprint(cluster, machines, resources, key, (), unconfigured_minutes=unconfigured_minutes)
         site = backend.preflight(blueprint, print)[0]
         return backend.program(replace(blueprint, cluster=replace(blueprint.cluster, site=site))), site
 
@@ -84,7 +83,8 @@ def test_verdicts_agree_with_the_provider(lab, aws, monkeypatch):
     bucket["file_mounts"]["/c"] = {"name": "first-too", "mode": "COPY"}
     new_resources = propose({"ports": 80}, network={"ssh_from": "203.0.113.0/24"}, **bucket).resources
     with contextlib.closing(Driver(lab.project.as_uri(), "passphrase")) as driver:
-        first, site = program(before, old_resources, placed["nothing"].site)
+        # These have no user data of muster's, like a machine from before its spec had autostop. It changes none.
+        first, site = program(before, old_resources, placed["nothing"].site, unconfigured_minutes=0)
         driver.up(first, print, refresh=False)
         previewed = {}
         for step in driver.preview(program(after, new_resources, site)[0], refresh=True):

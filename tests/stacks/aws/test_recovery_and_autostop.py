@@ -50,3 +50,10 @@ def test_a_machine_that_powers_itself_off_is_expected_and_one_that_someone_stops
     lab.edit(run="echo again")
     lab.run("plan", "train.yaml", "--out", "reviewed.plan")
     assert lab.run("apply", "train.yaml", "--reviewed", "reviewed.plan").by_rank() == {0: ["again"]}
+
+    # Its user data stays as it was made, since the provider would stop the machine to change it.
+    assert b"-mmin +61" in instance.user_data.as_bytes()
+    aws.spec({"labels": {"team": "a"}}, run="echo again")
+    assert lab.planned() == {"train.node[0]": "update", "train.access": "update"}
+    lab.apply()
+    assert (aws.alive(), aws.called("StopInstances")) == ([instance], [])

@@ -71,12 +71,12 @@ def test_verdicts_agree_with_the_provider(lab, gcp, monkeypatch):
         fields = keys["resources"].pop("ray", {})
         return cloud.propose(with_machine(spec_from(keys), **fields), current, None)
 
-    def program(shapes, site):
+    def program(shapes, site, unconfigured_minutes=90):
         machines = tuple(WantedMachine(name, shape, "running", None) for name, shape in shapes.items())
         blueprint = Blueprint(Identity("train", "0" * 16, site, spec_from({}).network, {}), machines, others, key, ())
         site = backend.preflight(blueprint, print)[0]
         cluster = replace(blueprint.cluster, site=site)
-        return backend.program(replace(blueprint, cluster=cluster)), site
+        return backend.program(replace(blueprint, cluster=cluster, unconfigured_minutes=unconfigured_minutes)), site
 
     others = propose(TPU).resources
     placed = {name: propose(first).candidates[0] for name, (first, _, _) in EDITS.items()}
@@ -92,7 +92,8 @@ def test_verdicts_agree_with_the_provider(lab, gcp, monkeypatch):
     assert verdicts == {name: verdict for name, (_, _, verdict) in EDITS.items()}
 
     with contextlib.closing(Driver(lab.project.as_uri(), "passphrase")) as driver:
-        first, site = program(before, placed["nothing"].site)
+        # These have no user data, like a machine from before its spec had autostop. It changes none.
+        first, site = program(before, placed["nothing"].site, unconfigured_minutes=0)
         driver.up(first, print, refresh=False)
         for disk in gcp.every("disks"):
             disk["labels"]["backup"] = "daily"  # as an account's own tools do

@@ -65,7 +65,7 @@ def documented_filters(action):
 
 
 class Emulator:
-    def __init__(self, folder):
+    def __init__(self, folder, machines=Machines):
         BackendDict.reset()
         self.calls, self.mistakes, self.faults = [], [], []
         self.quotas = {}
@@ -75,7 +75,7 @@ class Emulator:
         self._serial = threading.RLock()  # moto is not made for parallel writes
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True, request_handler=MotoRequestHandler)
         self.url = f"http://127.0.0.1:{self._server.server_port}"
-        self.machines = Machines(folder / "instances", self.instances, self.url)
+        self.machines = machines(folder / "instances", self.instances, self.url)
         self.proxy_command = proxy_command(self.machines.port)
         self._plugins = install_plugin(folder / "plugins", "aws")
         self._end_servers = serve(self._server, self.machines.server)
