@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 UV := $(BIN)/uv
 DEMO := cd examples/hello && $(BIN)/muster
 
-.PHONY: install demo test-unit test test-slow torture test-cloud test-rootful lint bench lock schemas
+.PHONY: install demo test-unit test test-slow torture test-cloud test-rootful test-rigs lint bench lock schemas
 
 install: .venv/installed
 
@@ -50,6 +50,14 @@ test-cloud: install
 # Needs root and Docker's client.
 test-rootful: .venv/mirror/complete
 	$(BIN)/pytest --also rootful -m rootful $(ARGS)
+
+# A Debian guest and a QEMU to boot it. Building them needs root and apt.
+.venv/rig/complete: tests/support/vm_image.py | .venv/installed
+	$(BIN)/python -m tests.support.vm_image
+	touch $@
+
+test-rigs: .venv/mirror/complete .venv/rig/complete
+	$(BIN)/pytest -n 2 --dist loadgroup --also rig -m rig tests/rigs $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
