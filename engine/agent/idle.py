@@ -1,24 +1,245 @@
-"""Idleness, and the timer behind autostop."""
+"""The timer behind autostop. The head's timer decides for all nodes, and another's only if that one is gone.
+
+It works in `idle/`. `config` holds its settings, `log` its last trouble, and `checked` is as old as its last check. The
+link `claim` names the one process that keeps the timer, and any other that finds its claim taken retires.
+"""
 
 from __future__ import annotations
 
-from . import bridge
-from .context import NODE
-from .messages import remote
+import contextlib
+import itertools
+import os
+import shlex
+import threading
+import time
+from dataclasses import dataclass
+from typing import Iterator
+
+from . import buckets, containers, context, duties, idle_boot, idleness, installation, peers, programs
+from .context import NODE, boot_id
+from .files import load, publish
+from .messages import Refused, explain, message, remote
+
+_FOLDER = NODE / "idle"
+_CONFIG = _FOLDER / "config"
+_CLAIM = _FOLDER / "claim"
+_BUSY_PAUSE = 10  # seconds; not all work leaves the time of its end
+_LONGEST_PAUSE = 60  # the clock may be set, or the claim taken, meanwhile
+_SWITCHED_OFF_AT_ONCE = 32
+
+_lock = threading.Lock()
+_is_watching = False
+_watches = itertools.count()
+_settings_changed = threading.Event()
 
 
-def resume() -> None:
-    """Starts the timer, if the node has one. Called when an agent starts, and at each login."""
-    if (NODE / "idle/config").exists():
-        bridge.call("keep_timer")
+@message
+@dataclass(frozen=True)
+class Settings:
+    limit: int  # seconds
+    patience: int  # seconds for which a peer that does not answer counts as busy, since it may only be overloaded
+    waits_for: str
+    power_off: str  # a line of shell
+    head: str  # empty on the head
+    peers: list[str]
+
+    @property
+    def needs_sudo(self) -> bool:
+        return self.power_off.startswith("sudo")
+
+
+@message
+@dataclass(frozen=True)
+class Answer:
+    idle_seconds: int
+    has_timer: bool
 
 
 @remote
-def set_autostop(config: str) -> None:
-    if config or (NODE / "idle/config").exists():
-        bridge.call("set_autostop", config)
+def set_autostop(settings: Settings | None) -> None:
+    """Starts the timer, or gives it new settings. None ends it."""
+    if not settings:
+        _CONFIG.unlink(missing_ok=True)
+    else:
+        if settings.needs_sudo and not programs.run("sudo", "-n", "-l", "poweroff").ok:
+            raise Refused("autostop needs sudo without a password.")
+        if settings.peers and not programs.find("ssh"):
+            raise Refused("autostop needs an ssh client, to ask the other nodes.")
+        _FOLDER.mkdir(exist_ok=True)
+        values = {**vars(settings), "peers": " ".join(settings.peers)}
+        publish(_CONFIG, "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items()), flush=True)
+        resume()
+    idle_boot.end_user_data()
+    _settings_changed.set()
 
 
 @remote
 def hold(seconds: int) -> None:
-    bridge.call("hold_autostop", str(seconds))
+    """Keeps the node up through the gaps between an apply's steps. The hold of a client that has died runs out."""
+    publish(NODE / "hold", str(int(time.time()) + seconds))
+    context.note_work()
+    idle_boot.delay_user_data()
+
+
+def resume() -> None:
+    """Makes this agent keep the timer, if the node has one. Called when an agent starts, and at each login."""
+    global _is_watching
+    with _lock:
+        if _CONFIG.exists() and not (_is_watching and _claimant() == _own_claim()):
+            _take_claim()
+            if not _is_watching:
+                _is_watching = True
+                duties.start(f"autostop-{next(_watches)}", _watch)  # the last one's thread may still be ending
+
+
+@remote
+def watch_from_boot() -> None:
+    """A command: keeps the timer until an agent, which a login starts, takes it over."""
+    if not (_CONFIG.exists() and idle_boot.is_same_machine()):
+        return
+    _take_claim()
+    with _logging_trouble():
+        if buckets.pending_uploads():  # which are work, and go on only once the buckets are mounted
+            containers.wake()
+            buckets.wake()
+    _watch()
+
+
+@remote
+def answer(waits_for: str) -> Answer:
+    resume()
+    return Answer(idleness.seconds(waits_for), _CONFIG.exists())
+
+
+@remote
+def switch_off() -> None:
+    """Powers the node off, unless it has no timer or has been given work."""
+    if (settings := _load_settings()) and not idleness.is_working(settings.waits_for):
+        programs.run("sync", NODE)
+        programs.run("bash", "--norc", "-c", settings.power_off).require("Cannot power off")
+
+
+def _load_settings() -> Settings | None:
+    values = dict(word.split("=", 1) for word in shlex.split(load(_CONFIG)))
+    if not values:
+        return None
+    limit, patience, others = int(values["limit"]), int(values["patience"]), values["peers"].split()
+    return Settings(limit, patience, values["waits_for"], values["power_off"], values["head"], others)
+
+
+def _own_claim() -> str:
+    return f"{os.getpid()} {boot_id()}"
+
+
+def _claimant() -> str:
+    """Returns the claim, if it is from this boot."""
+    with contextlib.suppress(OSError):
+        if (claim := os.readlink(_CLAIM)).endswith(f" {boot_id()}"):
+            return claim
+    return ""
+
+
+def _take_claim() -> None:
+    if not _claimant():  # the idle time starts again with each boot
+        context.note_work()
+    draft = _FOLDER / f"claim.{os.urandom(4).hex()}"
+    with _logging_trouble():  # on a full disk, two timers are better than none
+        draft.symlink_to(_own_claim())
+        draft.replace(_CLAIM)
+        idle_boot.write_script(installation.command_line(watch_from_boot))
+
+
+def _watch() -> None:
+    with _logging_trouble():
+        if (settings := _load_settings()) and settings.needs_sudo:
+            idle_boot.enable_unit()
+    timer = _Timer()
+    while _keeps_timer():
+        pause = _LONGEST_PAUSE
+        with _logging_trouble():
+            if settings := _load_settings():
+                pause = min(pause, timer.check(settings))
+                (_FOLDER / "checked").touch()
+        _settings_changed.wait(pause)
+        _settings_changed.clear()
+
+
+def _keeps_timer() -> bool:
+    global _is_watching
+    with _lock:
+        _is_watching = _CONFIG.exists() and _claimant() in ("", _own_claim())
+        return _is_watching
+
+
+@contextlib.contextmanager
+def _logging_trouble() -> Iterator[None]:
+    """Goes on after any failure, since a timer that has died leaves a machine billing."""
+    try:
+        yield
+    except Exception as problem:
+        with contextlib.suppress(OSError):
+            publish(_FOLDER / "log", f"{time.ctime()}: {explain(problem)}\n")
+
+
+class _Timer:
+    def __init__(self) -> None:
+        self._silent_since: dict[str, float] = {}
+        self._terminal_use = idleness.terminal_use()
+
+    def check(self, settings: Settings) -> int:
+        """Powers the cluster off if it has been idle for long enough. Returns the seconds until it could have been."""
+        if left := self._time_left_here(settings):
+            self._silent_since.clear()
+            return left
+        if settings.head and (head := _ask(settings.head, settings)) and head.has_timer:
+            return _LONGEST_PAUSE
+        # Asking takes a while, in which work may have come.
+        if left := self._time_left_on_peers(settings) or self._time_left_here(settings):
+            return left
+        _switch_off_peers(settings.peers)
+        switch_off()
+        return _BUSY_PAUSE
+
+    def _time_left_here(self, settings: Settings) -> int:
+        before, self._terminal_use = self._terminal_use, idleness.terminal_use()
+        had_terminal = settings.waits_for == "jobs_and_ssh" and before != self._terminal_use
+        if had_terminal or idleness.is_working(settings.waits_for):
+            context.note_work()
+            return _BUSY_PAUSE
+        return max(0, settings.limit - idleness.seconds_since_work(settings.waits_for))
+
+    def _time_left_on_peers(self, settings: Settings) -> int:
+        left = 0
+        for peer in settings.peers:
+            if said := _ask(peer, settings):
+                self._silent_since.pop(peer, None)
+                if said.idle_seconds < settings.limit:
+                    self._silent_since.clear()
+                    return settings.limit - said.idle_seconds
+            else:
+                silence = time.monotonic() - self._silent_since.setdefault(peer, time.monotonic())
+                left = max(left, settings.patience - int(silence))
+        return left
+
+
+def _ask(peer: str, settings: Settings) -> Answer | None:
+    had_link = peers.open_link_to(peer)
+    try:
+        return peers.call(peer, answer, settings.waits_for)
+    except peers.NoAnswer:
+        return None
+    finally:
+        # Or every idle node would keep a login on the head.
+        if not had_link and (caller := peers.open_link_to(peer)) and not caller.is_busy:
+            caller.link.close()
+
+
+def _switch_off_peers(others: list[str]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    def switch_off_peer(peer: str) -> None:
+        with contextlib.suppress(peers.NoAnswer):  # it may be off before it can answer
+            peers.call(peer, switch_off)
+
+    with ThreadPoolExecutor(_SWITCHED_OFF_AT_ONCE, initializer=context.enter, initargs=(context.current(),)) as pool:
+        list(pool.map(switch_off_peer, others))

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import shlex
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -28,21 +27,20 @@ def unconfigured_minutes(spec: ClusterSpec) -> int:
     return spec.autostop.idle_minutes + math.ceil(held / 60)
 
 
-def timer_config(state: ClusterState, node: Node, cloud: Catalog) -> str:
-    """Returns the settings of a node's timer, or nothing if it is not to power itself off."""
+def timer_config(state: ClusterState, node: Node, cloud: Catalog) -> idle.Settings | None:
+    """Returns the settings of a node's timer, or None if it is not to power itself off."""
     wanted, command = state.spec.autostop, cloud.power_off_command(node.member.machine.shape)
     if not (wanted and wanted.idle_minutes and command):
-        return ""
-    members = [member.id for member in state.members]
-    settings = {
-        "limit": str(60 * wanted.idle_minutes),
-        "patience": str(max(60 * wanted.idle_minutes, peer_timeout(state))),
-        "waits_for": wanted.autostop_waits_for,
-        "power_off": command,
-        "head": members[0] if node.rank else "",
-        "peers": " ".join(member for member in members if member != node.member.id),
-    }
-    return "".join(f"{name}={shlex.quote(value)}\n" for name, value in settings.items())
+        return None
+    members, limit = [member.id for member in state.members], 60 * wanted.idle_minutes
+    return idle.Settings(
+        limit=limit,
+        patience=max(limit, peer_timeout(state)),
+        waits_for=wanted.autostop_waits_for,
+        power_off=command,
+        head=members[0] if node.rank else "",
+        peers=[member for member in members if member != node.member.id],
+    )
 
 
 @contextlib.contextmanager
@@ -74,14 +72,14 @@ def holding_booted(members: Iterable[str], connect: Callable[[], Fleet]) -> Iter
     done = threading.Event()
 
     def hold_node(node: Node) -> None:
-        node.call("hold_autostop", str(HOLD_SECONDS))
+        node.call(idle.hold, HOLD_SECONDS)
         due[node.member.id] = time.monotonic() + HOLD_SECONDS / 3
 
     def watch() -> None:
         while not done.wait(_BOOT_POLL_SECONDS):
             if waiting := {member for member, when in due.items() if when <= time.monotonic()}:
                 with contextlib.suppress(MusterError), contextlib.closing(connect()) as fleet:
-                    in_parallel([n for n in fleet.nodes if n.member.running and n.member.id in waiting], hold_node)
+                    on_each([n for n in fleet.nodes if n.member.running and n.member.id in waiting], hold_node)
 
     watcher = threading.Thread(target=watch, daemon=True)
     if due:

@@ -46,7 +46,9 @@ class Environment:
         shell += exports(self._variables(node) | without_secrets(spec.envs, spec.secrets))
         shell += gpu_count_exports(node.member.machine.shape, spec.envs)
         timer = autostop.timer_config(self._state, node, self._cloud)
-        wanted = hashlib.sha256(os.fsencode("\0".join([shell, timer, facts.boot, self._shared_digest]))).hexdigest()
+        wanted = hashlib.sha256(
+            os.fsencode("\0".join([shell, repr(timer), facts.boot, self._shared_digest]))
+        ).hexdigest()
         peer = keys.peer.public
         if spec.group(node.member.machine.group).container:  # so that ssh between containers ends in one
             peer = f"""command="bash -c 'node=~/{node.folder}; . ~/{node.folder}/agent.sh; serve_peer'" {peer}"""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from muster.engine.agent import idleness
 from muster.engine.cluster import Cluster
 from muster.engine.nodes.logins import Logins
 from muster.engine.nodes.node import Node
@@ -89,7 +90,7 @@ def _check_hosts(
     def check(node: Node) -> tuple[list[Finding], int]:
         findings = [found for step in STEPS if (found := step.check(HostCheck(node, node.member.host, state)))]
         # Only Ray knows what Ray runs.
-        return findings, 0 if state.spec.is_service else int(node.call_bash("idle_seconds", "jobs_and_ssh"))
+        return findings, 0 if state.spec.is_service else node.call(idleness.seconds, "jobs_and_ssh")
 
     if any(member.running for member in state.members):
         timeout = min(_LOGIN_TIMEOUT, state.spec.seconds("MUSTER_SSH_TIMEOUT", _LOGIN_TIMEOUT))

@@ -3,7 +3,6 @@
 import contextlib
 import getpass
 import secrets
-import shlex
 import shutil
 import socket
 import subprocess
@@ -28,8 +27,8 @@ _INIT_TEXT = f"""#!/bin/sh
 (
     export HOME={sandbox.HOME} PATH={sandbox.CONFIG}/bin:/usr/bin:/bin MUSTER_BOOT_ID=${_MARK}
     [ ! -s {_BOOT_SCRIPT} ] || sh {_BOOT_SCRIPT} &
-    for timer in "$HOME"/.muster/*/*/idle/agent.sh; do
-        [ ! -f "$timer" ] || {shlex.quote(shutil.which("bash") or "bash")} "$timer" keep_timer
+    for timer in "$HOME"/.muster/*/*/idle/boot.sh; do
+        [ ! -f "$timer" ] || sh "$timer" &
     done
 ) &
 exec "$@"

@@ -1,4 +1,4 @@
-"""The timer that powers idle nodes off, and the nodes that cannot have one."""
+"""The timer that powers idle nodes off."""
 
 import contextlib
 import json
@@ -6,27 +6,14 @@ import os
 import shutil
 import time
 
-import psutil
 import pytest
 
-from tests.support.lab import eventually
+from tests.support.lab import eventually, is_alive
 from tests.support.paused_pulumi import paused_at_pulumi
 from tests.support.refused_logins import refusing
+from tests.support.release import unpack_release
 
 UNTIL_TOLD = "until [[ -e ~/go ]]; do sleep 0.1; done"
-
-
-@pytest.mark.unit
-@pytest.mark.parametrize(
-    ("config", "said"),
-    [("power_off='sudo -n poweroff' peers=", "needs sudo"), ("power_off=true peers=node-1", "needs an ssh client")],
-)
-def test_autostop_is_refused_where_it_could_not_work(call, tmp_path, monkeypatch, config, said):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/bash").symlink_to(shutil.which("bash"))
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    status, errors = call("set_autostop", config)
-    assert status == 1 and said in errors and not (tmp_path / "idle").exists()
 
 
 def advance_clocks(homes, seconds):
@@ -37,18 +24,29 @@ def advance_clocks(homes, seconds):
             os.utime(path, (then, then))
 
 
-def await_idle_checks(lab, nodes):
-    """Returns once each node's timer has made a whole check, which it does between two pauses."""
-    boots = [json.loads((node.folder / "boot.json").read_text())["id"] for node in nodes]
-    pauses = {boot: set() for boot in boots}
+def await_idle_check(home):
+    """Returns once the node's timer has made a whole check, which it does between two marks."""
+    (folder,) = home.glob(".muster/*/*/idle")
+    for _ in range(2):
+        (folder / "checked").unlink(missing_ok=True)
+        eventually((folder / "checked").exists)
 
-    def has_each_paused_twice():
-        for timer in lab.node_processes("watch_idle"):
-            with contextlib.suppress(psutil.Error, KeyError):
-                pauses[timer.environ()["MUSTER_BOOT_ID"]] |= {c for c in timer.children() if c.name() == "sleep"}
-        return all(len(seen) >= 2 for seen in pauses.values())
 
-    eventually(has_each_paused_twice)
+def restart_agent(lab, node):
+    """Kills the node's agent. The next one checks at once, which spares the test the timer's pause."""
+    boot = json.loads((node.folder / "boot.json").read_text())["id"]
+    agents = [agent for agent in lab.node_processes("resident.serve") if agent.environ()["MUSTER_BOOT_ID"] == boot]
+    assert agents
+    for agent in agents:
+        agent.kill()
+    eventually(lambda: not any(map(is_alive, agents)))
+
+
+def await_fresh_idle_check(lab, node):
+    restart_agent(lab, node)
+    (checked,) = node.root.glob("home/muster/.muster/*/*/idle/checked")
+    checked.unlink()
+    eventually(checked.exists)
 
 
 def reboot(node):
@@ -70,19 +68,20 @@ def test_autostop_waits_for_the_whole_cluster_and_the_next_change_starts_it_agai
     eventually(lambda: any((folder / "root/home/muster/began").exists() for folder in lab.node_folders()))
     nodes, homes = [lab.node(rank) for rank in (0, 1)], [lab.home(rank) for rank in (0, 1)]
     advance_clocks(homes, 70)
-    await_idle_checks(lab, nodes)
+    await_idle_check(homes[1])
     (homes[0] / "go").touch()
     lab.finish(applying)
 
     await_exit(homes[0])
     advance_clocks(homes, 75)
-    await_idle_checks(lab, nodes[:1])
+    await_fresh_idle_check(lab, nodes[0])
     (homes[1] / "go").touch()
     await_exit(homes[1])
-    await_idle_checks(lab, nodes[:1])
+    await_fresh_idle_check(lab, nodes[0])
     assert all(node.endpoint() for node in nodes)
 
     advance_clocks(homes, 60)
+    restart_agent(lab, nodes[0])
     eventually(lambda: not any(node.endpoint() for node in nodes))
 
     assert lab.findings(code=0) == set()
@@ -102,8 +101,6 @@ def test_the_timer_resumes_at_a_boot_with_no_login_and_an_apply_holds_it(lab):
     lab.apply()
     node = lab.node(0)
     reboot(node)
-    eventually(lambda: lab.node_processes("watch_idle"))
-    advance_clocks([lab.home(0)], 60)
     eventually(node.halt_marker.exists)
     assert lab.status()["autostopped"]
 
@@ -132,3 +129,17 @@ def test_a_node_that_was_never_configured_powers_off_but_its_first_limit_never_r
     eventually(lambda: stamp.stat().st_mode & 0o002)  # so the script has begun
     eventually(lambda: not lab.node_processes("/.node/boot-script"))
     assert node.endpoint()
+
+
+@pytest.mark.slow
+def test_the_first_releases_timer_retires_when_the_agent_takes_over(lab):
+    lab.spec(resources={"cloud": "local", "autostop": 30}, run="echo ran")
+    lab.apply(env=unpack_release(lab.root / "release"))
+    node = lab.node(0)
+    assert lab.node_processes("watch_idle") and lab.planned() == {}
+    lab.shell("true")
+    eventually(lambda: not lab.node_processes("watch_idle"))
+    advance_clocks([lab.home(0)], 30 * 60)
+    restart_agent(lab, node)
+    eventually(lambda: node.halt_marker.exists() and not node.endpoint())
+    assert lab.run("start", "train", "-y").by_rank() == {} and lab.node(0) == node

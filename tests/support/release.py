@@ -11,15 +11,21 @@ from tests.support.mirror import CHECKOUT, WHEELS
 COMMIT = "813cba2"
 
 
-def install_release(folder):
-    """Returns the path of its `muster` command. Needs no network."""
-    source, venv = folder / "source", folder / "venv"
+def unpack_release(source):
+    """Returns the variables with which the lab's command is the release's."""
     source.mkdir(parents=True)
     archive = subprocess.run(["git", "archive", COMMIT], cwd=CHECKOUT, capture_output=True)
     if archive.returncode:
         cause = archive.stderr.decode().strip()
         pytest.fail(f"Cannot read commit {COMMIT} ({cause}). In a shallow clone, run `git fetch --unshallow`.")
     subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
+    return {"PYTHONPATH": str(source / ".pkg")}
+
+
+def install_release(folder):
+    """Returns the path of its `muster` command. Needs no network."""
+    source, venv = folder / "source", folder / "venv"
+    unpack_release(source)
     uv = [Path(sys.executable).with_name("uv"), "--quiet", "--offline", "--no-cache", "--no-config"]
     subprocess.run([*uv, "venv", "--python", sys.executable, venv], check=True)
     subprocess.run([*uv, "pip", "install", "--python", venv, "--no-index", "--find-links", WHEELS, source], check=True)

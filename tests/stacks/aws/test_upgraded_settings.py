@@ -1,22 +1,15 @@
 """A cluster that the first release made with credentials in its user data and its proxy command."""
 
-import subprocess
-
 import pytest
 import yaml
 
-from tests.support.mirror import CHECKOUT
 from tests.support.proxy_token import MARKER, files_with_marker, needing_token
-from tests.support.release import COMMIT
+from tests.support.release import unpack_release
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_store_loses_them_and_the_machine_is_not_touched(lab, aws):
-    release = lab.root / "release"
-    release.mkdir()
-    archive = subprocess.check_output(["git", "archive", COMMIT], cwd=CHECKOUT)
-    subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
     head = {"InstanceType": "m6i.large", "UserData": f"#!/bin/sh\nlogin hf_{MARKER}\n"}
     keys = {
         "cluster_name": "train",
@@ -28,7 +21,7 @@ def test_the_store_loses_them_and_the_machine_is_not_touched(lab, aws):
         "head_start_ray_commands": ["echo started >> ledger"],
     }
     spec = lab.write("train.yaml", yaml.safe_dump(keys))
-    lab.apply(env={"PYTHONPATH": str(release / ".pkg")})
+    lab.apply(env=unpack_release(lab.root / "release"))
     stores = (lab.project / ".muster", lab.root / "state")
     assert {"state.json", "cluster.json"} <= {file.name for file in files_with_marker(*stores)}
     (machine,) = aws.alive()
