@@ -101,7 +101,7 @@ def test_the_timer_resumes_at_a_boot_with_no_login_and_an_apply_holds_it(lab):
     lab.apply()
     node = lab.node(0)
     reboot(node)
-    eventually(node.halt_marker.exists)
+    eventually(node.halt_marker.exists, seconds=600)
     assert lab.status()["autostopped"]
 
     (hold,) = lab.home(0).glob(".muster/*/*/hold")

@@ -93,7 +93,7 @@ def test_after_a_reboot_the_disk_is_larger_and_autostop_needs_no_login(lab, aws,
         return int(guest.shell("df -BG --output=size / | tr -dc 0-9"))
 
     assert gigabytes() == 10
-    edit_resources(lab, disk_size=14, autostop=1)
+    edit_resources(lab, disk_size=14, autostop=20)
     lab.apply()
     (instance,) = aws.alive()
     assert aws.called("StopInstances") == [] and len(aws.launches()) == 1
@@ -101,5 +101,8 @@ def test_after_a_reboot_the_disk_is_larger_and_autostop_needs_no_login(lab, aws,
     guest.reboot()
     assert gigabytes() == 14
 
+    # The timer goes by the age of its files. Killed, it is started again, and checks at once.
+    eventually(lambda: guest.shell("find ~/.muster -name checked -newer /run/cloud-init/ds-identify.log"), BOOT_TIMEOUT)
+    guest.shell("find ~/.muster -exec touch -chd '-20 minutes' {} + && sudo systemctl kill -s KILL muster-autostop")
     eventually(lambda: guest.has_powered_off, BOOT_TIMEOUT)
     assert "Stopped by autostop" in lab.run("drift").err and instance.state == "stopped"
