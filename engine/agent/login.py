@@ -1,17 +1,54 @@
-"""What a login and a script find on the node."""
+"""What a login and a script find on the node. The shell's half of this is login.sh."""
 
 from __future__ import annotations
 
-from . import bridge
-from .messages import remote
+import functools
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from . import containers, programs
+from .context import AGENT, NODE
+from .installation import command_line
+from .messages import Refused, remote
+
+
+@functools.lru_cache(maxsize=None)
+def shell_text(name: str) -> str:
+    return (AGENT / name).read_text(encoding="utf-8")
+
+
+def functions() -> str:
+    """Returns shell text that defines login.sh's functions for this host."""
+    return f"node={shlex.quote(str(NODE))}\n{shell_text('login.sh')}"
+
+
+def words_to_run(folder: Path, script: Path, *, on_host: bool) -> list[str]:
+    """Returns the words by which a bash with `functions` runs a file where scripts run, after `folder`/env."""
+    if containers.has_container() and not on_host:
+        return command_line(containers.run_script, str(folder), str(script))
+    return ["in_login", str(folder), str(script)]
+
+
+def bash_calling(*words: str) -> list[str]:
+    """Returns the command that calls a function of login.sh, or a program."""
+    return ["bash", "--norc", "-c", 'node=$1; . "$2"; shift 2; "$@"', "bash", str(NODE), f"{AGENT}/login.sh", *words]
 
 
 def snapshot() -> str:
     """Returns a script that makes any bash look like a person's login on the host."""
-    return bridge.call("login_snapshot")
+    return os.fsdecode(programs.run(*bash_calling("login_snapshot")).require("Cannot read the login's profile").stdout)
 
 
 @remote
-def shell(command: str = "") -> None:
-    """Serves `muster ssh`, with the caller's terminal and input."""
-    bridge.become("login_shell", command)
+def shell(command: str = "") -> int:
+    """A command: serves `muster ssh`, with the caller's terminal and input."""
+    if containers.has_container():
+        if (status := containers.enter_shell(command)) is not None:
+            return status
+        if command or not os.isatty(0):
+            raise Refused("Cannot enter this node's container.")
+        print("Cannot enter this node's container, so this shell is on the host.", file=sys.stderr, flush=True)
+    programs.become(bash_calling("login_shell", command))
+    return 0

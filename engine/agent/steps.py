@@ -1,14 +1,35 @@
-"""Steps that outlive their client."""
+"""Reads and ends the steps that outlive their client. A step is a folder in NODE/steps, which holds:
+
+agent.sh   its supervisor, as old as the launch
+claim      a link to the supervisor's "PID BOOT", made once, so that the step starts once
+log        all that the script printed
+uploading  empty, once the script has exited 0 by itself and only its uploads are left
+exit       "CODE TIME", once the script has ended
+stopped    "WHY TIME", if muster or the gang ended it
+stopping   a link to "PID BOOT" of the stop that is under way, on a file system without locks
+spare.*    a block each, reserved for these files in case the disk fills
+"""
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import os
+import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Iterator
 
-from . import bridge
-from .context import NODE
-from .files import publish
+from . import context, processes
+from .context import NODE, boot_id
+from .files import load, publish
 from .messages import message, remote
+
+_SPARES = ("stopped", "report", "verdict", "exit")
+_RECORD = re.compile(r"(?:exited (\d+)|(cancelled|stopped)) (\d+\.?\d*)( full)?\s*")
+_OTHER_STOP_TIMEOUT = 120
+_SUPERVISOR_TIMEOUT = 10
 
 
 @message
@@ -18,32 +39,189 @@ class Status:
 
     kind: str
     code: int | None = None
+    time: float = float("inf")
+    disk_was_full: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Status:
+        """Reads "exited CODE TIME" or "WHY TIME". Anything else is lost, such as what a power cut leaves of them."""
+        if not (found := _RECORD.fullmatch(text)):
+            return cls("lost")
+        code, why, moment, full = found.groups()
+        return cls(why or "exited", int(code) if code else None, float(moment), bool(full))
 
     @property
     def ok(self) -> bool:
         return self.code == 0
+
+    def __str__(self) -> str:
+        return f"exited {self.code}" if self.kind == "exited" else self.kind
 
 
 def folder(step: str) -> Path:
     return NODE / "steps" / step
 
 
+def last(kind: str) -> str:
+    """Returns the id of the latest initialize, setup, start or run, or none."""
+    return load(NODE / f"last-{kind}").strip()
+
+
 @remote
 def status(step: str) -> Status:
-    words = bridge.call("step_status", step).split()
-    return Status(words[0], int(words[1]) if words[0] == "exited" else None)
+    if not (folder(step) / "claim").is_symlink():
+        return Status("absent")
+    was_supervised = _is_supervised(step)  # asked first, since the supervisor ends as soon as it has written `exit`
+    exited = Status.parse("exited " + load(folder(step) / "exit"))
+    if was_supervised and exited.kind == "lost":
+        return Status("running")
+    return Status.parse(load(folder(step) / "stopped")) if (folder(step) / "stopped").exists() else exited
 
 
 @remote
 def began_in_this_boot(step: str) -> bool:
-    return not bridge.call("if_before_this_boot", step)
+    return bool(_pid_in(folder(step) / "claim"))
 
 
-@remote
-def stop(step: str, why: str) -> None:
-    bridge.call("stop_step", step, why)
+def _pid_in(link: Path) -> str:
+    """Returns the pid that a link to "PID BOOT" names, or none if the node has rebooted since."""
+    try:
+        pid, _, boot = os.readlink(link).partition(" ")
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    return pid if boot == boot_id() else ""
+
+
+def _is_supervised(step: str) -> bool:
+    """Whether the supervisor runs. It works in the step's folder, which a reused pid would not."""
+    pid = _pid_in(folder(step) / "claim")
+    try:
+        return bool(pid) and folder(step).samefile(f"/proc/{pid}/cwd")
+    except OSError:
+        return False
+
+
+def reserve_spares(step: str) -> None:
+    for name in _SPARES:
+        with open(os.open(folder(step) / f"spare.{name}", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as spare:
+            spare.write(b"\n")
 
 
 def publish_word(step: str, name: str, text: str) -> None:
     """Publishes a file in the step's folder, even on a full disk."""
-    publish(folder(step) / name, text)
+    path = folder(step) / name
+    try:
+        publish(path, text)
+    except OSError:
+        others = [other for other in _SPARES if other not in (name, "exit")]  # the supervisor must find its own
+        if not any(_publish_in_spare(path.with_name(f"spare.{spare}"), path, text) for spare in (name, *others)):
+            raise
+
+
+def _publish_in_spare(spare: Path, path: Path, text: str) -> bool:
+    draft = Path(f"{path}.{os.urandom(4).hex()}")
+    try:
+        spare.rename(draft)
+        with draft.open("r+b") as file:  # in place, which needs no new block
+            file.write(text.encode())
+        draft.replace(path)
+    except OSError:
+        return False
+    return True
+
+
+@remote
+def stop(step: str, why: str) -> None:
+    """Ends a step with all that it started, or forbids a launch that has not arrived yet."""
+    here = folder(step)
+    # The rank that was lost is why its gang is stopped, and must go on saying so.
+    is_cause = why == "stopped" and status(step).kind == "lost"
+    is_unclaimed = not (here / "claim").is_symlink()
+    if is_unclaimed:
+        here.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not (is_cause or (here / "exit").exists() or (here / "stopped").exists()):
+        with contextlib.suppress(OSError):  # the processes must end all the same
+            publish_word(step, "stopped", f"{why} {time.time():.6f}")
+    if is_unclaimed:
+        with contextlib.suppress(FileExistsError):
+            (here / "claim").symlink_to("0 never")
+    with _one_stop_at_a_time(here):
+        processes.kill(here)
+    for _ in context.polling(_SUPERVISOR_TIMEOUT):
+        if status(step).kind != "running":
+            break
+
+
+@contextlib.contextmanager
+def _one_stop_at_a_time(here: Path) -> Iterator[None]:
+    """Waits for another stop, since a second TERM would end what the script's trap runs to save its work."""
+    with contextlib.ExitStack() as held:
+        lock = os.open(here, os.O_RDONLY)
+        held.callback(os.close, lock)
+        for _ in context.polling(_OTHER_STOP_TIMEOUT):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                continue
+            except OSError:
+                if _take_link(here / "stopping"):
+                    held.callback((here / "stopping").unlink, missing_ok=True)
+                    break
+        yield
+
+
+def _take_link(link: Path) -> bool:
+    """Stands in for a lock. Returns False while a process that still runs has the link."""
+    pid = _pid_in(link)
+    if link.is_symlink() and not (pid and Path("/proc", pid).exists()):
+        link.unlink(missing_ok=True)
+    try:
+        link.symlink_to(f"{os.getpid()} {boot_id()}")
+    except OSError as problem:
+        return not isinstance(problem, FileExistsError)
+    return True
+
+
+@remote
+def cancel_unfinished(step: str) -> Status:
+    """Cancels a step, but spares the daemons of one that has ended. Returns its status before that."""
+    before = status(step)
+    if not (folder(step) / "exit").exists():
+        stop(step, "cancelled")
+    return before
+
+
+@remote
+def make_way(kept: list[str]) -> None:
+    """Ends the last run with all that it left behind, and a setup that is still going."""
+    if (step := last("run")) and step not in kept:
+        stop(step, "cancelled")
+    for step in (last("initialize"), last("setup")):
+        if step and step not in kept:
+            cancel_unfinished(step)
+
+
+@remote
+def end_last_start(kept: str = "") -> None:
+    """Ends the daemons that a service's last start left."""
+    if (step := last("start")) and step != kept:
+        stop(step, "cancelled")
+
+
+@remote
+def forget(step: str) -> Status:
+    """Renames a step that was cut short, so that its id can be launched again. Returns its status before that."""
+    before = status(step)
+    if before.kind in ("lost", "cancelled"):
+        processes.kill(folder(step))
+        folder(step).rename(folder(f"{step}.lost.{int(time.time())}.{os.urandom(4).hex()}"))
+    return before
+
+
+@remote
+def finish_uploaded(step: str) -> None:
+    """Lets a step succeed that was stopped while it waited for its uploads. Call it once none is pending."""
+    if (folder(step) / "uploading").exists() and (folder(step) / "stopped").exists():
+        publish_word(step, "exit", f"0 {time.time():.6f}")
+        (folder(step) / "stopped").unlink(missing_ok=True)

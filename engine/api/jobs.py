@@ -5,13 +5,13 @@ import os
 import shlex
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
+from muster.engine.agent import commands
 from muster.engine.api.targets import PathLike, open_store
 from muster.engine.events import Output, Report, ignore
 from muster.engine.jobs import connect
+from muster.engine.jobs.cancel import Cancelled
 from muster.engine.jobs.cancel import cancel as cancel_job
 from muster.engine.nodes import node_scripts
 from muster.engine.nodes.fleet import succeeded
@@ -70,11 +70,6 @@ def logs(
             show(node)
 
 
-class Cancelled(NamedTuple):
-    job: int | None  # its number, if one was running
-    daemons: bool  # whether a Ray cluster's were stopped
-
-
 def execute(
     name: str,
     *words: str,
@@ -97,10 +92,7 @@ def execute(
                 on_output(node.rank, descriptor, masked)
 
         try:
-            environment = f". ~/{node.folder}/steps/{job.step_id}/env 2>/dev/null" if job else ""
-            return node.stream_bash(
-                "execute", command, environment, on_stdout=partial(sink, 1), on_stderr=partial(sink, 2)
-            )
+            return node.stream(sink, commands.execute, command, job.step_id if job else "")
         except ConnectionFailed as problem:
             raise failure(problem.summary, f"Rank {node.rank}: the command was not repeated.", problem.advice) from None
         finally:
@@ -123,10 +115,8 @@ def execute(
 
 
 def cancel(name: str, *, state: PathLike | None = None) -> Cancelled:
-    """Ends the job, with every process that it started. The machines keep running."""
-    store = open_store(state)
-    job = cancel_job(store, name)
-    return Cancelled(job.number, False) if job else Cancelled(None, store.require(name).spec.is_service)
+    """Ends the job or a setup, with every process that it started. The machines keep running."""
+    return cancel_job(open_store(state), name)
 
 
 @contextlib.contextmanager
@@ -148,7 +138,7 @@ def ssh_command(
         if tty:
             command.append("-t")
         login = f'node=~/{folder}; . "$node/agent.sh"; login_shell "$0"'
-        yield [*command, f"{name}-{rank}", shlex.join(["bash", "-c", login, " ".join(words)])]
+        yield [*command, f"{name}-{rank}", shlex.join(["bash", "--norc", "-c", login, " ".join(words)])]
 
 
 def ssh_config(*names: str, state: PathLike | None = None) -> Iterator[str]:

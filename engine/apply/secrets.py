@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.engine.agent import masks
 from muster.engine.changes import StepChange
 from muster.engine.nodes.node import Node
 from muster.engine.plans import ClusterPlan
@@ -51,8 +52,7 @@ def with_those_on(head: Node, plan: ClusterPlan, changes: list[StepChange], valu
     missing = [name for name in plan.spec.inferred_secrets if name not in values]
     if not (missing and _needs_secrets(plan, changes)):
         return values
-    printed = head.call_bash("last_secrets", *missing).split(b"\0")
-    found = {name: os.fsdecode(value) for name, value in zip(missing, printed, strict=False) if value}
+    found = head.call(masks.last_secrets, missing)
     if any(name.startswith(PREFIX) for name in missing):
         found |= {placeholder_name(value): value for value in map(os.fsdecode, head.facts.secrets)}
     raise_errors(_missing(plan, name) for name in missing if name not in found)

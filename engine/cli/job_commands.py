@@ -77,11 +77,13 @@ def execute(name: str, words: tuple[str, ...], live: bool, **keys: Any) -> None:
 def cancel(name: str, state: str | None) -> None:
     """End the job, with every process that it started. The machines keep running."""
     cancelled = muster.cancel(name, state=state)
+    if cancelled.setup:
+        click.echo(f"The setup of {name} is cancelled. The next apply runs it again.")
     if cancelled.job is not None:
         click.echo(f"Job {cancelled.job} of {name} is cancelled.")
     elif cancelled.daemons:
         click.echo(f"The daemons of {name} are stopped. The next apply starts them again.")
-    else:
+    elif not cancelled.setup:
         click.echo(f"{name} has no running job.")
 
 

@@ -1,9 +1,11 @@
 """Ends a job: on request, to make way for the next, or before its machines or its mounts go."""
 
 import contextlib
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from muster.engine.agent import buckets, steps
 from muster.engine.events import Report
 from muster.engine.jobs.connect import connected
 from muster.engine.jobs.gang import Gang, as_exited
@@ -12,39 +14,79 @@ from muster.engine.nodes.access import Unreachable
 from muster.engine.nodes.fleet import Fleet, succeeded
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.tasks import on_each
-from muster.engine.state.lock import now
+from muster.engine.state.lock import Locked, now
 from muster.engine.state.model import Job
 from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError, failure, listed, warning
+from muster.stacks import retry
+
+_APPLY_TIMEOUT = 30  # seconds in which an apply whose setup is cancelled is expected to end
 
 
-def cancel(store: Store, name: str) -> Job | None:
-    """Ends the job, all that it has left running, and any unfinished setup. Returns the job if it was live."""
+class Cancelled(NamedTuple):
+    job: int | None  # its number, if one was running
+    daemons: bool  # whether a Ray cluster's were stopped
+    setup: bool = False  # whether one was under way
+
+
+def cancel(store: Store, name: str) -> Cancelled:
+    """Ends the job, all that it has left running, and any unfinished setup, even one that an apply waits for."""
     store.require(name)
-    with Transaction(store, name, "cancel") as transaction, connected(store, store.require(name)) as fleet:
+    ended_setup = False
+    for waited in retry.poll(0.5):
+        try:
+            transaction = Transaction(store, name, "cancel")
+            break
+        except Locked:
+            # At each turn, since an apply that resumes a setup first clears what was cancelled.
+            with connected(store, store.require(name)) as fleet:
+                ended_setup |= bool(_cancel_setups(fleet) & {"running", "absent"})
+            if not ended_setup:
+                raise
+            if waited >= _APPLY_TIMEOUT:  # it has yet to reach the setup, and fails there
+                return Cancelled(None, daemons=False, setup=True)
+    with transaction, connected(store, store.require(name)) as fleet:
+        ended_setup |= "running" in _cancel_setups(fleet)
+        if is_service := fleet.state.spec.is_service:
+            _stop_daemons(transaction, fleet)
+        job = _cancel_job(transaction, fleet)
+    return Cancelled(job.number if job else None, is_service and not job, ended_setup)
 
-        def stop_scripts(node: Node) -> None:
-            for record in (record for record in node.member.host.records if record.status == "started"):
-                node.call_bash("stop_unfinished", record.id)
-            if node.member.host.start:
-                node.call_bash("end_last_start", "")
 
-        succeeded(on_each([node for node in fleet.nodes if node.member.running], stop_scripts))
-        if fleet.state.spec.is_service:  # which the next apply starts again
-            stopped = {m.id: replace(m.host, start=None, serving=False) for m in transaction.state.members}
-            transaction.save(transaction.state.with_hosts(stopped))
-        if not (job := fleet.state.job):
-            return None
-        gang = Gang(fleet, job)
-        succeeded(gang.stop("cancelled"))
-        if not (job.live or job.may_have_exited):
-            return None
-        seen = gang.inspect()
-        # A job that is lost or stopped is cancelled too, or `recover` or `start` would bring it back.
-        job = replace(seen.job, status="cancelled" if seen.job.status == "lost" else seen.job.status, interrupted=False)
-        save_outcome(transaction, job, seen.tails if any(seen.tails) else [])  # a stopped node tells nothing
-        return job if job.status == "cancelled" else None
+def _cancel_setups(fleet: Fleet) -> set[str]:
+    """Ends or forbids each host's unfinished scripts. Returns the kinds of status that they had."""
+
+    def cancel_on(node: Node) -> list[str]:
+        unfinished = [record.id for record in node.member.host.records if record.status == "started"]
+        # The last first, so that an apply cannot start it while an earlier one is being ended.
+        return [node.call(steps.cancel_unfinished, step).kind for step in reversed(unfinished)]
+
+    running = [node for node in fleet.nodes if node.member.running]
+    return {kind for kinds in succeeded(on_each(running, cancel_on)) for kind in kinds}
+
+
+def _stop_daemons(transaction: Transaction, fleet: Fleet) -> None:
+    """Stops a service, which the next apply starts again."""
+    started = [node for node in fleet.nodes if node.member.running and node.member.host.start]
+    succeeded(on_each(started, lambda node: node.call(steps.end_last_start)))
+    stopped = {member.id: replace(member.host, start=None, serving=False) for member in transaction.state.members}
+    transaction.save(transaction.state.with_hosts(stopped))
+
+
+def _cancel_job(transaction: Transaction, fleet: Fleet) -> Job | None:
+    """Returns the job if it was live."""
+    if not (job := fleet.state.job):
+        return None
+    gang = Gang(fleet, job)
+    succeeded(gang.stop("cancelled"))
+    if not (job.live or job.may_have_exited):
+        return None
+    seen = gang.inspect()
+    # A job that is lost or stopped is cancelled too, or `recover` or `start` would bring it back.
+    job = replace(seen.job, status="cancelled" if seen.job.status == "lost" else seen.job.status, interrupted=False)
+    save_outcome(transaction, job, seen.tails if any(seen.tails) else [])  # a stopped node tells nothing
+    return job if job.status == "cancelled" else None
 
 
 def cancel_previous_job(transaction: Transaction, fleet: Fleet, job: Job) -> None:
@@ -77,7 +119,7 @@ def await_uploads(transaction: Transaction, fleet: Fleet, report: Report) -> Non
             report(warning("Uploads not checked", f"Rank {node.rank} cannot be reached."))
     succeeded([result for result in results if not isinstance(result, Unreachable)])
     if mounted and not any(results) and (job := transaction.state.job) and job.status == "stopped":
-        on_each(mounted, lambda node: node.call_bash("finish_uploaded", job.step_id))
+        on_each(mounted, lambda node: node.call(steps.finish_uploaded, job.step_id))
         with contextlib.suppress(MusterError):  # the disks are read again before it is run again
             seen = Gang(fleet, job).inspect()
             if exited := as_exited(seen.job):
@@ -86,6 +128,6 @@ def await_uploads(transaction: Transaction, fleet: Fleet, report: Report) -> Non
 
 def _await_uploads_on(node: Node) -> None:
     """Waits for a cached mount's uploads. Raises, naming the files, if some are still pending at the timeout."""
-    if pending := node.call_bash("unfinished_uploads", str(node.upload_timeout)).decode(errors="replace").splitlines():
+    if pending := node.call(buckets.unfinished_uploads, node.upload_timeout):
         detail = f"Rank {node.rank} has not uploaded {listed(pending, most=20)}, so its machine is kept."
         raise failure("Uploads are pending", detail, "Try again later, or give them up with --abandon-uploads.")

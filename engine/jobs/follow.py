@@ -9,6 +9,7 @@ from string import Template
 
 from msgspec.structs import replace
 
+from muster.engine.agent import steps
 from muster.engine.events import Output, Progress, Report
 from muster.engine.jobs.gang import Gang
 from muster.engine.jobs.records import record_outcome
@@ -84,7 +85,7 @@ def await_answer(fleet: Fleet, job: Job, probe: Probe, secrets: Mapping[str, str
     try:
         while True:
             passed, said = readiness.try_once(head, check, probe.timeout)
-            status = node_scripts.StepStatus.parse(head.call_bash("step_status", job.step_id))
+            status = head.call(steps.status, job.step_id)
             if status.kind != "running" and not status.ok:
                 return False
             if passed:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from muster.engine.agent import gang
+from muster.engine.agent import gang, steps
 from muster.engine.agent.messages import request
+from muster.engine.agent.steps import Status
 from muster.engine.events import Output, Progress, Report
 from muster.engine.nodes import node_scripts, routes
 from muster.engine.nodes.access import Unreachable
 from muster.engine.nodes.fleet import Fleet, peer_timeout, succeeded
 from muster.engine.nodes.node import Node
-from muster.engine.nodes.node_scripts import StepStatus
 from muster.engine.nodes.tasks import on_each
 from muster.engine.state.lock import now
 from muster.engine.state.model import Job
@@ -59,16 +59,16 @@ class Gang:
                 self.job = replace(job, status="failed", ended_at=now())
         succeeded(results)
 
-    def stop(self, why: str, among: list[Node] | None = None) -> list[MusterError | bytes]:
+    def stop(self, why: str, among: list[Node] | None = None) -> list[MusterError | None]:
         nodes = self._nodes if among is None else among
-        return on_each(nodes, lambda node: node.call_bash("stop_step", self.job.step_id, why))
+        return on_each(nodes, lambda node: node.call(steps.stop, self.job.step_id, why))
 
     def follow(self, report: Report, *, recent_only: bool = False) -> JobObservation:
         """Streams the logs until all ranks end. Stops a failed gang, as the nodes may lack an SSH client."""
         self._fleet.report_to(report)
         cluster, step, stopping = self._fleet.state.name, self.job.step_id, threading.Lock()
 
-        def watch(node: Node) -> tuple[StepStatus, str]:
+        def watch(node: Node) -> tuple[Status, str]:
             tail = node_scripts.Tail()
 
             def on_line(text: str, transient: bool) -> None:
@@ -93,31 +93,31 @@ class Gang:
         """Reads the job's status from the nodes. Raises if it takes an unreachable node to know."""
         tails = [""] * len(self._ranks)
 
-        def look(rank: int) -> StepStatus:
-            def read(node: Node) -> StepStatus:
+        def look(rank: int) -> Status:
+            def read(node: Node) -> Status:
                 status, tails[rank] = node_scripts.inspect(node, self.job.step_id)
                 return status
 
             node = self._ranks[rank]
-            return _lost_if_down(lambda: read(node)) if node and node.member.running else StepStatus("lost")
+            return _lost_if_down(lambda: read(node)) if node and node.member.running else Status("lost")
 
         results = on_each(range(len(self._ranks)), look)
-        job = judge(self.job, [StepStatus("running") if isinstance(r, MusterError) else r for r in results])
+        job = judge(self.job, [Status("running") if isinstance(r, MusterError) else r for r in results])
         if job.live:
             succeeded(results)
         elif job.status == "lost":  # a survivor may know that all ranks had finished before that machine went
-            finished = (self._ranks[at] for at, end in enumerate(results) if isinstance(end, StepStatus) and end.ok)
+            finished = (self._ranks[at] for at, end in enumerate(results) if isinstance(end, Status) and end.ok)
             if (witness := next(finished, None)) and witness.call(gang.verdict, job.step_id) == gang.SUCCEEDED:
                 job = judge(self.job, [])
         return JobObservation(job, tails)
 
 
-def _lost_if_down(action: Callable[[], StepStatus]) -> StepStatus:
+def _lost_if_down(action: Callable[[], Status]) -> Status:
     try:
         return action()
     except Unreachable as problem:
         if problem.down:
-            return StepStatus("lost")
+            return Status("lost")
         raise
 
 
@@ -128,7 +128,7 @@ def as_exited(job: Job) -> Job | None:
     return replace(job, failed_rank=job.failed_rank if job.exit_code else None, interrupted=False, reported=False)
 
 
-def judge(job: Job, statuses: list[StepStatus]) -> Job:
+def judge(job: Job, statuses: list[Status]) -> Job:
     """Returns the job with its status. The first failure decides, and a lost machine before all: its peers fail too."""
     if all(status.ok for status in statuses):
         return replace(job, status="succeeded", exit_code=0, ended_at=now())

@@ -1,34 +1,35 @@
 """Tries a readiness check or a probe once, on the node."""
 
-import io
-import math
 import shlex
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from muster.engine.agent import commands
 from muster.engine.nodes.access import Unreachable
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.node_scripts import TAIL_LINES
 from muster.schemas.placeholders import with_values
 from muster.schemas.shared_keys import check_endpoint
 from muster.schemas.spec import ReadyCheck
 from muster.stacks.transport.link import ConnectionFailed
 
+_SHORTEST_TRY = 2.0  # seconds, which include reading the login
+
 
 def try_once(node: Node, check: ReadyCheck, seconds: float) -> tuple[bool, str]:
-    output = io.BytesIO()
-    limit = str(max(1, math.ceil(seconds)))
     try:
         script = _script(replace(check, target=with_values(check.target, node.masker().secrets)))
-        status = node.stream_bash("outside", "attempt", script, limit, on_stdout=output.write, on_stderr=output.write)
+        attempt = node.stream(lambda *output: None, commands.attempt, script, max(seconds, _SHORTEST_TRY))
     except ConnectionFailed as problem:
         return False, problem.summary
     except Unreachable as problem:
         if problem.down:
             raise
         return False, str(problem)
-    return status == 0, node.masker().text(output.getvalue()).strip()[-1000:]
+    lines = node.masker().text(attempt.output).strip().split("\n")
+    return attempt.passed, "\n".join(lines[-TAIL_LINES:])[-1000:]
 
 
 def _script(check: ReadyCheck) -> str:

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -12,6 +13,9 @@ from muster.engine.steps.planning import Planning, script_of, shown
 from muster.engine.steps.step import Applying, Finding, HostApply, HostCheck, Step
 from muster.schemas.diagnostics import failure
 from muster.schemas.spec import ClusterSpec
+
+if TYPE_CHECKING:
+    from muster.engine.agent.steps import Status
 
 _TRIES = 3
 _RERUN_BY = {"initialize": (), "setup": ("setup",), "start": ("setup", "run")}
@@ -86,30 +90,19 @@ class Script(Step):
         return replace(state.with_hosts(hosts), setups=state.setups | dict(keyed.values()))
 
     def apply(self, change: StepChange, host: HostApply) -> None:
-        """Runs the script to its end. One that a reboot cuts short starts again."""
+        """Runs the script to its end, or until another command cancels it."""
         from muster.engine.nodes import node_scripts
-        from muster.engine.nodes.environment import exports, without_secrets
 
-        node, applying, record = host.node, host.applying, self.record_of(host.record)
+        node, record = host.node, self.record_of(host.record)
         assert record and isinstance(change, ScriptChange)
-        inputs, script, variables = change.inputs, change.inputs.script, applying.exports_for("setup")
-        if items := inputs.items:
-            script = node_scripts.item_script([(item, self._runs_outside_container(item, node.rank)) for item in items])
         with host.progress(self.name):
-            if self.name == "start":
-                node.call_bash("end_last_start", record.id)
-                instance = {"RAY_CLOUD_INSTANCE_ID": node.member.machine.id or ""}
-                variables += exports(instance | without_secrets(inputs.envs, inputs.secrets))
-            for _ in range(_TRIES):
-                node_scripts.launch(node, record.id, script, variables, applying.masks.values())
-                status = node_scripts.follow(node, record.id, host.show)
-                if status.kind not in ("lost", "cancelled"):
-                    break
-                host.say(self.name, f"again, since it was {status}")
-                node.call_bash("forget_step", record.id)
+            status = self._run(change, host, record.id)
             host.record = self.with_record(host.record, replace(record, status="succeeded" if status.ok else "failed"))
             if self.name == "start":
                 host.record = replace(host.record, serving=status.ok)
+            if status.kind == "cancelled":
+                detail = f"Another command cancelled the {self.name} script of {host.spec.name}."
+                raise failure(f"{self.name.capitalize()} cancelled", detail, "Apply again to run it anew.")
             if not status.ok:
                 tail = node_scripts.inspect(node, record.id)[1]
                 detail = f"Rank {node.rank}: {self.name} {status}." + (f" Its last lines:\n{tail}" if tail else "")
@@ -119,13 +112,45 @@ class Script(Step):
         if self.name == "initialize":
             node.close()  # so that a group which the user has just joined takes effect
 
+    def _run(self, change: ScriptChange, host: HostApply, step: str) -> "Status":
+        """Launches and follows the script. One that a reboot cuts short starts again."""
+        from muster.engine.agent import steps
+        from muster.engine.agent.messages import request
+        from muster.engine.agent.supervisor import Command
+        from muster.engine.nodes import node_scripts
+        from muster.engine.nodes.environment import exports, without_secrets
+
+        def forget_if_cut_short() -> None:
+            if (before := node.call(steps.forget, step)).kind in ("lost", "cancelled"):
+                host.say(self.name, f"again, since it was {before}")
+
+        node, inputs, variables = host.node, change.inputs, host.applying.exports_for("setup")
+        commands = [Command(item, self._runs_outside_container(item, node.rank)) for item in inputs.items or ()]
+        if self.name == "start":
+            node.defer(request(steps.end_last_start, step))
+            instance = {"RAY_CLOUD_INSTANCE_ID": node.member.machine.id or ""}
+            variables += exports(instance | without_secrets(inputs.envs, inputs.secrets))
+        earlier = self.record_of(node.member.host)  # as this apply found it
+        is_resumed = earlier is not None and earlier.id == step
+        for attempt in range(_TRIES):
+            if attempt or is_resumed:
+                forget_if_cut_short()
+            secrets = host.applying.masks.values()
+            node_scripts.launch(node, step, commands or inputs.script, variables, secrets, is_followed=True)
+            status = node_scripts.follow(node, step, host.show)
+            if status.kind != "lost":
+                break
+        return status
+
     def _runs_outside_container(self, item: str, rank: int) -> bool:
         manages_containers = self.name == "setup" and rank == 0 and item.startswith(("docker ", "podman "))
         return self.name == "initialize" or manages_containers
 
     def check(self, host: HostCheck) -> Finding | None:
+        from muster.engine.agent import steps
+
         record = host.record.start if self.name == "start" else None
-        if not (record and record.status == "succeeded" and host.node.call_bash("if_before_this_boot", record.id)):
+        if not (record and record.status == "succeeded") or host.node.call(steps.began_in_this_boot, record.id):
             return None
         rebooted = replace(host.record, start=None, serving=False)
         expected = "the daemons that its start commands left"

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from muster.engine.nodes.environment import Environment
     from muster.engine.nodes.fleet import Fleet
     from muster.engine.nodes.node import Node
+    from muster.engine.nodes.sources import Source
     from muster.engine.nodes.tasks import Lock
     from muster.engine.state.transaction import Transaction
     from muster.engine.steps.file_transfer import FileTransfer
@@ -94,7 +95,7 @@ class Applying(Struct, dict=True):
     secrets: dict[str, str] = {}
     masks: dict[str, str] = {}  # by secret, the text to hide
     next_job: Job | None = None  # setup gets its variables, even if this apply does not start it
-    head_archive: Path | None = None
+    head_archive: Source | None = None
 
     @cached_property
     def lock(self) -> Lock:
@@ -172,14 +173,14 @@ class HostApply:
 
     def calls_to_end_old_scripts(self) -> list[Request]:
         """Returns the call that ends what earlier scripts left running, if new ones are to start."""
-        from muster.engine.agent import bridge
+        from muster.engine.agent import steps
         from muster.engine.agent.messages import request
 
         if not (self.scripts or "run" in self.changes):
             return []
         job = self.applying.transaction.state.job
         kept = [job.step_id] if job and (self.applying.resumes_job or "run" not in self.changes) else []
-        return [request(bridge.stream, ["make_way", *kept, *(record.id for record in self.record.records)], None)]
+        return [request(steps.make_way, [*kept, *(record.id for record in self.record.records)])]
 
 
 class HostCheck(Struct, frozen=True):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from muster.engine.agent.steps import Status
 from muster.engine.jobs.gang import judge
-from muster.engine.nodes.node_scripts import StepStatus
 from muster.engine.state.model import Job, StepInputs
 
 pytestmark = pytest.mark.unit
@@ -23,6 +23,6 @@ pytestmark = pytest.mark.unit
     ],
 )
 def test_the_first_thing_that_went_wrong_decides(stored, ranks, expected):
-    statuses = [StepStatus.parse(text.encode()) for text in ranks.split(",")]
+    statuses = [Status.parse(text) if " " in text else Status(text) for text in ranks.split(", ")]
     job = judge(Job(1, "task", StepInputs("x"), (), stored, "then"), statuses)
     assert (job.status, job.failed_rank, job.exit_code) == expected

@@ -247,9 +247,23 @@ def test_cancel_ends_a_setup_that_outlived_its_client(lab):
     lab.sleepers(4)
     applying.terminate()
     lab.finish(applying, code=1)
-    lab.run("cancel", "train")
+    assert lab.run("cancel", "train").out == "The setup of train is cancelled. The next apply runs it again.\n"
     assert not lab.node_processes("999")
+    assert "no running job" in lab.run("cancel", "train").out
     assert lab.apply().by_rank()[0][-1] == "done"
+
+
+def test_cancel_ends_a_setup_that_an_apply_waits_for_and_both_say_so(lab):
+    lab.edit(setup="((MUSTER_NODE_RANK == 0)) || rm ~/go 2>/dev/null || sleep 999; echo done", run="echo ran")
+    applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
+    read_until(applying, "[rank 0] done")
+    lab.sleepers(3)
+    assert "The setup of train is cancelled." in lab.run("cancel", "train").out
+    assert not lab.node_processes("999")
+    cancelled = lab.finish(applying, code=1)
+    assert (cancelled.err.count("Setup cancelled"), "] ran" in cancelled.out) == (1, False)
+    tell(lab, 1, 2, 3)
+    assert lab.apply().by_rank()[3] == ["done", "ran"]
 
 
 @pytest.mark.slow

@@ -1,0 +1,24 @@
+# Runs one step, and records how it ends. The launch puts login.sh, $node, $boot and three functions in front of this.
+# shellcheck shell=bash disable=SC2154
+
+run_script() {
+    # Checked in a process that a stop can already see, so that no stop can fall between the two.
+    [[ -e stopped ]] && exit 143
+    trap : TERM # this shell leads the process group, so it stays until the script has dealt with a TERM
+    run_commands || exit
+    [[ -e stopped ]] || : 2>/dev/null >uploading
+    # A job has not succeeded until what it wrote has reached its bucket.
+    [[ ! -d $node/cache ]] || await_uploads || exit 75
+}
+
+# The agent makes the claim and says so, unless another launch came first or the agent is killed in between.
+read -r _ || [[ $(readlink claim) == "$$ $boot" ]] || exit 0
+set -m
+(mark_processes && run_script) </dev/null >>log 2>&1 &
+set +m
+wait $!
+code=$? ended=${EPOCHREALTIME:-$(date +%s.%N)}
+# A shutdown signals the script and this shell together. If it takes this one too, the step is lost, not failed.
+((code <= 128)) || [[ -e stopped ]] || sleep 1
+umask 077
+printf %s "$code ${ended/,/.}" >./exit || { printf %s "$code ${ended/,/.} full" 1<>spare.exit && mv -f spare.exit exit; }
