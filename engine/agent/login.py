@@ -42,13 +42,12 @@ def snapshot() -> str:
 
 
 @remote
-def shell(command: str = "") -> int:
+def shell(command: str = "") -> None:
     """A command: serves `muster ssh`, with the caller's terminal and input."""
     if containers.has_container():
         if (status := containers.enter_shell(command)) is not None:
-            return status
+            sys.exit(status)
         if command or not os.isatty(0):
             raise Refused("Cannot enter this node's container.")
         print("Cannot enter this node's container, so this shell is on the host.", file=sys.stderr, flush=True)
     programs.become(bash_calling("login_shell", command))
-    return 0
