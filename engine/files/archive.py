@@ -1,4 +1,4 @@
-"""The tar stream of a sync."""
+"""A tar stream of local files, as they were planned."""
 
 import contextlib
 import os
@@ -59,7 +59,7 @@ class Archive:
             for target, entry in entries.items():
                 with contextlib.suppress(FileNotFoundError):  # git may have removed it; any other raises below
                     self._pack(packed, target.lstrip("/"), entry)
-                _require_unchanged(entry)
+                require_unchanged(entry)
             packed.write(bytes(2 * tarfile.BLOCKSIZE))
             self._packed_size = packed.tell()
         self.size = self._packed_size + sum(size for _, _, size in self._large)
@@ -72,7 +72,7 @@ class Archive:
                 yield from FileRange(entry.source, 0, size)
             except OSError:
                 raise changed_since_plan(entry.source) from None
-            _require_unchanged(entry)
+            require_unchanged(entry)
             start = offset
         yield from FileRange(self._path, start, self._packed_size - start)
 
@@ -112,6 +112,6 @@ def _pack_file(packed: IO[bytes], header: tarfile.TarInfo, source: str) -> None:
     packed.write(bytes(-header.size % tarfile.BLOCKSIZE))
 
 
-def _require_unchanged(entry: Entry) -> None:
+def require_unchanged(entry: Entry) -> None:
     if entry.counts and not is_unchanged(entry):
         raise changed_since_plan(entry.source)

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from muster.engine.agent import copies
+from muster.engine.agent.inspecting import Query
 from muster.engine.files.file_tree import is_in_git
-from muster.engine.nodes.inspection import inspect, shell_arrays
+from muster.engine.nodes.inspection import SharedArgument, inspect
 from muster.engine.nodes.node import Node
 from muster.schemas.diagnostics import Diagnostic, MusterError, failure, listed, note
 
@@ -42,7 +43,7 @@ class Overwrites:
     def check(self, node: Node, changed: Collection[str]) -> None:
         """Raises unless these files, which differ from what muster put there, may be replaced."""
         if changed and not self._is_allowed:
-            seen = inspect(node, shell_arrays(folders=changed))
+            seen = inspect(node, SharedArgument(Query(unhashed=list(changed))))
             found = {path: seen.files[path] for path in changed if path in seen.files}
             conflicts = [path for path, file in found.items() if seen.writer_of(file) in ("run", "other")]
             self.require_consent(node, conflicts)

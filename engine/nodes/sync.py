@@ -1,30 +1,33 @@
 """Sends each node what differs from its own record, and removes only what is still as that record lists it."""
 
-import base64
+import contextlib
 import os
 import re
-import tempfile
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from muster.engine.files.archive import Archive
-from muster.engine.files.file_tree import FOLDER, FileTree, digest_of
-from muster.engine.nodes import sync_records, tasks
-from muster.engine.nodes.access import PARALLEL
-from muster.engine.nodes.inspection import shell_arrays
+from muster.engine.agent import syncing
+from muster.engine.agent.messages import Request
+from muster.engine.agent.sync_record import HALF_SENT
+from muster.engine.agent.unpacking import File
+from muster.engine.files.archive import require_unchanged
+from muster.engine.files.file_tree import FOLDER, Entry, FileTree, digest_of
+from muster.engine.files.pack import Pack
+from muster.engine.nodes import inspection, sync_records, tasks
+from muster.engine.nodes.inspection import SharedArgument
 from muster.engine.nodes.node import Node
-from muster.engine.nodes.sync_records import HALF_SENT, Difference, Record, kind_of, with_parents
+from muster.engine.nodes.sources import Source
+from muster.engine.nodes.sync_records import Difference, Record, absolute, kind_of, with_parents
 from muster.engine.nodes.sync_review import Review
 from muster.engine.state.fingerprints import fingerprint
 from muster.schemas.diagnostics import MusterError, failure, listed
 
 _ERASED_BY_A_BOOT = ("/tmp/", "/dev/shm/", "/run/", "/var/run/")
 _LOCK_TIMEOUT = 10
-_SMALL = 1 << 20  # bytes, up to which a sync is one call
+_ANY_HOME = "/~"
 
 
 class _SyncId(NamedTuple):
@@ -40,29 +43,36 @@ class _SyncId(NamedTuple):
 @dataclass(frozen=True)
 class _Upload:
     id: str
-    instructions: str
-    archive: Archive
-    guarded: list[str]
+    plan: SharedArgument[syncing.Plan]
     sent: int
 
 
 class Sync:
-    """One apply's sync. Nodes with the same record share a difference, and an archive unless their reviews differ."""
+    """One apply's sync. Nodes with the same record share a difference and a plan, and all share one pack."""
 
     def __init__(self, tree: FileTree, lineage: str, resent: list[str]) -> None:
         self._tree, self._lineage, self._resent = tree, lineage, resent
         self._token = os.urandom(8).hex()
-        self._scratch = tempfile.TemporaryDirectory(prefix="muster-", ignore_cleanup_errors=True)
+        self._pack: Pack | None = None
         self._differences: dict[object, Difference] = {}
-        self._uploads: dict[object, _Upload] = {}
+        self._uploads: dict[Difference, _Upload] = {}
         self._record_locks: dict[object, tasks.Lock] = {}
         self._building = tasks.Lock()
-        self._sending = tasks.Lock(PARALLEL)
 
     def close(self) -> None:
         if self._uploads:
             sync_records.write_cached(self._lineage, self._encoded)
-        self._scratch.cleanup()
+        if self._pack:
+            with contextlib.suppress(OSError):  # the disk was full
+                self._pack.close()
+
+    @cached_property
+    def likely_inspection(self) -> Request | None:
+        """The request with which a node is inspected if it holds what was last sent from here. It needs no login."""
+        if (cached := sync_records.read_cached(self._lineage)) is None:
+            return None
+        difference = Difference(self._tree, _ANY_HOME, _in_home(cached, _ANY_HOME), None, self._resent, ())
+        return inspection.request_for(difference.query)
 
     def difference_for(self, node: Node, edited: tuple[str, ...] = ()) -> Difference:
         facts = node.facts
@@ -70,14 +80,15 @@ class Sync:
         # A node that is new, or was cut off in mid-sync, must say for itself what it holds.
         record = sync_records.read_from(node) if facts.half_synced or not last.digest else None
         holds = (last.digest, last.changes) if record is None else fingerprint(record)
-        key = (holds, facts.home, facts.uid, facts.gid, edited)
+        key = (holds, facts.home, edited)
         lock = self._record_locks.setdefault(key, tasks.Lock())
         has_lock = lock.acquire(timeout=_LOCK_TIMEOUT)  # one node's record serves all, unless that node has died
         try:
             if key not in self._differences:
                 old = self._record_of(node, last) if record is None else record
                 appended = int(last.changes) if record is None and old else None
-                self._differences.setdefault(key, Difference(self._tree, node, old, appended, self._resent, edited))
+                difference = Difference(self._tree, facts.home, old, appended, self._resent, edited)
+                self._differences.setdefault(key, difference)
             return self._differences[key]
         finally:
             if has_lock:
@@ -85,22 +96,36 @@ class Sync:
 
     def send(self, node: Node, review: Review, last_id: str, copies: str) -> int | None:
         """Returns how many of the files that count were sent, or None if the node's have changed since the review."""
-        upload, roots = self._upload_for(node, review), review.difference.roots
-        own = {"copied": review.copied, "moved": review.moved, "adopted": review.adopted}
-        stamps = review.seen.stamps_of(upload.guarded) if upload.guarded else ""
-        instructions = f"stamps={stamps} copies={copies}\n{shell_arrays(**own)}{upload.instructions}"
-        with self._sending:
-            if len(instructions) + upload.archive.size <= _SMALL:
-                packed = base64.b64encode(b"".join(upload.archive)).decode()
-                refusal = node.call_bash("sync_at_once", upload.id, last_id, instructions, packed, *roots)
-            elif not (refusal := node.call_bash("sync_prepare", upload.id, last_id, stdin=[os.fsencode(instructions)])):
-                node.call_bash("sync_extract", upload.id, *roots, stdin=upload.archive)
-                node.call_bash("sync_commit", upload.id)
-        if refusal == b"changed\0":
+        difference, spared = review.difference, review.matching | review.kept
+        with self._building:
+            if difference not in self._uploads:
+                self._uploads[difference] = tasks.in_thread(lambda: self._build(difference))
+        upload, pack, unguarded = self._uploads[difference], self._pack, review.unguarded
+        assert pack
+        order = syncing.Order(
+            upload.id,
+            last_id,
+            review.seen.stamp_without(unguarded),
+            sorted(unguarded),
+            sorted(spared),
+            copies,
+            copied=sorted(review.copied),
+            moved=sorted(review.moved),
+            adopted=sorted(review.adopted),
+        )
+
+        def once() -> syncing.Outcome:
+            source = node.offer(Source(self._token, pack.size, pack.read))
+            return node.stream(lambda *output: None, syncing.sync, order, upload.plan.for_node(node), source)
+
+        # A call that stalled may arrive late, and take over from the one that repeats it.
+        while (outcome := node.persist(once, lambda: len(pack.served))).kind == "superseded":
+            pass
+        if outcome.kind == "changed":
             return None
-        if refusal:
-            raise in_the_way(node, [os.fsdecode(path) for path in refusal.split(b"\0")[:-1]])
-        return upload.sent
+        if outcome.kind == "blocked":
+            raise in_the_way(node, outcome.paths)
+        return upload.sent - sum(difference.sent[path].counts for path in spared if path in difference.sent)
 
     @cached_property
     def _encoded(self) -> bytes:
@@ -109,42 +134,40 @@ class Sync:
     def _record_of(self, node: Node, last: _SyncId) -> Record:
         if (cached := sync_records.read_cached(self._lineage, last.digest)) is None:
             return sync_records.read_from(node)
-        return {node.facts.absolute(path): file_hash for path, file_hash in cached.items()}
+        return _in_home(cached, node.facts.home)
 
-    def _upload_for(self, node: Node, review: Review) -> _Upload:
-        key = (review.difference, frozenset(review.matching | review.kept), review.unguarded)
-        with self._building:
-            if key not in self._uploads:
-                self._uploads[key] = self._build(node, *key)
-            return self._uploads[key]
-
-    def _build(self, node: Node, difference: Difference, spared: frozenset[str], unguarded: frozenset[str]) -> _Upload:
-        old, new, appended = difference.old, difference.new, difference.appended
-        sent = {path: entry for path, entry in difference.sent.items() if path not in spared}
-        obsolete = [path for path in difference.obsolete if path not in spared]
-        guarded = [path for path in difference.at_risk if path not in unguarded]
-        instructions = shell_arrays(
+    def _build(self, difference: Difference) -> _Upload:
+        old, sent, obsolete, appended = difference.old, difference.sent, difference.obsolete, difference.appended
+        try:
+            files = self._packed({path: entry for path, entry in sent.items() if kind_of(entry.hash) == "file"})
+            links = {path: _target_of(entry) for path, entry in sent.items() if entry.hash.startswith("link")}
+        except OSError as problem:
+            detail = f"{problem.filename or 'A temporary file'}: {problem.strerror or problem}."
+            fix = "If the disk is full, point TMPDIR at a larger one."
+            raise failure("Cannot pack the files", detail, fix) from None
+        plan = syncing.Plan(
             roots=difference.roots,
-            guarded=guarded,
+            guarded=difference.at_risk,
             guards=[path for path in with_parents(obsolete) if old.get(path) == FOLDER],
             old_files=[path for path in obsolete if kind_of(old[path]) == "file"],
             old_links=[path for path in obsolete if kind_of(old[path]) == "link" or old[path] == HALF_SENT],
             old_folders=sorted((path for path in obsolete if old[path] == FOLDER), reverse=True),
-            folders=difference.folders,
-            files=[path for path in sent if kind_of(new[path]) == "file"],
-            links=[path for path in sent if kind_of(new[path]) == "link"],
-            volatile=[p[1:] for p in (*self._tree.roots, *self._tree.entries) if p.startswith(_ERASED_BY_A_BOOT)],
-            record=["\n" + _json(difference.changes) if appended else _json(new)],
+            folders={path: _mode_of_folder(difference.entries[path]) for path in difference.folders},
+            new_folders=[path for path in difference.folders if path in sent],
+            links={path: target for path, target in links.items() if target},
+            files=files,
+            volatile=[path for path in (*self._tree.roots, *self._tree.entries) if path.startswith(_ERASED_BY_A_BOOT)],
+            record=difference.changes if appended else difference.record,
+            is_whole=not appended,
         )
-        packed = Path(self._scratch.name, f"{len(self._uploads)}.tar")
-        try:
-            archive = Archive(packed, sent, (node.facts.uid, node.facts.gid))
-        except OSError as problem:
-            detail = f"{problem.filename or packed}: {problem.strerror or problem}."
-            fix = "If the disk is full, point TMPDIR at a larger one."
-            raise failure("Cannot pack the files", detail, fix) from None
         own_id = "-".join(_SyncId(digest_of(self._encoded), str(appended), self._token))
-        return _Upload(own_id, instructions, archive, guarded, sum(entry.counts for entry in sent.values()))
+        return _Upload(own_id, SharedArgument(plan), sum(entry.counts for entry in sent.values()))
+
+    def _packed(self, files: dict[str, Entry]) -> list[File]:
+        self._pack = pack = self._pack or Pack()
+        pack.add(files.values())
+        places = ((path, pack.place_of(entry)) for path, entry in files.items())
+        return sorted(File(at.start, at.size, path, at.mode, at.digest) for path, at in places if at)
 
 
 def in_the_way(node: Node, paths: list[str]) -> MusterError:
@@ -153,5 +176,21 @@ def in_the_way(node: Node, paths: list[str]) -> MusterError:
     return failure("A path is in the way of the sync", detail, fix)
 
 
-def _json(record: Record) -> str:
-    return msgspec.json.encode(record).decode()
+def _in_home(record: Record, home: str) -> Record:
+    return {absolute(path, home): file_hash for path, file_hash in record.items()}
+
+
+def _target_of(link: Entry) -> str | None:
+    """Returns None for a link that git has removed."""
+    target = None
+    with contextlib.suppress(OSError):
+        target = os.readlink(link.source)  # noqa: PTH115 (Path tidies it)
+    require_unchanged(link)
+    return target
+
+
+def _mode_of_folder(folder: Entry) -> int:
+    try:
+        return os.lstat(folder.source).st_mode & 0o777 | 0o700  # or the next sync could not write in it
+    except OSError:  # git has removed it
+        return 0o755

@@ -4,9 +4,10 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from muster.engine.agent.inspecting import Inspection, NodeFile
+from muster.engine.agent.sync_record import HALF_SENT
 from muster.engine.files.file_tree import FOLDER, is_in_git
-from muster.engine.nodes.inspection import Inspection, NodeFile, digest_in
-from muster.engine.nodes.sync_records import HALF_SENT, Difference, kind_of
+from muster.engine.nodes.sync_records import Difference, digest_in, kind_of
 
 _KINDS = {"f": "file", "l": "link", "d": FOLDER}
 _WRITTEN_BY_MUSTER = ("/.ssh/config", "/.ssh/authorized_keys")
@@ -42,7 +43,8 @@ def review(difference: Difference, seen: Inspection, matched: Collection[str], f
     """Sorts the paths. `matched` had the right content earlier in this apply; `from_git` are as checked out."""
     result, new = Review(difference, seen), difference.new
     result.adopted = {path for path in seen.adopted if path in new and path not in difference.sent}
-    paths = [path for path in (*difference.at_risk, *difference.folders) if path in seen.files]
+    paths = [path for path in seen.files if path in difference.reviewed]
+    adopted = set(seen.adopted)
     # What shows below a link lies somewhere else. The link either goes first, or blocks the sync.
     links = tuple(f"{path}/" for path in paths if seen.files[path].kind == "l" and new.get(path) == FOLDER)
     if links:
@@ -53,13 +55,13 @@ def review(difference: Difference, seen: Inspection, matched: Collection[str], f
             continue
         if file.kind == "d":
             result.ignored.add(path)
-            if new.get(path, FOLDER) != FOLDER and difference.old.get(path) != FOLDER:
+            if new.get(path, FOLDER) != FOLDER and difference.old.get(path) != FOLDER and not file.is_empty_folder:
                 result.blocked.add(path)
         elif path in matched:  # a job that saved once more as it was stopped keeps the newer file
             result.matching.add(path)
-        elif path in from_git and path in new:
+        elif path in from_git and path in new and path not in difference.old:
             result.moved.add(path)
-        elif not _is_as_sent(result, path, file):
+        elif path in adopted or not _is_as_sent(result, path, file):
             _decide(result, path, file)
     result.adopted |= result.matching
     result.blocked.update(folder for folder in difference.emptied if _holds_other_files(result, folder))
@@ -75,8 +77,6 @@ def _holds_other_files(result: Review, folder: str) -> bool:
 
 def _is_as_sent(result: Review, path: str, file: NodeFile) -> bool:
     seen, old = result.seen, result.difference.old.get(path, "")
-    if path in seen.adopted:
-        return False
     if old == HALF_SENT:  # the sync that was cut off had reviewed whatever was there before
         if seen.last_unpacked < math.inf:
             return file.modified <= seen.last_unpacked

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable
 
+from muster.engine.agent.messages import Request
 from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.files.file_tree import FileTree, is_in_git
@@ -44,7 +45,7 @@ class FileTransfer:
         self._plan, self._transaction, self._drift, self._report = plan, transaction, drift, report
         self.tree, self._tree = tree, tree or FileTree()
         self.overwrites = Overwrites(plan.name, allow_overwrite)
-        self._home_locks: dict[bytes, tasks.Lock] = {}
+        self._home_locks: dict[str, tasks.Lock] = {}
         self._syncing, self._checking_out = self._members_with("sync"), self._members_with("checkout")
         # .git counts in no step, so a new commit plans no sync. It goes along whenever a script starts.
         reads_files = not (plan.held or plan.uses_snapshot)
@@ -77,13 +78,17 @@ class FileTransfer:
 
         succeeded(on_each([n for n in nodes if n.member.running and n.member.id in self._unchecked], check_one))
 
+    def first_request(self, node: Node) -> Request | None:
+        """Returns the request that `check` or `send` is likely to make first. It needs no login."""
+        return self._opened().likely_inspection if self.syncs_to(node) and node.member.id not in self._reviews else None
+
     def syncs_to(self, node: Node) -> bool:
         return node.member.id in self._syncing or node.member.id in self._scripted
 
     def send(self, node: Node) -> int:
         """Returns how many of the files that count were sent."""
         # Hosts that share a home take turns, since two unpackings of one file at once can fail each other.
-        home = node.call_bash("home_id") if node.capabilities.is_shared else None
+        home = footprint.home_id(node) if node.capabilities.is_shared else None
         with contextlib.nullcontext() if home is None else self._home_locks.setdefault(home, tasks.Lock()):
             # A host that shares this one's home may have replaced the files meanwhile.
             last_id, reviewed = node.facts.synced, self._review(node, again=node.capabilities.is_shared)
@@ -128,9 +133,9 @@ class FileTransfer:
             return earlier
         edited = self._drift.paths_on(node.member, "file_changed")
         difference = earlier.difference if earlier else self._opened().difference_for(node, edited)
-        seen = inspect(node, difference.request)
+        seen = inspect(node, difference.query)
         from_git = checkout.unchanged_files(node, self._plan.spec) if node.member.host.checkout else set()
-        result = review(difference, seen, earlier.matching if earlier else (), from_git - difference.old.keys())
+        result = review(difference, seen, earlier.matching if earlier else (), from_git)
         if result.blocked:
             raise in_the_way(node, sorted(result.blocked))
         self.overwrites.require_consent(node, result.conflicts)

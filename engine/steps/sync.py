@@ -1,18 +1,21 @@
 """Sends the local files to the hosts."""
 
-import os
-import shlex
+import weakref
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from muster.engine.changes import StepChange
 from muster.engine.files.file_tree import in_bucket
+from muster.engine.nodes.sources import Source
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import ClusterState, Member
 from muster.engine.steps.planning import Planning, changed_keys, ranks_of
 from muster.engine.steps.step import Applying, Finding, HostApply, HostCheck, Step
 from muster.schemas.diagnostics import counted, listed
+
+_manifests: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()
+"""By fingerprint, for as long as a fleet offers them, so that each is encoded once."""
 
 
 class Sync(Step):
@@ -81,21 +84,12 @@ class Sync(Step):
 
 def _edited(host: HostCheck) -> dict[str, str]:
     """Returns each synced path that differs on the node, and how."""
-    from muster.engine.nodes import sync_records
+    from muster.engine.agent import inspecting
 
-    node, manifest = host.node, host.state.manifests.get(host.record.files or "", {})
-    paths = {node.facts.absolute(path): path for path in manifest if not in_bucket(path)}
-    if not paths:
-        return {}
-    links = [at for at, path in paths.items() if manifest[path].startswith("link")]
-    arrays = f"files=({shlex.join(paths.keys() - {*links})})\nlinks=({shlex.join(links)})\n"
-    found = {}
-    for line in node.list_bash("sign_files", stdin=[os.fsencode(arrays)]):
-        kind, digest, at = line.split(maxsplit=2)
-        found[at] = f"{kind}:{digest[:32]}"
-    differing = [at for at, path in paths.items() if found.get(at) != manifest[path]]
-    if differing and (sent := sync_records.read_from(node)):  # a file that is now withheld may still be in the manifest
-        differing = [at for at in differing if sent.get(at) == manifest[paths[at]]]
-    listing = os.fsencode("".join(f"{at}\0" for at in differing))
-    excused = set(node.list_bash("changed_by_steps", stdin=[listing])) if differing else set()
-    return {paths[at]: "edited" if at in found else "gone" for at in differing if at not in excused}
+    key = host.record.files or ""
+    if not (source := _manifests.get(key)):
+        manifest = host.state.manifests.get(key, {})
+        if not (on_nodes := {path: file_hash for path, file_hash in manifest.items() if not in_bucket(path)}):
+            return {}
+        source = _manifests[key] = Source.of_value(on_nodes)
+    return host.node.call(inspecting.edited, host.node.offer(source))

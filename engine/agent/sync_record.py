@@ -1,0 +1,124 @@
+"""What a node knows of its syncs. These files are in its folder:
+
+synced.json      what muster put here: a line of JSON, then a line with each later sync's changes
+synced.id        the sync that wrote the last of it; or one that has begun since, and a "+"
+synced.pending   while a sync is unfinished, the paths that may be half sent or gone
+synced.draft.ID  there once that sync has cleared the way for its files
+extracting       touched whenever an unfinished sync puts files in place
+adopted          files in the record that muster never sent, since the node had them already
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from typing import Iterable
+
+from . import flushing
+from .context import NODE
+from .files import load, load_list, publish
+from .messages import encode, remote
+
+HALF_SENT = "file:?"
+GONE = ""
+
+_RECORD, _ID, _PENDING = NODE / "synced.json", NODE / "synced.id", NODE / "synced.pending"
+_EXTRACTING, _EXTRACTED, _ADOPTED = NODE / "extracting", NODE / "extracted", NODE / "adopted"
+
+
+@remote
+def read() -> dict[str, str]:
+    """Returns the hash of each path that was sent."""
+    record: dict[str, str] = {}
+    for line in load(_RECORD).split("\n"):
+        with contextlib.suppress(ValueError, TypeError):  # lost in a crash: it is sent again, and nothing is removed
+            record.update(json.loads(line))
+    kept = {path: file_hash for path, file_hash in record.items() if file_hash != GONE}
+    return {**kept, **dict.fromkeys(pending(), HALF_SENT)}
+
+
+def last_id() -> str:
+    return load(_ID)
+
+
+def pending() -> set[str]:
+    return set(filter(None, load_list(_PENDING)))
+
+
+def adopted() -> list[str]:
+    return load_list(_ADOPTED)
+
+
+def last_unpacked() -> float:
+    """Returns when an unfinished sync last put files in place. That is infinite if a tar was not seen to stop."""
+    times = {}
+    for marker in (_PENDING, _EXTRACTING, _EXTRACTED):
+        with contextlib.suppress(FileNotFoundError):
+            times[marker] = marker.stat().st_mtime
+    if load(_EXTRACTING) and times.get(_EXTRACTED, 0) < times[_EXTRACTING]:
+        return math.inf
+    return max(times.values(), default=0.0)
+
+
+def claim(sync_id: str) -> None:
+    """Shuts out any other sync that set out from the same record. A full disk does not stop it."""
+    try:
+        publish(_ID, f"{sync_id}+")
+    except OSError:
+        with contextlib.suppress(OSError):
+            _ID.write_text(f"{sync_id}+")
+
+
+def add_pending(paths: Iterable[str]) -> None:
+    """Lists paths, on the disk, before they are touched."""
+    listed = _PENDING.read_bytes() if _PENDING.exists() else b""
+    with _PENDING.open("r+b" if listed else "wb") as file:
+        file.seek(listed.rfind(b"\0") + 1)  # a full disk may have cut the last one short
+        file.write(_joined(paths))
+        file.truncate()
+        os.fsync(file.fileno())
+    flushing.flush(str(NODE))
+
+
+def has_begun(sync_id: str) -> bool:
+    return (NODE / f"synced.draft.{sync_id}").exists()
+
+
+def begin(sync_id: str, written: list[str], now_adopted: list[str]) -> None:
+    if now_adopted != adopted():
+        publish(_ADOPTED, _joined(now_adopted), flush=True)
+    add_pending(written)
+    _EXTRACTING.write_bytes(b"")
+    (NODE / f"synced.draft.{sync_id}").touch()
+
+
+def drop_drafts() -> None:
+    for draft in NODE.glob("synced.draft.*"):
+        draft.unlink()
+
+
+def note_unpacking() -> None:
+    os.utime(_EXTRACTING)
+
+
+def commit(sync_id: str, record: dict[str, str], is_whole: bool) -> None:
+    """Stores the record, or the changes to it. Until `finish`, nothing is taken on trust from it or from the id."""
+    if is_whole:
+        publish(_RECORD, encode(record), flush=True)
+    else:
+        with _RECORD.open("ab") as file:
+            file.write(b"\n" + encode(record))
+            file.flush()
+            os.fsync(file.fileno())
+    publish(_ID, sync_id)  # if a power cut empties it, the next client asks for the record
+
+
+def finish() -> None:
+    drop_drafts()
+    _PENDING.unlink(missing_ok=True)
+
+
+def _joined(paths: Iterable[str]) -> bytes:
+    return os.fsencode("".join(f"{path}\0" for path in paths))
