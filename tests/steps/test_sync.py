@@ -201,3 +201,32 @@ def test_a_name_belongs_to_the_file_that_it_came_from(lab):
     assert "has no cluster from train.yaml" in lab.run("destroy", "train.yaml", "-y", cwd=another_project, code=1).err
     (lab.project / "train.yaml").unlink()
     assert lab.run("plan", "other.yaml").out == "No changes.\n"
+
+
+def test_a_mounted_folder_becomes_a_file_and_a_folder_again(lab):
+    lab.write("a/deep/x", "inside")
+    lab.write("b/y", "")
+    lab.spec(file_mounts={"~/a": "./a", "~/a/inner/b": "./b"})
+    lab.apply()
+    there = lab.home(0) / "a"
+    shutil.rmtree(lab.project / "a")
+    lab.write("a", "a file")
+    lab.spec(file_mounts={"~/a": "./a"})
+    (there / "deep/result").touch()
+    assert "/home/muster/a was not put there by muster" in lab.apply(code=1).err
+    (there / "deep/result").unlink()
+    lab.apply()
+    assert there.read_text() == "a file"
+
+    (lab.project / "a").unlink()
+    (lab.project / "a").mkdir()
+    there.write_text("edited")
+    assert "own version of ~/a." in lab.apply(code=1).err
+    there.write_text("a file")
+    lab.apply()
+    assert list(there.iterdir()) == []
+
+    (lab.project / "a").rmdir()
+    lab.write("a", "a file again")
+    lab.apply()
+    assert there.read_text() == "a file again"

@@ -1,0 +1,156 @@
+"""A sync's files arrive whole and on the disk, and no byte that a node has is sent again."""
+
+import os
+import random
+
+import pytest
+
+from muster.engine.agent import inspecting, installation
+from muster.engine.agent.messages import request
+from muster.engine.nodes.sources import Source
+from muster.engine.nodes.sync import Sync
+from muster.schemas.diagnostics import MusterError, failure
+from tests.support.agent import LINEAGE
+from tests.support.syncing import Project
+
+MB = 1 << 20
+LARGE = random.Random(1).randbytes(16 * MB + 123)
+TRACING = """
+def _traced(module, name, subject):
+    real = getattr(module, name)
+    def traced(*arguments):
+        with open(NODE / "trace", "a") as trace:
+            print(name, os.path.basename(subject(*arguments)).rpartition("-")[2], file=trace)
+        return real(*arguments)
+    setattr(module, name, traced)
+_traced(os, "fsync", lambda descriptor: os.readlink(f"/proc/self/fd/{descriptor}"))
+_traced(os, "replace", lambda staged, path: path)
+_traced(flushing, "_flush_file_system", str)
+"""
+
+
+@pytest.fixture
+def project(agent, tmp_path, monkeypatch):
+    return Project(agent, tmp_path, monkeypatch)
+
+
+def test_a_review_hears_only_of_what_is_not_as_it_was_sent(project):
+    project.write(**{"a": "1", "b": "1", "empty": "", "deep/gone": "1"})
+    (project.here / "link").symlink_to("a")
+    project.sync()
+    assert project.differing() == [] and (project.there / "link").is_symlink()
+    manifest = Source.of_value(project.tree().manifest)
+    project.write(a="2", b="2")
+    (project.here / "deep/gone").unlink()
+    (project.there / "b").write_text("edited")
+    node = project.agent.node
+    assert node.call(inspecting.edited, node.offer(manifest)) == {"~/work/b": "edited"}
+
+    likely = Sync(project.tree(), LINEAGE, []).likely_inspection
+    with project.reviewed() as (review, send):
+        assert likely == request(inspecting.inspect, review.difference.query.value)
+        assert set(review.seen.files) == review.conflicts == {str(project.there / "b")}
+        (project.there / "a").write_text("written after the review")
+        assert (send(), project.differing()) == (None, ["a", "b", "deep/gone", "link"])
+    project.sync()
+    copies = sorted(path.read_text() for path in project.agent.folder.glob("overwritten/**/work/*"))
+    assert (project.differing(), copies) == ([], ["edited", "written after the review"])
+
+
+def test_files_are_flushed_before_they_appear_and_the_record_after(project):
+    module = project.agent.folder / "agent" / installation.version() / "sync_record.py"
+    module.write_text(module.read_text() + TRACING)
+    trace = project.agent.folder / "trace"
+
+    def traced_sync():
+        trace.write_text("")
+        project.sync()
+        return [line for line in trace.read_text().splitlines() if not line.startswith("replace synced")]
+
+    project.write(**{f"f{number}": "1" for number in range(300)})
+    many = [line for line in traced_sync() if not line.startswith("replace boot")]
+    assert many[:3] == ["fsync synced.pending", "fsync node", "_flush_file_system work"]
+    assert sorted(many[3:303]) == sorted(f"replace f{number}" for number in range(300))
+    assert [line[:17] for line in many[303:]] == ["fsync work", "fsync synced.json"]
+    project.write(f1="2")
+    assert traced_sync() == [*many[:2], "fsync f1.part", "replace f1", "fsync work", "fsync synced.json"]
+
+
+def test_a_change_in_a_large_file_sends_the_blocks_around_it(project):
+    content = LARGE[: 9 * MB + 5]
+    project.write(large=content)
+    project.sync()
+    for at, removed, added in ((3 * MB, 9, b"overwrite"), (99 * MB, 0, b"end"), (MB + 7, 0, b"in"), (MB, 999, b"")):
+        content, project.sent = content[:at] + added + content[at + removed :], 0
+        project.write(large=content)
+        project.sync()
+        assert (project.differing(), project.sent < 2 * MB) == ([], True)
+
+
+def test_blocks_that_change_while_they_are_reused_spoil_nothing(project):
+    project.write(large=LARGE[: 5 * MB], small="1")
+    project.sync()
+    project.write(large=LARGE[: 5 * MB] + b"more", small="2")
+    project.sent = 0
+
+    def spoil_once_matched():
+        if project.sent:  # the hashes have gone
+            with (project.there / "large").open("r+b") as old:
+                old.write(b"spoiled")
+
+    project.on_read = spoil_once_matched
+    project.sync()
+    assert (project.differing(), project.sent > 5 * MB) == ([], True)
+
+
+@pytest.mark.parametrize("victim", ["agent", "client"])
+def test_a_cut_sync_goes_on_where_it_stopped(project, victim):
+    small = {f"a{number}": LARGE[number:][:MB] for number in range(6)}
+    project.write(large=LARGE, **small)
+
+    def cut():
+        if project.sent < 18 * MB:
+            return
+        if victim == "client":
+            raise failure("Interrupted")
+        project.on_read = lambda: None
+        for resident in project.agent.residents():
+            resident.kill()
+
+    project.on_read = cut
+    if victim == "client":
+        with pytest.raises(MusterError, match="Interrupted"):
+            project.sync()
+        assert not (project.there / "large").exists()
+        project.on_read = lambda: None
+    review = project.sync()
+    assert (project.differing(), review.copied, project.sent < 28 * MB) == ([], set(), True)
+
+
+def test_what_a_cut_sync_staged_goes_once_it_is_not_wanted(project):
+    project.write(**{"deep/large": LARGE, "deep/small": "1"})
+
+    def cut():
+        if project.sent > 7 * MB:
+            raise failure("Interrupted")
+
+    project.on_read = cut
+    with pytest.raises(MusterError, match="Interrupted"):
+        project.sync()
+    assert len(list(project.there.glob("deep/.*.part"))) == 2
+    project.on_read = lambda: None
+    for name in ("large", "small"):
+        (project.here / "deep" / name).unlink()
+    project.sync()
+    assert project.differing() == []
+
+
+def test_a_large_file_that_changes_while_it_is_sent_is_refused_unless_only_touched(project):
+    project.write(large=LARGE[: 5 * MB])
+    project.on_read = (project.here / "large").touch
+    project.sync()
+    project.write(large=LARGE[MB : 6 * MB])
+    project.on_read = lambda: os.truncate(project.here / "large", MB)
+    with pytest.raises(MusterError, match="The plan is stale"):
+        project.sync()
+    assert (project.there / "large").read_bytes() == LARGE[: 5 * MB]
