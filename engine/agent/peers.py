@@ -14,7 +14,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from . import context, installation, programs
+from . import context, duties, installation, programs
 from .caller import Caller
 from .context import HOME, NODE
 from .messages import Refused, Request, decode, encode, remote, request
@@ -89,6 +89,11 @@ def close_unused(seconds: float) -> None:
             caller.link.close()
 
 
+def close_all() -> None:
+    for caller in list(_links.values()):
+        caller.link.close()
+
+
 def forget_addresses() -> None:
     """Tries every peer afresh, since the list of them has changed."""
     _slow_failures.clear()
@@ -107,6 +112,8 @@ def _proof(peer: str, challenge: str) -> str:
 
 
 def _log_in_once(peer: str, silence: int, connect_timeout: int) -> Caller:
+    if duties.is_leaving.is_set():
+        raise NoAnswer(Failure("unusable", "muster is leaving this host."))
     with _logging_in.setdefault(peer, threading.Lock()):
         if not (caller := open_link_to(peer)):
             try:
@@ -131,7 +138,8 @@ def _log_in(peer: str, silence: int, connect_timeout: int, *, may_install: bool 
             raise
         if not (may_install and installation.MISSING in caller.link.noise):
             raise NoAnswer(ssh.failure(os.fsdecode(caller.link.noise).strip())) from None
-        installation.install(start, folder)
+        # Not on a host that muster has left, where another node's lines may still let this key in.
+        installation.install(lambda command: start(f"test -e ~/{folder}/peer_key && {command}"), folder)
         return _log_in(peer, silence, connect_timeout, may_install=False)
     return caller
 

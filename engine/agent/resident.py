@@ -14,13 +14,14 @@ import sys
 import threading
 import time
 
-from . import context, duties, gang, idle, peers
+from . import context, duties, gang, idle, leave, peers
 from .messages import remote
 from .session import Session
 from .spool import spool
 
 _LINGER = 300  # seconds, so that the next edit finds it and its links ready
 _ROUNDS = 60  # seconds between its looks at what can go
+_AFTER_LEAVE = 2  # seconds for the answer to go out
 _READ_SIZE = 1 << 20
 _SET_PIPE_SIZE = 1031
 _CREDENTIALS = struct.Struct("3i")
@@ -62,6 +63,7 @@ def serve(address: str, first: str = "") -> None:
     listeners = _listen(address)
     if first:
         _take_over(socket.socket(fileno=int(first)), alarm)
+    threading.Thread(target=_end_after_leave, daemon=True).start()
     gang.resume()
     idle.resume()
     while not _is_done(_LINGER if listeners else 0):
@@ -73,14 +75,29 @@ def serve(address: str, first: str = "") -> None:
         peers.close_unused(_LINGER)
         if time.monotonic() - spool.last_used >= _ROUNDS:
             spool.clear()
-    peers.close_unused(0)
+    _end()
+
+
+def _end() -> None:
+    peers.close_all()
     sys.stderr.flush()
     os._exit(0)
 
 
+def _end_after_leave() -> None:
+    """Ends the agent even if a login stays, as that of a relay does."""
+    duties.is_leaving.wait()
+    while True:
+        with leave.under_way:
+            pass
+        time.sleep(_AFTER_LEAVE)
+        if not leave.under_way.locked():
+            _end()
+
+
 def _is_done(linger: float) -> bool:
     if duties.is_leaving.is_set() or not (context.AGENT / "start.py").exists():
-        return not _sessions
+        return not _sessions and not leave.under_way.locked()
     return duties.is_unneeded_for(linger)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 
 from muster.engine.apply.operation import ApplyOperation
-from muster.engine.nodes import footprint
+from muster.engine.nodes import footprint, routes
 from muster.engine.nodes.access import Unreachable
 from muster.engine.nodes.fleet import succeeded
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
@@ -35,11 +35,19 @@ def stop_job_and_leave(operation: ApplyOperation) -> None:
         # Should this be cut short and the host be wanted after all, nothing is taken to be there any more.
         emptied = {node.member.id: Host(node.member.host.endpoint) for node in nodes}
         operation.transaction.save(operation.transaction.state.with_hosts(emptied))
-        results = on_each(nodes, lambda node: _leave_one(operation, node, absent[node]))
+        results: list[MusterError | None] = []
+        for depth in sorted({_depth(node.rank) for node in nodes}, reverse=True):  # a relay outlasts those below it
+            level = [node for node in nodes if _depth(node.rank) == depth]
+            results += on_each(level, lambda node: _leave_one(operation, node, absent[node]))
     try:
         succeeded(results)
     except MusterError as problem:
         raise CloudError("permanent", *problem.diagnostics) from None
+
+
+def _depth(rank: int) -> int:
+    parent = routes.parent_of(rank)
+    return 0 if parent is None else 1 + _depth(parent)
 
 
 def _shared_keys(operation: ApplyOperation) -> set[str]:

@@ -1,25 +1,27 @@
 """Records on a static host what muster puts there, so that leaving takes away nothing else."""
 
 import contextlib
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from muster.engine.agent import footprint
+from muster.engine.agent import leave as leaving
+from muster.engine.agent.footprint import MADE, UNHASHED
+from muster.engine.agent.messages import request
 from muster.engine.events import Report
 from muster.engine.files.file_tree import FOLDER, FileTree
-from muster.engine.nodes.access import private_folder
+from muster.engine.nodes.access import Unreachable, private_folder
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.sources import Source
 from muster.engine.nodes.sync_records import is_hashed, with_parents
 from muster.engine.state.model import ClusterState, Member
 from muster.schemas.diagnostics import Diagnostic, MusterError, listed, warning
 from muster.schemas.spec import ClusterSpec
 
-_MADE = "made"
-
 
 def start(node: Node, spec: ClusterSpec) -> None:
     """Claims the paths that the first login would make, and so comes before it."""
-    _claim(node, dict.fromkeys(_always_needed(node, spec), _MADE))
+    entries = node.offer(Source.of_value(dict.fromkeys(_always_needed(node, spec), MADE)))
+    node.call_in_turn([request(leaving.prepare), request(footprint.claim, entries)])
 
 
 def home_id(node: Node) -> str:
@@ -29,7 +31,15 @@ def home_id(node: Node) -> str:
 
 def leave(node: Node) -> list[str]:
     """Removes the footprint. Returns the synced files that stay, since they were changed on the host."""
-    return _call(node, "leave", ())
+    try:
+        return node.call(leaving.leave)
+    except Unreachable:
+        raise
+    except MusterError:  # after a drop, the first call may have removed the agent under the new login
+        node.close()
+        return node.call(leaving.leave)
+    finally:
+        node.close()
 
 
 def left_behind(state: ClusterState, members: list[Member], cause: MusterError) -> Diagnostic:
@@ -51,23 +61,15 @@ def receiving(node: Node, spec: ClusterSpec, tree: FileTree, adopted: set[str], 
         return
     sent = {node.facts.absolute(path): entry.hash for path, entry in tree.for_nodes.items()}
     folders = [*_always_needed(node, spec), *with_parents([*map(node.facts.absolute, tree.roots), *sent])]
-    files = {path: value if is_hashed(value) else "file:any" for path, value in sent.items() if value != FOLDER}
-    entries = dict.fromkeys(folders, _MADE) | files
-    if contested := _claim(node, {path: kind for path, kind in entries.items() if path not in adopted}):
+    files = {path: value if is_hashed(value) else UNHASHED for path, value in sent.items() if value != FOLDER}
+    entries = dict.fromkeys(folders, MADE) | files
+    claimed = {path: kind for path, kind in entries.items() if path not in adopted}
+    if contested := sorted(node.call(footprint.claim, node.offer(Source.of_value(claimed)))):
         detail = f"Rank {node.rank}: another cluster in this home synced other content to {listed(contested)}."
         report(warning("Files of another cluster overwritten", detail, "Give each its own target."))
     yield
-    _call(node, "release_paths", entries)
+    node.call(footprint.keep_only, node.offer(Source.of_value(entries)))
 
 
 def _always_needed(node: Node, spec: ClusterSpec) -> list[str]:
     return with_parents(map(node.facts.absolute, (spec.script_folder, "~/.ssh/config", "~/.ssh/authorized_keys")))
-
-
-def _claim(node: Node, entries: dict[str, str]) -> list[str]:
-    return _call(node, "claim_paths", (f"{file_hash} {path}" for path, file_hash in entries.items()))
-
-
-def _call(node: Node, function: str, items: Iterable[str]) -> list[str]:
-    listing = os.fsencode("".join(f"{item}\0" for item in (*items, "")))
-    return sorted(node.list_bash(function, stdin=[listing]))

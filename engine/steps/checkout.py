@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import base64
-import itertools
 import os
-import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -50,6 +48,8 @@ class Checkout(Step):
 
     def apply(self, change: StepChange, host: HostApply) -> None:
         """Checks out the commit. A branch moves, so the first host's is pinned for the others, and for later ones."""
+        from muster.engine.agent import checkout
+
         node, spec, transaction = host.node, host.spec, host.applying.transaction
         key, overwrites = fingerprint(spec.checkout), host.applying.transfer.overwrites
         with host.progress("sync"):
@@ -61,13 +61,16 @@ class Checkout(Step):
             replaced, kept = changed_files(node, spec, commit, spec.inner_mounts)
             overwrites.move_aside(node, replaced)
             folder = node.facts.absolute(spec.script_folder)
-            node.call_bash("check_out", folder, commit, shlex.join(kept), *spec.inner_mounts)
+            spared = sorted(path.removeprefix(f"{folder}/") for path in kept)
+            node.call(checkout.check_out, folder, commit, spared, list(spec.inner_mounts))
             overwrites.record(node, kept=kept)
             host.record = replace(host.record, checkout=checkout_fingerprint(spec))
 
 
 def fetch(node: Node, spec: ClusterSpec, commit: str | None) -> str:
     """Fetches the commit, or else what the spec's ref is now, and returns it. No file of the workdir changes."""
+    from muster.engine.agent import checkout
+
     assert spec.checkout
     token, key_path = os.environ.get("GIT_TOKEN", ""), os.environ.get("GIT_SSH_KEY_PATH")
     is_http = spec.checkout.url.startswith(("http://", "https://"))
@@ -75,13 +78,12 @@ def fetch(node: Node, spec: ClusterSpec, commit: str | None) -> str:
     key = Path(key_path).expanduser().read_text() if key_path and not is_http else ""
     node.hide(filter(None, (token, basic)))
     where = (node.facts.absolute(spec.script_folder), spec.checkout.url, commit or spec.checkout.ref or "")
-    return node.call_bash("fetch_commit", *where, basic, key).decode().strip()
+    return node.call(checkout.fetch, *where, basic, key)
 
 
 def changed_files(node: Node, spec: ClusterSpec, commit: str, mounts: Iterable[str]) -> tuple[set[str], set[str]]:
     """Returns the files changed on the node that checking out the commit would replace, and those it would remove."""
-    old, changed = _compare(node, spec, "HEAD")
-    new, differing = _compare(node, spec, commit)
+    (old, changed), (new, differing) = _compare(node, spec, "HEAD", commit)
     folder = node.facts.absolute(spec.script_folder)
     mounted = tuple(f"{folder}/{mount}/" for mount in mounts)
     replaced = {path for path in differing - (old - changed) if not f"{path}/".startswith(mounted)}
@@ -90,13 +92,15 @@ def changed_files(node: Node, spec: ClusterSpec, commit: str, mounts: Iterable[s
 
 def unchanged_files(node: Node, spec: ClusterSpec) -> set[str]:
     """Returns the files that are as the last checkout left them."""
-    tracked, changed = _compare(node, spec, "HEAD")
+    [(tracked, changed)] = _compare(node, spec, "HEAD")
     return tracked - changed
 
 
-def _compare(node: Node, spec: ClusterSpec, commit: str) -> tuple[set[str], set[str]]:
-    """Returns, by absolute path, the commit's files, and the node's that differ from them or are in their way."""
+def _compare(node: Node, spec: ClusterSpec, *commits: str) -> list[tuple[set[str], set[str]]]:
+    """Returns, by absolute path, each commit's files, and the node's that differ from them or are in their way."""
+    from muster.engine.agent import checkout
+    from muster.engine.agent.messages import request
+
     folder = node.facts.absolute(spec.script_folder)
-    names = iter(os.fsdecode(node.call_bash("compare_with_commit", folder, commit)).split("\0"))
-    tracked, differing = ({f"{folder}/{name}" for name in itertools.takewhile(bool, names)} for _ in range(2))
-    return tracked, differing
+    found = node.call_in_turn([request(checkout.compare, folder, commit) for commit in commits])
+    return [({f"{folder}/{n}" for n in each.tracked}, {f"{folder}/{n}" for n in each.differing}) for each in found]
