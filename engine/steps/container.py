@@ -1,7 +1,6 @@
 """Makes, replaces or removes the container that a host's scripts run in."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -59,7 +58,9 @@ class Container(Step):
             host.record = replace(host.record, container=wanted)
 
     def check(self, host: HostCheck) -> Finding | None:
-        if not (host.record.container and host.node.call_bash("if_container_gone")):
+        from muster.engine.agent import containers
+
+        if not (host.record.container and host.node.call(containers.is_gone)):
             return None
         emptied = replace(host.record, container=None, setup=None, start=None, serving=False)
         return Finding("container_gone", "its container", f"there is none{host.on_rank}", host=emptied)
@@ -77,50 +78,48 @@ def _fields(spec: ClusterSpec, group: str) -> dict[str, Any] | None:
 
 def _set_container(host: HostApply) -> None:
     """Makes the group's container anew, with the mounts' targets bound in it, or removes the one that it had."""
-    from muster.engine.nodes.inspection import shell_arrays
+    from muster.engine.agent import container_creation, containers
+    from muster.engine.agent.container_engine import RegistryLogin
 
     node, spec, secrets = host.node, host.spec, host.applying.masks
     if not (container := spec.group(node.member.machine.group).container):
-        node.call_bash("remove_container")
+        node.call(containers.remove)
         return
     server, username, password = ((spec.envs | secrets).get(name, "") for name in _LOGIN)
     node.hide(filter(None, [password]))
     server = re.sub(r"^https?://|/(v[12]/?)?$", "", server)
     accelerators = node.member.machine.shape.accelerators
     is_tpu = any(name.lower().startswith("tpu") for name in accelerators)
-    words = {
-        "image": _on_server(container.image, server),
-        "name": container.name or re.sub(r"[^\w.-]+", "-", node.folder.lstrip(".")),
-        "run_options": with_values(" ".join(container.run_options), secrets.values()),
-    }
-    flags = {
-        "always_pulls": container.always_pulls,
-        "keeps_entrypoint": container.keeps_entrypoint,
-        "detects_gpus": container.detects_gpus,
-        "needs_gpus": bool(accelerators) and not is_tpu,
-        "needs_devices": is_tpu,
-        "sizes_shared_memory": container.sizes_shared_memory,
-    }
     # Neither the home nor the root can be bound: that would hide the image's own.
     wanted = {*_named_targets(spec), spec.script_folder} - {"~", "/"}
     optional = set(_top_of_home(spec))
     inside = tuple(f"{target}/" for target in wanted | optional)
     outermost = {target for target in wanted | optional if not target.startswith(inside)}
     mounted = [bucket.target for bucket in spec.buckets if bucket.mode != "COPY"]
-    words |= {name: "1" if flag else "" for name, flag in flags.items()}
-    settings = "".join(f"{name}={shlex.quote(word)}\n" for name, word in words.items()) + shell_arrays(
+    settings = container_creation.Settings(
+        image=_on_server(container.image, server),
+        name=container.name or re.sub(r"[^\w.-]+", "-", node.folder.lstrip(".")),
         engines=[container.engine] if container.engine else ["docker", "podman"],
+        run_options=with_values(" ".join(container.run_options), secrets.values()),
         targets=sorted(outermost & wanted),
-        if_present=sorted(outermost - wanted),
+        targets_if_present=sorted(outermost - wanted),
         remounted=sorted(t for t in outermost if any(f"{bucket}/".startswith(f"{t}/") for bucket in mounted)),
+        always_pulls=container.always_pulls,
+        keeps_entrypoint=container.keeps_entrypoint,
+        detects_gpus=container.detects_gpus,
+        needs_gpus=bool(accelerators) and not is_tpu,
+        needs_devices=is_tpu,
+        sizes_shared_memory=container.sizes_shared_memory,
     )
-    node.call_bash("set_container", settings, server.partition("/")[0] or _DOCKER_HUB[0], username, password)
+    login = RegistryLogin(server.partition("/")[0] or _DOCKER_HUB[0], username, password)
+    node.call(container_creation.create, settings, login)
 
 
 def _on_server(image: str, server: str) -> str:
     """Adds the registry to an image's name, which SkyPilot's files may leave out."""
-    names_its_registry = re.match(r"([^/]*[.:][^/]*|localhost)/", image)
-    return image if names_its_registry or not server or server in _DOCKER_HUB else f"{server}/{image}"
+    from muster.engine.agent.container_engine import names_registry
+
+    return image if names_registry(image) or not server or server in _DOCKER_HUB else f"{server}/{image}"
 
 
 def _named_targets(spec: ClusterSpec) -> set[str]:

@@ -1,7 +1,5 @@
 """Mounts and copies buckets on the hosts."""
 
-import os
-import shlex
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -45,10 +43,12 @@ class Mount(Step):
         yield StepChange(planning.address(self.name), self.name, "mount", reason, None, after, ranks_of(pending))
 
     def apply(self, change: StepChange, host: HostApply) -> None:
+        from muster.engine.agent import buckets
+
         with host.progress(self.name):
             wanted = buckets_fingerprint(host.spec, host.applying.transaction.state.applied_files)
             if host.record.buckets == wanted:  # so what was copied stays as it is
-                host.node.call_bash("restore_buckets")
+                host.node.call(buckets.restore)
             else:
                 _set_buckets(host)
             host.record = replace(host.record, buckets=wanted)
@@ -58,21 +58,28 @@ class Mount(Step):
         """Reports the files that had been edited inside the container, and that a sync or a copy has just replaced."""
         if not (host.node.member.host.container and ("sync" in host.changes or self.name in host.changes)):
             return
-        words, rank = host.node.call_bash("take_kept_edits").decode(errors="replace").split("\0"), host.node.rank
-        for place, copy in zip(words[::2], words[1::2], strict=False):
+        from muster.engine.agent import container_files
+
+        rank = host.node.rank
+        for place, copy in host.node.call(container_files.take_kept_edits):
             detail = f"{place} had been changed inside the container of rank {rank}. A copy is on its host, at {copy}."
             host.applying.report(warning("An edited file was replaced", detail, "Fetch it with `muster cp`."))
 
     def check(self, host: HostCheck) -> Finding | None:
-        node, buckets = host.node, host.state.spec.buckets if host.record.buckets else ()
-        targets = {node.facts.absolute(bucket.target): bucket.target for bucket in buckets if bucket.mode != "COPY"}
-        if not (targets and (lost := tuple(targets[at] for at in node.list_bash("lost_mounts", *targets)))):
+        from muster.engine.agent import buckets
+
+        node, wanted = host.node, host.state.spec.buckets if host.record.buckets else ()
+        targets = {node.facts.absolute(bucket.target): bucket.target for bucket in wanted if bucket.mode != "COPY"}
+        if not (targets and (lost := tuple(targets[at] for at in node.call(buckets.lost, list(targets))))):
             return None
         return Finding("mount_lost", f"a bucket at {listed(lost)}", f"nothing mounted{host.on_rank}", lost)
 
 
 def _set_buckets(host: HostApply) -> None:
     """Mounts the buckets, and makes the copies that are new or whose local `source` has changed."""
+    from muster.engine.agent import bucket_copies, buckets, containers
+    from muster.engine.agent.messages import request
+
     node, state, cloud = host.node, host.applying.transaction.state, host.applying.cluster.provisioner
     files, mounts, copies = state.applied_files, [], []
     for bucket in host.spec.buckets:
@@ -80,14 +87,14 @@ def _set_buckets(host: HostApply) -> None:
         if not bucket.is_public:
             assert isinstance(cloud, HasBuckets)
             place = cloud.bucket_place(state.identity, bucket.name)
-        where = [place, bucket.path, node.facts.absolute(bucket.target)]
+        target = node.facts.absolute(bucket.target)
         if bucket.mode == "COPY":
             uploaded = {path: files[path] for path in files if path.startswith(f"{bucket.store}://{bucket.name}/")}
-            where += [fingerprint(bucket.target), fingerprint([bucket.store, bucket.path, uploaded])]
-            changed = os.fsdecode(node.call_bash("changed_in_copy", *where)).split("\n")[:-1]
+            inputs = fingerprint([bucket.store, bucket.path, uploaded])
+            copies.append(bucket_copies.Copy(place, bucket.path, target, fingerprint(bucket.target), inputs))
+            changed = node.call(bucket_copies.edits_at_risk, copies[-1])
             host.applying.transfer.overwrites.move_aside(node, set(changed) - set(map(node.facts.absolute, files)))
-            copies.append(shlex.join(["copy_bucket", *where]))
         else:
             options = _OPTIONS[bucket.mode] + (["--read-only"] if bucket.read_only else [])
-            mounts.append(shlex.join(["mount_bucket", *where, fingerprint(where[1:]), *options]))
-    node.call_bash("set_buckets", "\n".join(mounts), "\n".join(copies))
+            mounts.append(buckets.Mount(place, bucket.path, target, fingerprint([bucket.path, target]), options))
+    node.call_in_turn([request(buckets.arrange, mounts, copies), request(containers.refresh)])
