@@ -1,4 +1,4 @@
-"""Buckets that are copied to the node. `copied/NAME`, in the node's folder, holds the inputs of each one's last copy."""
+"""Buckets that are copied to the node. Its file `copied/NAME` holds the inputs of each one's last copy."""
 
 from __future__ import annotations
 

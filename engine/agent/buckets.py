@@ -77,7 +77,7 @@ def wake() -> None:
 def unmounted() -> Iterator[None]:
     """Keeps the buckets unmounted while a container starts. The caller then restores them.
 
-    A container that starts over a mount holds that one for ever. One that starts over the bare folder sees each later one.
+    A container that starts over a mount holds that one for ever. Over the bare folder, it sees each later one.
     """
     with locked(_LOCK):
         mounts = _recorded()

@@ -144,7 +144,9 @@ def _volumes(container: Container, remounted: list[str]) -> list[str]:
 def _run(container: Container, *arguments: str) -> Container:
     """Starts a container, and returns it with its id once bash answers in it."""
     engine = container.engine
-    outcome = engine.run("run", "--detach", "--interactive", "--label", container_engine.LABEL, *arguments, is_slow=True)
+    outcome = engine.run(
+        "run", "--detach", "--interactive", "--label", container_engine.LABEL, *arguments, is_slow=True
+    )
     said = outcome.stderr
     if outcome.ok:
         container = container._replace(id=outcome.text)

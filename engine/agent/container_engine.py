@@ -103,5 +103,7 @@ def provide(names: list[str]) -> Engine:
         if (with_sudo := Engine(["sudo", "-n", name])).run("ps", "-q").ok:
             return with_sudo
         complaints.append(f"{name} does not answer, with or without sudo: {answer.complaint}")
-    missing = f"This node has no {names[0]}, which muster installs only with sudo and apt-get. Use an image that has it."
+    missing = (
+        f"This node has no {names[0]}, which muster installs only with sudo and apt-get. Use an image that has it."
+    )
     raise Refused("\n".join(complaints) or missing)

@@ -133,7 +133,7 @@ def enter_shell(command: str) -> int | None:
     except Refused as refusal:
         print(explain(refusal), file=sys.stderr, flush=True)
     else:
-        _enter(container, "shell_inside", command)
+        _enter(container, "login_shell", command)
     return None
 
 

@@ -38,8 +38,9 @@ receive_files() {
 
 # logged_login LOG FOLDER SCRIPT: with no LOG, the folder is scratch.
 logged_login() {
-    local status
-    trap : TERM # stays, to report how the script dealt with it
+    local status stopped=$2/stopped
+    [[ ! -e $stopped ]] || rm "$stopped"
+    trap ': >"$stopped"' TERM # stays, to report how the script dealt with it
     if [[ $1 ]]; then
         ln -sf "/.muster-logs/$1" "$2/log" && exec >>"$2/log" 2>&1 || exit 1
     fi
@@ -47,20 +48,6 @@ logged_login() {
     status=$?
     [[ $1 ]] || rm -rf "$2"
     return "$status"
-}
-
-# shell_inside COMMAND: for `muster ssh`, and for ssh from a peer's container.
-shell_inside() {
-    local prelude=$node/login.$$.$RANDOM
-    raise_file_limit
-    write_login "$prelude"
-    prelude=$(cat "$prelude" && rm "$prelude" && printf '. %q' "$node/env")
-    if [[ $1 || ! -t 0 ]]; then
-        eval "$prelude"
-        eval "${1:-exec bash}"
-    else
-        exec bash --rcfile <(echo "$prelude" && echo '. ~/.bashrc' && printf '. %q\n' "$node/env")
-    fi
 }
 
 # step_processes FOLDER KNOWN: prints pid:start for each process of the step in FOLDER. A process is the step's

@@ -35,7 +35,9 @@ def await_access(place: str, source: str) -> bool:
     """Waits until the bucket can be read. Returns whether anything is at that path."""
     for _ in context.polling(_ROLE_DELAY, first=3, longest=3):
         context.require_caller()
-        listing = run(place, "lsf", "--max-depth", "1", "--retries", "1", "--low-level-retries", "2", f"bucket:{source}")
+        listing = run(
+            place, "lsf", "--max-depth", "1", "--retries", "1", "--low-level-retries", "2", f"bucket:{source}"
+        )
         if listing.ok:
             break
     return bool(listing.require(f"Cannot read the bucket {source}").stdout)

@@ -6,7 +6,7 @@ import os
 import re
 
 _PART = r"""\$'(?:[^'\\]|\\.)*'|'[^']*'|"[^"]*"|\\.|[^ \t\n'"\\()]"""
-_ESCAPES = dict(zip(b"abEefnrtv", b"\a\b\x1b\x1b\f\n\r\t\v"))  # noqa: B905
+_ESCAPES = dict(zip(b"abEefnrtv", b"\a\b\x1b\x1b\f\n\r\t\v"))
 
 
 def lines(text: str) -> list[list[str]]:
