@@ -8,6 +8,7 @@ The folder `container` holds:
   sums    the digest of each single file, as it was last copied in
   kept    lists the copies of edited single files that the user has not been told of
   user    the id that the container's user has on the host
+  retired there once an apply has set out to replace or remove it
   boot    the boot in which it was last woken
 """
 
@@ -26,6 +27,7 @@ from .programs import Finished
 
 FOLDER = NODE / "container"
 ENGINE, FACTS, LOGS, USER = FOLDER / "engine", FOLDER / "facts", FOLDER / "logs", FOLDER / "user"
+RETIRED = FOLDER / "retired"
 LOGS_INSIDE = "/.muster-logs"
 
 

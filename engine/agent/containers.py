@@ -41,13 +41,20 @@ def refresh() -> None:
         return
     swapped = [*filter(os.path.isfile, map(on_host, container.bound))]
     swapped += filter(os.path.isdir, map(on_host, container.copied))
-    if swapped:
+    if swapped and not record.RETIRED.exists():
         advice = "Apply once without that mount."
         raise Refused(f"{swapped[0]} cannot change between a file and a folder in a container. {advice}")
     if container_files.outdated(container):
         _start(container)
         with record.lock():
             container_files.copy_outdated(container)
+
+
+@remote
+def retire() -> None:
+    """Notes that the container is about to go, so that its mounts may change between files and folders."""
+    if record.exists():
+        record.RETIRED.touch()
 
 
 def reclaim(folders: list[str]) -> bool:
@@ -105,7 +112,7 @@ def discard() -> None:
     engine.discard_own_containers()
     for folder in (record.LOGS, container_files.SUMS):
         shutil.rmtree(folder, ignore_errors=True)
-    for file in (record.FACTS, record.USER, record.ENGINE):
+    for file in (record.FACTS, record.USER, record.RETIRED, record.ENGINE):
         file.unlink(missing_ok=True)
 
 

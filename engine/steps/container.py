@@ -12,6 +12,7 @@ from muster.engine.state.model import ClusterState, Host
 from muster.engine.state.step_fingerprints import container_fingerprint, container_targets
 from muster.engine.steps.planning import Planning, ranks_of
 from muster.engine.steps.step import Applying, Finding, HostApply, HostCheck, Step
+from muster.engine.steps.swapped_mounts import swapped_mounts
 from muster.schemas.placeholders import with_values
 from muster.schemas.spec import ClusterSpec
 
@@ -27,7 +28,9 @@ class Container(Step):
         for address, members in planning.by_role(self.name).items():
             group = members[0].machine.group
             wanted = container_fingerprint(planning.spec, group)
-            if not (pending := [member for member in members if member.host.container != wanted]):
+            current = [member for member in members if wanted and member.host.container == wanted]
+            swapped = swapped_mounts(planning, current)
+            if not (pending := [m for m in members if m.host.container != wanted or m.rank in swapped]):
                 continue
             was_there = any(member.host.container for member in pending)
             before = _fields(planning.state.spec, group) if planning.state and was_there else None
@@ -37,10 +40,23 @@ class Container(Step):
             risks: tuple[Risk, ...] = ()
             if any(_has_had_one(member.host) for member in pending):
                 reason, risks = "the machine stays; what was written outside the mounts is lost", ("loses_disk",)
+            if swapped:
+                reason = f"{next(iter(swapped.values()))} changes between a file and a folder; {reason}"
             yield StepChange(address, self.name, action, reason, before, after, ranks_of(pending), risks)
 
     def needs_secrets(self, spec: ClusterSpec) -> bool:
         return True
+
+    def before_hosts(self, applying: Applying) -> None:
+        """Frees the sync from keeping to the mounts of a container that is about to go."""
+        if not applying.change(self.name):
+            return
+        from muster.engine.agent import containers
+        from muster.engine.agent.messages import request
+
+        for node in applying.fleet.nodes:
+            if self.name in applying.changes_on(node.member) and _has_had_one(node.member.host):
+                node.defer(request(containers.retire))
 
     def with_intent(self, state: ClusterState, applying: Applying) -> ClusterState:
         """Marks the containers as unknown: the old one may go, and the spec may then go back."""

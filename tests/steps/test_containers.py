@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -179,6 +180,33 @@ def test_a_ray_cluster_with_file_mounts_scales_and_takes_a_changed_file(lab, reg
     lab.write("train.yaml", yaml.safe_dump(cluster))
     lab.apply(*five, "--allow-destroy")
     assert everywhere("cat /started") == ["v2v2"] * 5
+
+
+@pytest.mark.slow
+def test_a_mount_changes_its_kind_and_a_stop_of_the_container_lets_the_job_save(lab, registry):
+    lab.write("a", "file")
+    lab.spec(
+        resources={"cloud": "local", "image_id": f"docker:{registry.publish('one', StopSignal='SIGUSR2')}"},
+        file_mounts={"~/a": "a", **registry.serve(lab)},
+        setup="echo set up >/mark",
+        run="echo $(cat /mark; grep -rh . ~/a)",
+    )
+    assert lab.apply().by_rank()[0][-1] == "set up file"
+    (lab.project / "a").unlink()
+    lab.write("a/b", "folder")
+    assert "--allow-destroy" in lab.apply(code=1).err
+    assert lab.apply("--allow-destroy").by_rank()[0][-1] == "set up folder"
+    shutil.rmtree(lab.project / "a")
+    lab.write("a", "file again")
+    assert lab.apply("--allow-destroy").by_rank()[0][-1] == "set up file again"
+
+    lab.edit(run="trap 'sleep 1; echo saved >/saved; exit 3' TERM; sleep 994 & wait")
+    lab.apply("--detach")
+    lab.sleepers(1, "994")
+    # A first process that had to be killed would end with 137.
+    stop = "id=$(podman ps -q); podman stop -t 60 $id >/dev/null; podman inspect -f '{{.State.ExitCode}}' $id"
+    assert on_host(lab, 0, stop) == "0\n"
+    assert lab.shell("cat /saved").out == "saved\n"
 
 
 @pytest.mark.unit

@@ -125,5 +125,15 @@ def test_sync_and_cancel_work_after_root_has_been_at_work(lab, host):
         run="echo $UID $PWD $(cat ~/.cache/single) >~/.cache/new; cat ~/.cache/new",
     )
     assert lab.apply("--allow-destroy").by_rank() == {0: ["4322 /home/ray/sky_workdir v2"]}
+
+    # The container's first process reaps orphans, and passes TERM on.
+    lab.shell("(sleep 0.1 & echo $! >~/orphan); while [[ -e /proc/$(<~/orphan) ]]; do sleep 0.1; done")
+    lab.edit(run="trap 'sleep 1; echo saved >~/saved; exit 3' TERM; sleep 9932 & wait")
+    lab.apply("--detach")
+    eventually(lambda: sleepers("9932"))
+    stop = "id=$(docker ps -q); docker stop -t 60 $id >/dev/null; docker inspect -f '{{.State.ExitCode}}' $id"
+    engine = os.environ | {"DOCKER_HOST": f"unix://{home.parent}/engine"}
+    assert subprocess.run(["sh", "-c", stop], env=engine, capture_output=True, text=True).stdout == "0\n"
+    assert lab.shell("cat ~/saved").out == "saved\n"
     lab.run("destroy", "train", "-y")
     assert not (home / ".muster").exists()
