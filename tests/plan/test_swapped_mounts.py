@@ -32,9 +32,8 @@ def test_other_edits_leave_it(tmp_path, before, after):
     assert not planned(tmp_path, before, after).change("container")
 
 
-@pytest.mark.parametrize("script", ["setup", "run"])
-def test_a_script_that_would_not_run_again_stops_the_plan(tmp_path, script):
-    keys = {"setup": "install", "watch": {script: []}}
-    with pytest.raises(MusterError, match="--rerun setup"):
+@pytest.mark.parametrize("keys", [{"setup": "install", "watch": {"setup": []}}, {"watch": {"run": []}}])
+def test_a_script_that_would_not_run_again_stops_the_plan(tmp_path, keys):
+    with pytest.raises(MusterError, match="do not watch that path"):
         planned(tmp_path, FILE, FOLDER, **keys)
     assert planned(tmp_path, FILE, FOLDER, rerun=["setup"], **keys).change("container")
