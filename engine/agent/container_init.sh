@@ -1,5 +1,6 @@
 # A container's first process. It reaps orphans, as any bash does, and waits for input that never comes.
 # At TERM it passes that on, and ends as soon as the others have.
+# shellcheck shell=bash
 
 # Sets $running to the other processes. A container may share the host's processes, and then knows its own by their mounts.
 find_running() {

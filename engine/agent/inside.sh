@@ -1,5 +1,6 @@
 # What runs inside a user's container, which has bash but maybe no Python. It is sent together with login.sh.
 # Here $node is the node's folder without the home, and holds copies.
+# shellcheck shell=bash disable=SC2154
 
 # survey TARGET...: prints the home, the user, why UTF-8 is no locale, and the missing parents.
 survey() {

@@ -25,7 +25,8 @@ def swapped_mounts(planning: Planning, members: list[Member]) -> dict[int, str]:
             if not _repeats_scripts(planning, member):
                 detail = f"{target} changes between a file and a folder, which takes a new container."
                 detail += " The scripts would have to run again in it, and they do not watch that path."
-                raise failure("The container must be replaced", detail, "Apply with --rerun setup --allow-destroy.")
+                first = "setup" if script_of(planning.spec, member.machine.group, "setup") else "run"
+                raise failure("The container must be replaced", detail, f"Apply with --rerun {first} --allow-destroy.")
             swapped[member.rank] = target
     return swapped
 

@@ -76,7 +76,8 @@ def test_a_mount_that_an_earlier_release_recorded_stays(agent, mount):
     agent.stand_in(rclone="exit 1", fusermount3='echo "$2" >>~/unmounted')
     agent.node.call(buckets.arrange, [mount], [])
     assert (agent.home / "unmounted").read_text() == "/no such\n"
-    assert os.listdir(agent.folder / "cache") == ["0"] and (agent.folder / "buckets").read_text() == kept
+    assert [cache.name for cache in (agent.folder / "cache").iterdir()] == ["0"]
+    assert (agent.folder / "buckets").read_text() == kept
 
 
 def test_an_object_is_copied_once_for_its_inputs_and_an_edit_is_noticed(agent, mount):

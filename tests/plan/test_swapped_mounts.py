@@ -1,5 +1,7 @@
 """A mount that changes between a file and a folder takes a new container, in which the scripts run again."""
 
+import re
+
 import pytest
 from msgspec.structs import replace
 
@@ -34,6 +36,8 @@ def test_other_edits_leave_it(tmp_path, before, after):
 
 @pytest.mark.parametrize("keys", [{"setup": "install", "watch": {"setup": []}}, {"watch": {"run": []}}])
 def test_a_script_that_would_not_run_again_stops_the_plan(tmp_path, keys):
-    with pytest.raises(MusterError, match="do not watch that path"):
+    with pytest.raises(MusterError, match="do not watch that path") as refused:
         planned(tmp_path, FILE, FOLDER, **keys)
-    assert planned(tmp_path, FILE, FOLDER, rerun=["setup"], **keys).change("container")
+    advised = re.findall(r"--rerun (\w+)", refused.value.diagnostics[0].fix)
+    assert advised == list(keys["watch"])
+    assert planned(tmp_path, FILE, FOLDER, rerun=advised, **keys).change("container")
