@@ -2,7 +2,7 @@
 # shellcheck shell=bash disable=SC2016,SC2154
 
 raise_file_limit() {
-    ulimit -Sn 1048576 2>/dev/null || ulimit -Sn "$(ulimit -Hn)" 2>/dev/null || true
+    ulimit -Sn 1048576 2>/dev/null || ulimit -Sn hard 2>/dev/null || true
 }
 
 # read_profiles FILE GUARD: most .bashrc files return at once unless the shell is interactive, so an interactive one

@@ -172,14 +172,15 @@ def _one_stop_at_a_time(here: Path) -> Iterator[None]:
 
 
 def _take_link(link: Path) -> bool:
-    """Stands in for a lock. Returns False while a process that still runs has the link."""
-    pid = _pid_in(link)
-    if link.is_symlink() and not (pid and Path("/proc", pid).exists()):
-        link.unlink(missing_ok=True)
+    """Stands in for a lock. Returns False if the link was there, and removes it if its process has gone."""
     try:
         link.symlink_to(f"{os.getpid()} {boot_id()}")
-    except OSError as problem:
-        return not isinstance(problem, FileExistsError)
+    except FileExistsError:
+        if not ((pid := _pid_in(link)) and Path("/proc", pid).exists()):
+            link.unlink(missing_ok=True)
+        return False
+    except OSError:  # a full disk must not keep a step from being stopped
+        pass
     return True
 
 

@@ -1,12 +1,15 @@
 """Launching, following and ending steps, and the scripts that a caller waits for."""
 
+import errno
+import fcntl
 import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from muster.engine.agent import commands, greeting, installation, login, masks, steps
+from muster.engine.agent import commands, context, greeting, installation, login, masks, steps
 from muster.engine.agent.supervisor import Command
 from muster.engine.nodes import node_scripts
 from muster.engine.nodes.sources import Source
@@ -69,6 +72,13 @@ def test_the_end_of_a_log_begins_with_a_whole_line(agent):
     assert 1000 < len(lines) < 10000 and lines == [str(number) for number in range(110000 - len(lines), 110000)]
 
 
+def test_following_goes_on_after_a_script_has_truncated_its_log(agent):
+    node_scripts.launch(agent.node, "run-1", f"echo a longer line; {UNTIL_TOLD}; echo short >/dev/stderr", "", [])
+    lines = []
+    node_scripts.follow(agent.node, "run-1", lambda text, _: (lines.append(text), (agent.home / "go").touch()))
+    assert lines == ["a longer line", "short"]
+
+
 def test_making_way_ends_all_that_the_last_run_left_and_spares_the_daemons_of_a_setup(agent):
     run(agent, "setup-1", "setsid sleep 999 &")
     (daemon,) = sleepers(agent, 1)
@@ -102,6 +112,36 @@ def test_a_step_whose_supervisor_has_gone_is_lost_even_after_its_gang_is_stopped
     agent.node.call(steps.stop, "run-1", "stopped")
     assert (agent.node.call(steps.status, "run-1").kind, is_alive(job)) == ("lost", False)
     assert agent.node.call(steps.began_in_this_boot, "run-1")
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_second_stop_waits_for_the_first_and_not_for_one_that_a_reboot_has_ended(tmp_path, monkeypatch, has_locks):
+    turns, polling = [], context.polling
+
+    def counted(timeout):
+        for turn in polling(timeout):
+            turns.append(turn)
+            yield
+
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def stop_again():
+        with steps._one_stop_at_a_time(tmp_path):
+            pass
+
+    monkeypatch.setattr(context, "polling", counted)
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", refuse)
+        (tmp_path / "stopping").symlink_to("1 an-earlier-boot")
+    with ThreadPoolExecutor() as pool, steps._one_stop_at_a_time(tmp_path):
+        turns.clear()
+        second = pool.submit(stop_again)
+        eventually(lambda: second.done() or len(turns) > 2)
+        assert not second.done()
+    second.result()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_step_that_was_stopped_with_only_its_uploads_left_succeeds_once_they_are_done(agent):

@@ -5,8 +5,10 @@ import sys
 WITH_MOTD = """
 import sys
 from msgspec.structs import replace
+from muster.engine.agent import commands
 from muster.engine.changes import StepChange
 from muster.engine.cli.main import main
+from muster.engine.nodes.sources import Source
 from muster.engine.steps import STEPS
 from muster.engine.steps.step import Finding, Step
 
@@ -23,11 +25,12 @@ class Motd(Step):
 
     def apply(self, change, host):
         with host.progress("motd"):
-            host.node.call("pipe", "cat > ~/motd", stdin=[change.after["text"].encode()])
+            text = host.node.offer(Source.of_bytes(change.after["text"].encode()))
+            host.node.call(commands.pipe, "cat > ~/motd", text)
             host.record = replace(host.record, steps=host.record.steps | {"motd": change.after["text"]})
 
     def check(self, host):
-        if not host.node.call("pipe", "cat ~/motd || true"):
+        if not host.node.call(commands.attempt, "test -s ~/motd", 60).passed:
             return Finding("motd_gone", "a greeting", "none", paths=("~/motd",))
 
 STEPS.insert(2, Motd())
