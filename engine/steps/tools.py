@@ -1,16 +1,17 @@
-"""Installs conda, uv, pip and python for scripts that assume them. A plan does not show it."""
+"""Provides conda, uv, pip and python for scripts that assume them. A plan does not show it."""
 
+import contextlib
+import functools
 import re
+from collections import defaultdict
+from pathlib import Path
 
+from muster.engine.files.file_tree import Entry, FileTree, is_in_git
 from muster.engine.steps.step import HostApply, Step
 from muster.schemas.diagnostics import MusterError, listed
 from muster.schemas.scripts import without_comments
+from muster.stacks.toolchain import cache_folder
 
-INSTALLER_VERSION = "2.9.0"  # of micromamba, which is one file and needs nothing but glibc
-_INSTALLER_DIGESTS = {
-    "linux-64": "8761c382127e6363bd9e0a2451aa3ef90d071a79133f736e2f759a3bf13040dd",
-    "linux-aarch64": "e705ffeed90ce0659eb546e4b1e1028c9eaf0bc9cc854867b19ac5ce0ba5852f",
-}
 _AS_A_COMMAND = r"(?<![\w./$-])({})(?![\w./=:])"  # and so not in a path, an option, a version or the middle of a word
 _USES = {  # earlier ones may bring later ones
     "conda": r"conda[ \t]+(-+\w+|(de)?activate|create|install|update|env|info|list|run|init|config|shell\.\w+)",
@@ -19,31 +20,41 @@ _USES = {  # earlier ones may bring later ones
     "python": r"python(?!-)",
     "python3": r"python3(?!-)",
 }
+_IMPLIED_FILES = {"make": ("Makefile", "makefile", "GNUmakefile")}
+_LARGEST_SCRIPT = 1 << 18
 
 
 class Tools(Step):
     name = "tools"
 
     def prepare(self, host: HostApply) -> None:
-        """Installs, once, the tools that the scripts name and the node lacks. A failure is only a warning."""
+        """Installs the tools that the scripts name and the node lacks. Any other comes when it is first called.
+
+        A failure is only a warning.
+        """
+        from muster.engine.agent import tools
+        from muster.engine.agent.messages import request
         from muster.engine.nodes.access import Unreachable
 
-        if not (lacking := named_tools("\n".join(change.inputs.script for change in host.scripts))):
+        if not host.scripts:
             return
-        node, exports = host.node, host.applying.exports_for("setup")  # a proxy's or channel's password is a secret
+        node = host.node
+        node.defer(request(tools.lay_out, _channel_host()))
+        if not (names := _wanted_in_advance(host)):
+            return
+        exports = host.applying.exports_for("setup")  # a proxy's or channel's password is a secret
+        lacking = None
         try:
-            answer = node.call_bash("execute_function", exports, "lacking_tools", *lacking).decode(errors="replace")
-            names, platform, channel = answer.split("\0")[-3:]
-            if not (lacking := names.split()):
-                return
-            host.say("setup", f"providing {listed(lacking)}")
-            installer = f"{_address(channel)}/{platform}/micromamba-{INSTALLER_VERSION}-0.tar.bz2" if channel else ""
-            node.call_bash("install_tools", exports, installer, _INSTALLER_DIGESTS.get(platform, ""), *lacking)
+            lacking = node.call(tools.find_lacking, names, exports)
+            if lacking.names:
+                host.say("setup", f"providing {listed(lacking.names)}")
+                node.call(tools.provide, lacking, exports)
         except Unreachable:
             raise
         except MusterError as problem:
             cause = problem.diagnostics[0].detail.removeprefix(f"Rank {node.rank}: ")
-            host.say("setup", f"warning: could not provide all of {listed(lacking)}, and going on. {cause}")
+            missing = listed(lacking.names if lacking else names)
+            host.say("setup", f"warning: could not provide all of {missing}, and going on. {cause}")
 
 
 def named_tools(scripts: str) -> list[str]:
@@ -51,8 +62,49 @@ def named_tools(scripts: str) -> list[str]:
     return [tool for tool, use in _USES.items() if re.search(_AS_A_COMMAND.format(use), commands)]
 
 
-def _address(channel: str) -> str:
-    """Returns a channel's URL. It may be given by its name alone."""
+def with_called_files(scripts: str, tree: FileTree) -> str:
+    """Adds the text of the synced shell scripts and makefiles that the scripts name, and of those that these name."""
+    unread: dict[str, list[Entry]] = defaultdict(list)
+    for path, entry in tree.for_nodes.items():
+        name = path.rpartition("/")[2]
+        is_script = name.endswith((".sh", ".bash", ".mk")) or name in _IMPLIED_FILES["make"]
+        if (is_script or entry.hash.startswith("program:")) and not is_in_git(path):
+            unread[name].append(entry)
+    texts = [scripts]
+    for text in texts:
+        for word in re.findall(r"[\w.+-]+", without_comments(text)):
+            texts += (_text_of(entry) for name in _IMPLIED_FILES.get(word, (word,)) for entry in unread.pop(name, ()))
+    return "\n".join(texts)
+
+
+def _text_of(entry: Entry) -> str:
+    """Returns a script's text, after the interpreter that its first line names."""
+    with contextlib.suppress(OSError), Path(entry.source).open("rb") as file:
+        if b"\0" not in (content := file.read(_LARGEST_SCRIPT)):
+            return content.decode(errors="replace").removeprefix("#!")
+    return ""
+
+
+def _wanted_in_advance(host: HostApply) -> list[str]:
+    """A container may be unable to download, so there the files that the scripts call count too."""
+    scripts = "\n".join(change.inputs.script for change in host.scripts)
+    if host.spec.group(host.node.member.machine.group).container:
+        return named_tools(with_called_files(scripts, host.applying.transfer.tree or FileTree()))
+    names = named_tools(scripts)
+    return [] if {"python", "python3"}.issuperset(names) else names  # those alone are not worth a round trip
+
+
+@functools.cache
+def _channel_host() -> str:
+    """Returns where a channel lies that is given by its name alone. It is kept, since rattler is slow to import."""
+    kept = cache_folder() / "channel-host"
+    with contextlib.suppress(OSError):
+        if (text := kept.read_text()).endswith("\n"):
+            return text.strip()
     import rattler
 
-    return channel if "://" in channel else rattler.Channel(channel).base_url.rstrip("/")
+    address = rattler.Channel("name").base_url.rstrip("/").rpartition("/")[0]
+    with contextlib.suppress(OSError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_text(f"{address}\n")
+    return address

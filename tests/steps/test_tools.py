@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from muster.engine.steps.tools import named_tools
+from muster.engine.files.file_tree import Entry, FileTree
+from muster.engine.steps.tools import named_tools, with_called_files
 from tests.support.mirror import MIRROR, NODE_CHANNEL, WHEELS
 from tests.support.serving import serve
 
@@ -59,6 +60,44 @@ def test_a_tool_is_named_by_using_it(script, expected):
     assert named_tools(script) == expected
 
 
+@pytest.mark.unit
+def test_for_a_container_the_files_that_a_script_calls_count_too(tmp_path):
+    files = {
+        "go.sh": "make; sh go.sh",
+        "Makefile": "a:\n\tuv sync; ./t",
+        "t": "#!/usr/bin/env python",
+        "b.sh": "pip -V",
+    }
+    tree = FileTree()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+        tree.entries[f"~/work/{name}"] = Entry(str(tmp_path / name), "program:" if name == "t" else "file:", True, ())
+    assert named_tools(with_called_files("bash ./go.sh # b.sh", tree)) == ["uv", "python"]
+
+
+@pytest.mark.slow
+def test_tools_that_only_other_files_call_come_at_their_first_use(lab, mirror):
+    pip = "subprocess.run(['pip', 'install', '-q', 'mdurl'], check=True)"
+    lab.write("code/plain.sh", "python -c 'print(1)'")
+    lab.write("code/go.sh", "set -e; python3 -V >/dev/null; python3 steps.py; make -s; python3 use.py")
+    lab.write("code/steps.py", f"import subprocess; {pip}")
+    lab.write("code/Makefile", "all:\n\tuv pip install -q --system semver\n")
+    lab.write("code/use.py", "import mdurl, semver; print('both')")
+    lab.spec(workdir="code", envs=mirror.envs, run="echo nothing")
+    lab.apply()
+    (tools,) = lab.home(0).glob(".muster/*/*/tools")
+    assert [hook.name for hook in tools.glob("*.hook")] == ["provide.hook"]
+
+    lab.edit(run="bash plain.sh")
+    assert lab.apply().by_rank() == {0: ["1"]} and not mirror.asked
+    lab.edit(run="bash go.sh && pysemver bump major 1.0.0")
+    assert lab.apply().by_rank() == {0: ["both", "2.0.0"]}
+
+    lab.write("code/go.sh", 'eval "$(conda shell.bash hook)"; conda activate base; python -c "import conda; print(3)"')
+    lab.edit(run="bash go.sh")
+    assert lab.apply().by_rank()[0][-1] == "3"
+
+
 @pytest.mark.slow
 def test_what_scripts_name_is_installed_once_and_a_failure_is_only_a_warning(lab, mirror):
     mention = "echo or try uv sync"
@@ -102,6 +141,7 @@ def test_a_python_that_cannot_get_pip_is_replaced_by_one_that_has_it(lab, mirror
     assert lab.apply().by_rank() == {0: ["/usr"]} and not mirror.asked
     before = set(lab.home(0).iterdir())
 
-    lab.edit(setup="pip install -q mdurl", run=where("mdurl"))
+    lab.write("site/install.sh", "python -m pip install -q mdurl")
+    lab.edit(setup="bash /site/install.sh", run=where("mdurl"))
     assert lab.apply().by_rank() == {0: ["venv"]} and any("micromamba" in path for path in mirror.asked)
     assert set(lab.home(0).iterdir()) == before

@@ -13,7 +13,7 @@ from pathlib import Path
 import rattler
 from rattler.index import index_fs
 
-from muster.engine.steps.tools import INSTALLER_VERSION
+from muster.engine.agent import micromamba
 from muster.stacks import node_python, toolchain
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -31,7 +31,7 @@ OLDEST_PYTHON = MIRROR / "oldest-python"
 NEWEST_PYTHON = MIRROR / "newest-python"
 CACHE = MIRROR / "cache"
 MACHINE = os.uname().machine
-NODE_PACKAGES = [f"micromamba =={INSTALLER_VERSION} 0", "conda", "uv", "pip", "python 3.12.*"]
+NODE_PACKAGES = [f"micromamba =={micromamba.VERSION} 0", "conda", "uv", "pip", "python 3.12.*"]
 PROGRAMS = {
     AWS_TOOLS: ["terraform-provider-aws ==6.46.0", "rclone", "libfuse3"],
     GCP_TOOLS: ["terraform-provider-google ==7.33.0"],
