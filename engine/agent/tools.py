@@ -18,8 +18,9 @@ _INSTALLER = NODE / "installer"
 
 # A line of a .pth file. With it the venv passes for a system's Python, which is all that `uv --system` installs into.
 _AS_SYSTEM = (
-    'import os, sys; "MUSTER_AS_SYSTEM" in os.environ and exec("sys.base_prefix = sys.prefix; import sysconfig; '
-    "sysconfig.get_default_scheme = sysconfig._get_default_scheme = lambda: 'posix_prefix'\")"
+    'import os, sys; "MUSTER_AS_SYSTEM" in os.environ and exec("import sysconfig; '
+    "sysconfig.get_config_vars()['installed_base'] = sys.base_prefix = sys.prefix; "
+    "sysconfig.get_default_scheme = lambda: 'posix_prefix'\")"
 )
 # Stands in for pip in a venv that has none yet, so that `python -m pip` gets it provided.
 _ABSENT_PIP = """import os, sys
