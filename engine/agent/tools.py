@@ -20,7 +20,7 @@ _INSTALLER = NODE / "installer"
 _AS_SYSTEM = (
     'import os, sys; "MUSTER_AS_SYSTEM" in os.environ and exec("import sysconfig; '
     "sysconfig.get_config_vars()['installed_base'] = sys.base_prefix = sys.prefix; "
-    "sysconfig.get_default_scheme = lambda: 'posix_prefix'\")"
+    "sysconfig.get_preferred_scheme = lambda key: 'posix_prefix'\")"
 )
 # Stands in for pip in a venv that has none yet, so that `python -m pip` gets it provided.
 _ABSENT_PIP = """import os, sys

@@ -1,7 +1,7 @@
 # conda, uv, pip and python, for scripts that assume them. It runs where scripts do, which may be without Python.
 # tools.py stores it as $tools/provide.hook, with variables in place of the line "settings".
 # Every login reads the hooks in $tools before the user's own files, so those still win. Each tool leaves its own hook.
-# shellcheck shell=bash disable=SC2016,SC2154
+# shellcheck shell=bash disable=SC1090,SC2016,SC2154
 
 # Read by a login, it puts links to itself on PATH, each of which provides its tool at the first call:
 #   behind  comes last, and so is reached only for what is missing

@@ -134,8 +134,8 @@ def test_what_scripts_name_is_installed_once_and_a_failure_is_only_a_warning(lab
 @pytest.mark.slow
 def test_a_python_that_cannot_get_pip_is_replaced_by_one_that_has_it(lab, mirror):
     """As on Ubuntu's images, which have neither pip nor ensurepip. Nothing is left outside the node's own folder."""
-    hiding = "import sys\nif sys.base_prefix == '/usr':\n    sys.modules.update(pip=None, ensurepip=None)\n"
-    lab.write("site/sitecustomize.py", hiding)
+    hiding = "sys.modules['ensurepip'] = None; sys.path[:] = [p for p in sys.path if not p.endswith('dist-packages')]"
+    lab.write("site/sitecustomize.py", f"import sys\nif sys.base_prefix == '/usr':\n    {hiding}\n")
     envs = mirror.envs | {"PYTHONPATH": "/site", "PIP_NO_CACHE_DIR": "1"}
     lab.spec(envs=envs, file_mounts={"/site": "site"}, run="python -c 'import sys; print(sys.base_prefix)'")
     assert lab.apply().by_rank() == {0: ["/usr"]} and not mirror.asked
