@@ -27,7 +27,7 @@ def test_edits_are_found_and_repaired_with_the_files_that_the_job_started_with(l
     lab.apply()
     logins = count_logins(lab)
     assert "No drift in 1 cluster." in lab.run("drift").out
-    assert count_logins(lab) == logins + 2
+    assert count_logins(lab) == logins + 1  # the head relays to the other
 
     lab.shell("echo by hand > 'a b.py'; rm gone.py; chmod -x tool.sh; ln -sf elsewhere link", "--rank", "1")
     lab.write("a b.py", "merged since, and held")
@@ -69,6 +69,8 @@ def test_a_dead_job_and_a_failing_check_are_repaired_and_a_node_out_of_reach_is_
     assert "Spec not applied" in lab.run("drift").err
     for keys in (lab.node(1).root / ".node/authorized_keys", lab.home(1) / ".ssh/authorized_keys"):
         keys.write_text("")
+    for link_from_the_head in lab.node_processes("BatchMode=yes"):
+        link_from_the_head.kill()
     blind = lab.run("drift", code=1)
     assert "Rank 1" in blind.err and "No drift" not in blind.out
 

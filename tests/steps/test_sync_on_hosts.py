@@ -12,6 +12,12 @@ from tests.support.own_hosts import OwnHosts
 
 pytestmark = pytest.mark.slow
 MB = 1 << 20
+# In a namespace of its own a user has root's rights over the user's files, though `test` sees them only in uid 0.
+SUDO = """#!/bin/sh
+shift
+[ "$1" != test ] || exec unshare --map-root-user "$@"
+exec unshare --map-current-user --keep-caps "$@"
+"""
 
 
 @pytest.fixture
@@ -63,13 +69,9 @@ def test_a_file_with_no_room_for_a_second_copy_is_changed_where_it_lies(lab, own
 
 
 def test_a_folder_that_only_sudo_can_write_to_is_synced_with_it(lab, own):
-    # In a namespace of its own a user has root's rights over the user's files, whatever their modes.
-    sudo = lab.write("sudo", '#!/bin/sh\nshift; exec unshare --map-current-user --keep-caps "$@"\n', mode=0o755)
-    own.add(
-        "a",
-        mounts=("--ro-bind", sudo, "/home/muster/bin/sudo"),
-        settings=["SetEnv PATH=/home/muster/bin:/usr/bin:/bin"],
-    )
+    sudo = own.add("a").root / ".node/bin/sudo"
+    sudo.write_text(SUDO)
+    sudo.chmod(0o755)
     closed = own.home("a") / "closed"
     closed.mkdir(mode=0o555)
     on_host(lab, file_mounts={"~/closed": "files"}, run="touch ~/closed/new 2>/dev/null || echo closed")
