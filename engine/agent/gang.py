@@ -97,11 +97,10 @@ def _answer(step: str, name: str) -> str:
         return word
     if step in _watches:
         return _OPEN
-    kind = steps.status(step).kind
-    if kind == "absent":
+    if (status := steps.status(step)).kind == "absent":
         return _ABSENT
     # One that has begun in this boot is about to be watched. After a reboot nobody speaks for its children.
-    return _OPEN if steps.began_in_this_boot(step) else FAILED
+    return _OPEN if (status.ok or status.kind == "running") and steps.began_in_this_boot(step) else FAILED
 
 
 def _word(step: str, name: str) -> str:
@@ -128,7 +127,7 @@ def _start(step: str, place: Place) -> None:
 class _Watch:
     def __init__(self, step: str, place: Place) -> None:
         self._step, self._place = step, place
-        self._wait = min(_LONGEST_WAIT, place.timeout)
+        self._wait = min(_LONGEST_WAIT, max(place.timeout, 1))
         self.words: dict[str, str] = {}  # by file, and the children's reports by child
         self._heard: dict[str, float] = {}  # when each peer was last known to be there
         self._parent_due = time.monotonic() + _PARENTS_TURN
@@ -154,6 +153,8 @@ class _Watch:
                 give_verdict(step, report)
             if verdict(step):
                 break
+        for child in place.children:
+            duties.start(f"verdict {step} {child}", functools.partial(self._pass_verdict, child))
         if verdict(step) == FAILED:
             with contextlib.suppress(Refused):
                 steps.stop(step, "stopped")
@@ -172,17 +173,13 @@ class _Watch:
         return not verdict(self._step) and steps.folder(self._step).exists()
 
     def _attend(self, child: str) -> None:
-        """Waits for a child's report, and then passes the verdict on to it."""
-        duties.start(f"verdict {self._step} {child}", functools.partial(self._pass_verdict, child))
+        """Waits for a child's report."""
         step, seconds = self._step, self._wait
         if word := self._await_word(child, lambda known: peers.call(child, await_report, step, seconds, known)):
             self.words[child] = word
             context.announce_change()
 
     def _pass_verdict(self, child: str) -> None:
-        for _ in context.polling(first=5, longest=5):
-            if not self._is_open():
-                break
         if word := verdict(self._step):
             with contextlib.suppress(peers.NoAnswer):  # it then asks for itself
                 peers.call(child, give_verdict, self._step, word)

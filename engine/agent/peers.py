@@ -35,7 +35,7 @@ _SSH_OPTIONS = (
     "BatchMode=yes",
     "ServerAliveInterval=15",
     "ServerAliveCountMax=4",
-    "Ciphers=aes128-gcm@openssh.com,aes256-gcm@openssh.com,chacha20-poly1305@openssh.com,aes128-ctr,aes256-ctr",
+    "Ciphers=aes128-gcm@openssh.com,aes256-gcm@openssh.com,aes128-ctr,aes256-ctr",
 )
 
 _links: dict[str, Caller] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import contextlib
 import fcntl
+import io
 import os
 import select
 import signal
@@ -22,7 +23,7 @@ from .spool import spool
 _LINGER = 300  # seconds, so that the next edit finds it and its links ready
 _ROUNDS = 60  # seconds between its looks at what can go
 _AFTER_LEAVE = 2  # seconds for the answer to go out
-_READ_SIZE = 1 << 20
+_READ_SIZE = 1 << 18
 _SET_PIPE_SIZE = 1031
 _CREDENTIALS = struct.Struct("3i")
 
@@ -32,12 +33,13 @@ class _Login:
 
     def __init__(self, attached: socket.socket, source: int, sink: int) -> None:
         self._attached = attached
-        self._source, self._sink = open(source, "rb", buffering=0), open(sink, "wb", buffering=0)  # noqa: SIM115
+        self._source: io.FileIO | None = io.FileIO(source)
+        self._sink: io.FileIO | None = io.FileIO(sink, "w")
         with contextlib.suppress(OSError):  # it may be a socket
-            fcntl.fcntl(source, _SET_PIPE_SIZE, _READ_SIZE // 4)
+            fcntl.fcntl(source, _SET_PIPE_SIZE, _READ_SIZE)
 
     def read(self) -> bytes:
-        return os.read(self._source.fileno(), _READ_SIZE // 4)
+        return os.read(source.fileno(), _READ_SIZE) if (source := self._source) else b""
 
     def write(self, data: bytes) -> None:
         if not (sink := self._sink):
@@ -48,7 +50,7 @@ class _Login:
 
     def close(self) -> None:
         # Each file closes with its last user, so that no thread meets a descriptor that has been given out again.
-        self._sink = None  # type: ignore[assignment]
+        self._source = self._sink = None
         self._attached.close()
 
 

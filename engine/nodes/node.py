@@ -16,7 +16,7 @@ from muster.engine.nodes.masking import Masker
 from muster.engine.nodes.routes import Route, Router
 from muster.engine.nodes.sources import Source
 from muster.engine.state.model import Member
-from muster.schemas.diagnostics import MusterError, failure
+from muster.schemas.diagnostics import failure
 from muster.stacks.provider import Capabilities
 from muster.stacks.retry import Retry, full_jitter
 from muster.stacks.transport.link import ConnectionFailed
@@ -187,9 +187,8 @@ class Node:
         try:
             with self._explaining_refusals():
                 return retrying(self.router.find, login_timeout)
-        except (ConnectionFailed, MusterError) as problem:
-            self.router.give_up()
-            raise self._unreachable(problem) if isinstance(problem, ConnectionFailed) else problem from None
+        except ConnectionFailed as problem:
+            raise self._unreachable(problem) from None
 
     def _unreachable(self, problem: ConnectionFailed) -> Unreachable:
         if not self._access.is_running(self.member):

@@ -83,18 +83,16 @@ class Router:
         """Whether it has a connection of its own only because it or its parent has not been configured."""
         return bool(self._parent and self.route and not self.route.hops and not self._is_direct)
 
-    def give_up(self) -> None:
-        self._has_settled.set()
-
-    def join_tree(self) -> None:
-        """Notes that the node has its peers' key. From then on it relays, and is reached through its parent."""
-        self._knows_peers = True
-        self._has_settled.set()
-        parent = self._parent
-        if not (parent and self.may_be_relayed_later):
-            return
-        if parent._knows_peers or (parent._has_settled.wait(_RELAY_WAIT) and parent._knows_peers):
-            self.close_connection()
+    @contextlib.contextmanager
+    def joining_tree(self) -> Iterator[None]:
+        """Moves the node into the tree once this block has configured it. Its parent must go through one too."""
+        try:
+            yield
+            self._knows_peers, parent = True, self._parent
+            if parent and self.may_be_relayed_later and parent._has_settled.wait(_RELAY_WAIT) and parent._knows_peers:
+                self.close_connection()
+        finally:
+            self._has_settled.set()
 
     def call(self, connection: Connection, hops: list[str], requests: Sequence[Request], silence: int = 0) -> Exchange:
         limits = self._access.limits

@@ -41,10 +41,10 @@ class Access(Step):
         from muster.engine.nodes.autostop import HOLD_SECONDS
 
         node, applying = host.node, host.applying
-        with host.progress("connect"):
+        with host.progress("connect"), node.router.joining_tree():
             if host.spec.autostop:
                 node.defer(request(idle.hold, HOLD_SECONDS))
-            applying.environment.configure(node, may_defer=True)
+            applying.environment.configure(node, may_defer=host.record.access == applying.access_fingerprint)
             if "ready" not in host.changes:
                 node.defer(*host.calls_to_end_old_scripts())
             host.record = replace(host.record, host_key=node.router.host_key, access=applying.access_fingerprint)
