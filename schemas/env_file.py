@@ -7,10 +7,6 @@ from collections import ChainMap
 from collections.abc import Collection
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-from dotenv.parser import parse_stream
-from dotenv.variables import Variable, parse_variables
-
 from muster.schemas.credentials import credential_names
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, raise_errors
 from muster.schemas.spec import ClusterSpec
@@ -30,6 +26,9 @@ def read_env_file(file: str, spec: ClusterSpec) -> tuple[dict[str, str], dict[st
 
 def _values(file: str, secrets: Collection[str]) -> dict[str, str]:
     """Parses the file, and fills `${NAME}` from the lines above or the environment. No error repeats a value."""
+    from dotenv.parser import parse_stream  # slow to import, and most applies read no such file
+    from dotenv.variables import Variable, parse_variables
+
     values: dict[str, str] = {}
     known, size, problems = ChainMap(values, os.environ), 0, []
     for binding in parse_stream(io.StringIO(_text(file), newline=None)):
@@ -63,6 +62,8 @@ def _copied_credential(name: str, value: str, filled: dict[str, str], in_file: C
 
 
 def _text(file: str) -> str:
+    from charset_normalizer import from_bytes
+
     content = read_limited(Path(os.path.expanduser(file)), "env file", file)  # noqa: PTH111
     # With no threshold, text is never refused for looking random, as keys do.
     decoded = from_bytes(content, cp_isolation=["utf_8", "utf_16"], threshold=math.inf).best()

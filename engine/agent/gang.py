@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from typing import Callable
 
 from . import context, duties, peers, steps
-from .context import NODE
 from .files import load, publish
 from .messages import Refused, decode, encode, message, remote
 
@@ -49,7 +48,7 @@ def watch(step: str, place: Place) -> None:
 
 def resume() -> None:
     """Takes over the watch of an agent that was killed or replaced. It does no harm if that one goes on too."""
-    step = load(NODE / "last-run")
+    step = steps.last("run")
     if step and (stored := load(steps.folder(step) / "gang")) and steps.began_in_this_boot(step):
         _start(step, decode(stored.encode()))
 

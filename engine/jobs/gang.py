@@ -49,7 +49,8 @@ class Gang:
             children = [job.members[rank] for rank in routes.children_of(node.rank, len(job.members))]
             place = gang.Place(None if parent is None else job.members[parent], children, timeout)
             watching = [request(gang.watch, job.step_id, place)] if len(job.members) > 1 else []
-            node_scripts.launch(node, job.step_id, job.inputs.script, environment, secrets.values(), watching)
+            script, values = job.inputs.script, secrets.values()
+            node_scripts.launch(node, job.step_id, script, environment, values, watching, is_followed=is_followed)
 
         results = on_each(self._nodes, start)
         if any(results) and not self._fleet.is_closed:

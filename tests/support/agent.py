@@ -20,6 +20,7 @@ from muster.stacks.machines import Endpoint, Shape
 from muster.stacks.processes import kill_marked
 from muster.stacks.provider import Capabilities
 from muster.stacks.transport.openssh_connection import ProgramSession
+from tests.support.lab import command_line
 from tests.support.mirror import NEWEST_PYTHON, OLDEST_PYTHON
 
 LINEAGE = "lineage"
@@ -85,7 +86,7 @@ class PipedAgent(contextlib.AbstractContextManager):
         return [p for p in found if (p.info["environ"] or {}).get(_MARK) == self._mark and p.info["status"] != "zombie"]
 
     def residents(self):
-        return [process for process in self.processes() if "resident.serve" in process.cmdline()]
+        return [process for process in self.processes() if "resident.serve" in command_line(process)]
 
     def __exit__(self, *problem):
         for node in self._nodes:
