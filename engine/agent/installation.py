@@ -12,13 +12,14 @@ import shlex
 from pathlib import Path
 from typing import Callable, Iterator
 
+from . import ticker
 from .context import AGENT
 from .messages import Refused, name_of
 from .wire import Stream
 
 MISSING = b"muster-agent: missing"
 _INSTALLER = "install.sh"
-_CHUNK = 1 << 18
+_CHUNK = 1 << 16
 
 
 @functools.lru_cache(maxsize=None)
@@ -56,25 +57,49 @@ class NoPython(Exception):
     """The node needs an interpreter, for the kind of machine that `uname -m` gives."""
 
 
-def install(start: Callable[[str], Stream], folder: str, python: Path | None = None) -> None:
+def install(start: Callable[[str], Stream], folder: str, silence: int, python: Path | None = None) -> None:
     """Sends the agent, with the tar of an interpreter if one is given. Raises EOFError if the stream breaks."""
     unpack = 'umask 077; d=$a.$$; mkdir -p "$d" && tar -xmf - -C "$d" && exec bash --norc "$d/install.sh" "$a"'
     stream = start(_in_bash(folder, f'exec 2>&1; {unpack}; rm -rf "$d"; echo "muster-agent: not unpacked"'))
     said = b""
-    with contextlib.closing(stream), contextlib.suppress(OSError):
+    # Twice the usual silence, since the last write returns while the buffers on the way are still full.
+    with _closed_at_a_stall(stream, 2 * silence) as note_progress, contextlib.suppress(OSError):
         with contextlib.suppress(OSError):  # tar has given up, and says why
             for chunk in _package(python):
                 stream.write(chunk)
-        while data := stream.read():
+                note_progress()
+        while not re.search(rb"muster-agent: .*\n", said) and (data := stream.read()):
             said = (said + data)[-4096:]
-            if re.search(rb"muster-agent: .*\n", said):
-                break
     if found := re.search(rb"muster-agent: no Python for (\S*)", said):
         raise NoPython(found[1].decode(errors="replace"))
     if b"muster-agent: " not in said:
         raise EOFError
     if b"muster-agent: installed" not in said:
         raise Refused(f"Cannot install muster's agent: {os.fsdecode(said.partition(b'muster-agent: ')[0][-300:])}")
+
+
+@contextlib.contextmanager
+def _closed_at_a_stall(stream: Stream, seconds: int) -> Iterator[Callable[[], None]]:
+    left, is_open = seconds, True
+
+    def note_progress() -> None:
+        nonlocal left
+        left = seconds
+
+    def tick() -> bool:
+        nonlocal left
+        left -= 1
+        if is_open and left < 0:
+            stream.close()
+        return is_open and left >= 0
+
+    ticker.watch(tick)
+    try:
+        yield note_progress
+    finally:
+        is_open = False
+        if left >= 0:
+            stream.close()
 
 
 def _in_bash(folder: str, script: str) -> str:

@@ -139,7 +139,7 @@ def _log_in(peer: str, silence: int, connect_timeout: int, *, may_install: bool 
         if not (may_install and installation.MISSING in caller.link.noise):
             raise NoAnswer(ssh.failure(os.fsdecode(caller.link.noise).strip())) from None
         # Not on a host that muster has left, where another node's lines may still let this key in.
-        installation.install(lambda command: start(f"test -e ~/{folder}/peer_key && {command}"), folder)
+        installation.install(lambda command: start(f"test -e ~/{folder}/peer_key && {command}"), folder, silence)
         return _log_in(peer, silence, connect_timeout, may_install=False)
     return caller
 

@@ -44,15 +44,15 @@ class Connection:
         self.link.close()
         self.caller.link.close()
 
-    def install_agent(self) -> None:
+    def install_agent(self, silence: int) -> None:
         """Sends the agent, and an interpreter if the node has none. Raises Refused if the node cannot take them."""
         try:
             try:
-                installation.install(self.link.start, self._folder)
+                installation.install(self.link.start, self._folder, silence)
             except installation.NoPython as lack:
                 from muster.stacks.node_python import archive_for
 
-                installation.install(self.link.start, self._folder, archive_for(str(lack)))
+                installation.install(self.link.start, self._folder, silence, archive_for(str(lack)))
         except EOFError:
             raise dropped() from None
         self._attach()

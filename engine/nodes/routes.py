@@ -183,7 +183,7 @@ class Router:
         except ConnectionFailed:
             if not connection.lacks_agent:
                 raise
-        tasks.in_thread(connection.install_agent)
+        tasks.in_thread(lambda: connection.install_agent(self._access.limits.silence))
         return self._greet(connection, [])
 
     def _greet(self, connection: Connection, hops: list[str]) -> Route:

@@ -59,28 +59,38 @@ class TimedSocket(socket.socket):
 class ChannelSession:
     def __init__(self, socket: TimedSocket, channel: paramiko.Channel, command: str) -> None:
         self._socket, self._channel = socket, channel
+        self._blocked: list[None] = []  # an item for each thread that is inside `read` or `write`
         with _as_os_errors():
             request_command(channel, command)
 
     def read(self) -> bytes:
-        with _as_os_errors():
+        with self._blocking():
             return self._channel.recv(4 * CHUNK)
 
     def write(self, data: bytes) -> None:
         at = 0
-        with _as_os_errors():
+        with self._blocking():
             while at < len(data):  # `sendall` would copy the rest for each packet
                 if not (sent := self._channel.send(data[at : at + _PACKET])):
                     raise BrokenPipeError
                 at += sent
 
     def close(self) -> None:
-        if self._channel.eof_received:
-            with contextlib.suppress(OSError), _as_os_errors(), self._socket.waiting():
-                self._channel.close()
-        else:  # the connection may have stalled, and then nothing more can be sent
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), _as_os_errors():
+            if self._channel.eof_received or not self._blocked:
+                with self._socket.waiting():
+                    self._channel.close()
+            else:  # the connection may have stalled, and then nothing more can be sent
                 self._socket.shutdown(socket.SHUT_RDWR)
+
+    @contextlib.contextmanager
+    def _blocking(self) -> Iterator[None]:
+        self._blocked.append(None)
+        try:
+            with _as_os_errors():
+                yield
+        finally:
+            self._blocked.pop()
 
     def complaint(self, printed: bytes) -> bytes:
         if not self._channel.eof_received:

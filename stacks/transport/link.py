@@ -27,7 +27,7 @@ class Session(Protocol):
     def write(self, data: bytes) -> None: ...
 
     def close(self) -> None:
-        """Wakes both. Before the end of the output, it may take the connection with it."""
+        """Wakes both. While either is waiting, it may take the connection with it."""
 
     def complaint(self, printed: bytes) -> bytes:
         """Returns what it `printed` with its errors, if it ended by itself, and nothing if the connection broke."""

@@ -1,11 +1,9 @@
 """A real sshd behind a link that resets, stalls and lags, reached through Paramiko and through OpenSSH."""
 
-import base64
 import contextlib
 import hashlib
 import os
 import random
-import shlex
 import socket
 import threading
 import time
@@ -14,12 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from muster.engine.nodes import footprint, node_scripts
-from muster.engine.nodes.access import Access, Unreachable
+from muster.engine.agent import commands, configuration, installation, logs, steps
+from muster.engine.nodes import node_scripts
+from muster.engine.nodes.access import Access, Limits, Unreachable
 from muster.engine.nodes.logins import Logins
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.sources import Source
 from muster.engine.state.model import Host, Machine, Member
-from muster.schemas.diagnostics import MusterError
 from muster.schemas.spec import SshHost
 from muster.stacks.machines import Endpoint, Shape, SshRoute
 from muster.stacks.provider import Capabilities
@@ -51,16 +50,29 @@ def reach(own):
             host = Host(Endpoint("muster", link.address, link.port, link.address, route=route))
             member = Member(0, "a", Machine("node", 0, 1, Shape("any"), "running", (host,), "a"), host)
             shared = (lambda _: True, lambda _: "", Logins())
-            access = Access("lineage", own.key.read_text(), login_timeout, silence, 60, *shared)
-            node = Node(member, access, Capabilities())
+            access = Access("lineage", own.key.read_text(), Limits(login_timeout, silence, 60, 300, 4 << 20), *shared)
+            node = Node(member, access, Capabilities(), None, is_relay=False)
             cleanup.callback(node.close)
             return node, link
 
         yield reach
 
 
+def configure(node):
+    node.call(configuration.configure, "train", "", "", node.offer(Source.of_value([])))
+
+
+def pipe(node, script, data):
+    def once():
+        chunks, sent = [], node.offer(Source.of_bytes(data))
+        node.stream(lambda _, chunk: chunks.append(chunk), commands.pipe, script, sent)
+        return b"".join(chunks)
+
+    return node.persist(once)
+
+
 def launch(node, script, step="run-1"):
-    node.call("configure", "", "", "", "", "")
+    configure(node)
     node_scripts.launch(node, step, script, "", [])
 
 
@@ -82,7 +94,7 @@ def test_resets_lose_and_double_nothing_however_many_there_are(reach, own, clien
     count = resets * 20_000
     link.faults += [Fault("reset", "up", seeded.randrange(150_000)) for _ in range(sized(3, 15))]
     while link.faults:  # in the login, in the script, and between it and the answer
-        launch(node, f"echo ran >> ~/count; seq {count}")
+        launch(node, f"echo ran >> ~/count; seq {count} # {seeded.randbytes(1500).hex()}")
     link.faults += [Fault("reset", "down", seeded.randrange(40_000, 120_000)) for _ in range(resets)]
     assert followed(node) == ("exited 0", numbers(count))
     assert (link.faults, (own.home("a") / "count").read_text()) == ([], "ran\n")
@@ -91,20 +103,19 @@ def test_resets_lose_and_double_nothing_however_many_there_are(reach, own, clien
 @pytest.mark.slow
 @both_clients
 @pytest.mark.parametrize("kind", ["reset", "stall"])
-def test_an_exit_status_that_overtakes_the_output_does_not_pass_for_its_end(reach, client, kind):
+def test_a_log_that_is_cut_just_before_its_end_does_not_pass_for_whole(reach, client, kind):
     node, link = reach(client, silence=SILENCE)
     launch(node, "head -c 3000000 /dev/zero")
     followed(node)
     chunks = []
 
-    def slowly(chunk):
-        """With the window full, the log's end waits in sshd, which sends the status ahead of it."""
+    def slowly(_, chunk):
         chunks.append(chunk)
         time.sleep(0.02)
 
     link.faults.append(Fault(kind, "down", 2_985_000))
     with pytest.raises(ConnectionFailed):
-        node.stream("follow", "run-1", "0", "", on_stdout=slowly, on_stderr=len)
+        node.stream(slowly, logs.follow, "run-1", 0, False)
     assert 0 < len(b"".join(chunks)) < 3_000_000
 
 
@@ -118,17 +129,30 @@ def test_a_silent_stall_in_a_log_is_followed_on_from_the_same_byte(reach, client
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("after", [0, 100, 100_000], ids=["opening a session", "exec", "writing"])
+@pytest.mark.parametrize("after", [3500, 100_000, 2_000_000], ids=["opening a session", "installing", "writing"])
 def test_no_wait_of_paramikos_outlasts_a_stall(reach, after):
     node, link = reach("paramiko", silence=SILENCE)
-    node.call("configure", "", "", "", "", "")  # which ends its shell
-    # With buffers smaller than the window, it is the socket that blocks.
-    node._connection.link._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
-    link.connections[0]._ends[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
     payload = random.Random(1).randbytes(8 << 20)
     link.faults.append(Fault("stall", "up", after))
-    digest = node.call("pipe", "md5sum", stdin=[payload])
+    configure(node)
+    # With buffers smaller than the window, it is the socket that blocks.
+    node.router.route.connection.link._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+    link.connections[-1]._ends[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    digest = pipe(node, "md5sum", payload)
     assert (digest.split()[0].decode(), link.struck) == (hashlib.md5(payload).hexdigest(), 1)
+
+
+@pytest.mark.slow
+def test_an_installation_that_stalls_under_openssh_is_begun_again(reach):
+    node, link = reach("openssh", silence=SILENCE)
+    link.faults.append(Fault("stall", "up", 100_000))
+    assert (node.facts.home, link.struck) == ("/home/muster", 1)
+
+
+def test_a_server_that_refuses_sessions_is_named(reach):
+    node, _ = reach("paramiko", login_timeout=3, settings=["MaxSessions 0"])
+    with pytest.raises(Unreachable, match="SSH session refused"):
+        node.connect()
 
 
 @pytest.mark.slow
@@ -154,75 +178,12 @@ def test_a_login_that_stalls_or_breaks_is_not_taken_for_a_denied_key(reach, own)
     assert outcome(Fault("stall", "down", greeting + 10)) == "SSH timed out"  # in the key exchange
 
 
-def test_a_call_that_was_cut_short_does_not_run(reach, own):
-    node, link = reach("paramiko")
-    node.connect()
-    shell = node._connection._idle
-    real = shell.exchange
-
-    def cutting(chunks, *rest, last):
-        real([b"".join(chunks).removesuffix(b"2 </dev/null")], *rest, last=True)
-
-    shell.exchange = cutting
-    node.call("stop_step", "run-1", "cancelled-2")
-    assert node.call("step_status", "run-1").split()[0] == b"cancelled-2"
-    assert len(link.connections) == 2
-
-
-def test_a_list_of_wanted_files_that_was_cut_short_removes_none(reach, own):
-    node, link = reach("paramiko")
-    paths = [f"/home/muster/{number:0200}" for number in range(1000)]
-    footprint._claim(node, dict.fromkeys(paths, "made"))
-    for path in paths:
-        (own.home("a") / path.rpartition("/")[2]).mkdir()
-    link.faults.append(Fault("reset", "up", 150_000))
-    footprint._call(node, "release_paths", paths)
-    eventually(lambda: not own.commands("a"))
-    assert (len(list(own.home("a").glob("0*"))), link.struck) == (1000, 1)
-
-
-@pytest.mark.slow
-def test_a_stalled_upload_that_wakes_up_later_spoils_no_file(reach, own, lab):
-    node, link = reach("paramiko", silence=SILENCE)
-    files = {f"f{number:02}": random.Random(number).randbytes(700_000) for number in range(12)}
-    for name, content in files.items():
-        (lab.project / name).write_bytes(content)
-    own.tool("tar", "-cf", lab.root / "files.tar", "-C", lab.project, "--transform=s,^,home/muster/,", *files)
-    node.call("sync_prepare", "id", "", "record=('{}')")
-    link.faults.append(Fault("stall", "up", 1_000_000))
-    node.call("sync_extract", "id", stdin=[(lab.root / "files.tar").read_bytes()])
-    node.call("sync_commit", "id")
-    node.close()
-    link.resume()
-    eventually(lambda: not own.commands("a"))
-    assert [name for name, content in files.items() if (own.home("a") / name).read_bytes() != content] == []
-    assert link.struck == 1
-
-
-def test_a_whole_sync_that_arrives_after_a_later_one_changes_nothing(reach, own, lab):
-    node, _ = reach("paramiko")
-
-    def sync(own_id, last_id):
-        lab.write("f", own_id)
-        own.tool("tar", "-cf", lab.root / "f.tar", "-C", lab.project, "--transform=s,^,home/muster/,", "f")
-        packed = base64.b64encode((lab.root / "f.tar").read_bytes()).decode()
-        node.call("sync_at_once", own_id, last_id, "record=('{}')", packed)
-
-    for own_id, last_id in (("first", ""), ("second", "first"), ("second", "first")):
-        sync(own_id, last_id)
-    with pytest.raises(MusterError) as refused:
-        sync("first", "")
-    assert ("overtaken" in refused.value.diagnostics[0].detail, (own.home("a") / "f").read_text()) == (True, "second")
-
-
 @both_clients
-def test_every_byte_of_an_argument_arrives_and_one_shell_serves_all_calls(reach, client):
+def test_every_byte_of_an_argument_arrives(reach, own, client):
     node, _ = reach(client)
-    odd = os.fsdecode(bytes(range(1, 256)) + "é\N{SNOWMAN}'".encode())
-    assert node.call("in_turn", shlex.join(["printf", "%s", odd])) == os.fsencode(odd)
-    (shell,) = {node.call("in_turn", "echo $$") for _ in range(3)}
-    node.call("step_status", "run-1")  # which is not among those that keep it
-    assert node.call("in_turn", "echo $$") != shell
+    odd = bytes(range(256)) + "é\N{SNOWMAN}'".encode()
+    node.call(configuration.finish, os.fsdecode(odd))
+    assert (own.home("a") / node.folder / "configured").read_bytes() == odd
 
 
 @pytest.mark.slow
@@ -285,19 +246,23 @@ def test_with_one_session_allowed_a_job_is_stopped_while_it_is_followed(reach, c
         status = pool.submit(node_scripts.follow, node, "run-1", lambda *_: is_up.set())
         assert is_up.wait(120)
         before = len(link.connections)
-        node.call("stop_step", "run-1", "cancelled")
+        node.call(steps.stop, "run-1", "cancelled")
         assert status.result().kind == "cancelled"
-    assert len(link.connections) == before + 1
+    assert len(link.connections) == before
 
 
 @both_clients
 def test_another_stage_neither_breaks_a_busy_connection_nor_fails_on_a_closed_one(reach, own, client):
     node, link = reach(client, settings=["MaxSessions 1"])
-    other_stage = Node(node.member, node._access, node.capabilities)
+    configure(node)
+    other_stage = Node(node.member, node._access, node.capabilities, None, is_relay=False)
     output, is_up = [], threading.Event()
 
+    def on_output(descriptor, data):
+        output.append(data) if descriptor == 1 else is_up.set()
+
     def run(script):
-        return node.stream("pipe", script, on_stdout=output.append, on_stderr=lambda data: data and is_up.set())
+        return node.stream(on_output, commands.execute, script, "")
 
     with ThreadPoolExecutor() as pool:
         status = pool.submit(run, "echo up >&2; until [[ -e ~/go ]]; do sleep 0.1; done; printf done")
@@ -308,23 +273,30 @@ def test_another_stage_neither_breaks_a_busy_connection_nor_fails_on_a_closed_on
         finally:
             (own.home("a") / "go").touch()
         assert (status.result(), b"".join(output)) == (0, b"done")
-    other_stage.disconnect()
+    other_stage.close()
     before = len(link.connections)
     assert (run("true"), len(link.connections)) == (0, before + 1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quirk", [":", "flock() { return 127; }"], ids=["with flock", "without flock"])
-def test_a_second_stop_leaves_the_grace_period_to_the_first(reach, own, quirk):
+@pytest.mark.parametrize("has_locks", [True, False], ids=["with locks", "without locks"])
+def test_a_second_stop_leaves_the_grace_period_to_the_first(reach, own, lab, has_locks):
     """`cancel`, an apply that follows the job, and the gang itself all stop each rank."""
     node, _ = reach("paramiko")
+    node.connect()
+    if not has_locks:
+        source = own.home("a") / node.folder / "agent" / installation.version() / "steps.py"
+        source.write_text(source.read_text().replace("fcntl.flock(lock,", "fcntl.flock(1 << 20,"))
+        for agent in lab.node_processes("resident.serve"):
+            agent.kill()
     saving = "(: >~/saving; sleep 2) && echo saved"
     launch(node, f"trap '{saving}; exit' TERM; (: >~/up; exec sleep 999) & wait")
     eventually((own.home("a") / "up").exists)
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(node.call, "in_turn", quirk, "stop_step run-1 cancelled")
+        first = pool.submit(node.call, steps.stop, "run-1", "cancelled")
         eventually((own.home("a") / "saving").exists)
-        node.call("in_turn", quirk, "stop_step run-1 stopped")
+        assert (own.home("a") / node.folder / "steps/run-1/stopping").is_symlink() != has_locks
+        node.call(steps.stop, "run-1", "stopped")
         first.result()
     assert followed(node) == ("cancelled", ["saved"])
 
@@ -333,9 +305,9 @@ def test_a_second_stop_leaves_the_grace_period_to_the_first(reach, own, quirk):
 def test_new_keys_in_mid_stream(reach):
     """sshd asks for them in the quick form. In the long one Paramiko does, as it will after each 512 MiB."""
     node, link = reach("paramiko", settings=[f"RekeyLimit {sized('256K', '4G')}", "ClientAliveInterval 5"])
-    node.call("configure", "", "", "", "", "")
+    configure(node)
     payload = random.Random(1).randbytes(1 << 20) * sized(8, 600)
-    echoed = node.call("pipe", "cat", stdin=[payload])
+    echoed = pipe(node, "cat", payload)
     assert hashlib.md5(echoed).digest() == hashlib.md5(payload).digest()
     assert len(link.connections) == 1
 

@@ -98,7 +98,7 @@ class PipedAgent(contextlib.AbstractContextManager):
 def _installed(python):
     """Returns a home with the agent in it, compiled, to copy from."""
     home = tempfile.TemporaryDirectory(prefix="muster-agent-")
-    installation.install(_LocalLink({"HOME": home.name, "PATH": "/usr/bin:/bin"}).start, "node")
+    installation.install(_LocalLink({"HOME": home.name, "PATH": "/usr/bin:/bin"}).start, "node", 60)
     interpreter = Path(home.name, "node/agent", installation.version(), "muster-agent")
     if python:
         interpreter.unlink()
