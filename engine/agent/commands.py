@@ -100,9 +100,17 @@ def attempt(script: str, seconds: float) -> Attempt:
         return Attempt(False, os.fsencode(explain(problem)))
 
 
+def end_orphans() -> None:
+    """Ends the scripts of an agent that was killed, since their callers have lost them."""
+    for folder in NODE.glob("execute.*"):
+        if not Path("/proc", folder.name.split(".")[1]).exists():
+            processes.kill(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 @contextlib.contextmanager
 def _scratch(script: str, variables: str) -> Iterator[Path]:
-    folder = NODE / f"execute.{os.urandom(4).hex()}"
+    folder = NODE / f"execute.{os.getpid()}.{os.urandom(4).hex()}"
     folder.mkdir(mode=0o700)
     try:
         publish(folder / "script", script)

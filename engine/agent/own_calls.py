@@ -16,6 +16,8 @@ from .wire import Envelope, Failure, Kind
 if TYPE_CHECKING:
     from .session import Session
 
+_OUTPUT_FRAME = 1 << 15  # small, since a link that keeps dropping delivers only whole frames
+
 
 class _NoPiece(Exception):
     pass
@@ -65,10 +67,12 @@ class OwnCall(context.Call):
             self.session.end(self._number, Kind.FAILED, encode(Failure("refused", text)))
 
     def send(self, data: bytes, descriptor: int) -> None:
-        self._await(lambda: self._credit > 0)
-        with self._changed:
-            self._credit -= len(data)
-        self.session.link.send(Kind.OUTPUT, self._number, bytes([descriptor]) + data)
+        for at in range(0, len(data) or 1, _OUTPUT_FRAME):
+            part = data[at : at + _OUTPUT_FRAME]
+            self._await(lambda: self._credit > 0)
+            with self._changed:
+                self._credit -= len(part)
+            self.session.link.send(Kind.OUTPUT, self._number, bytes([descriptor]) + part)
 
     def want(self, key: str, keep: bool) -> None:
         slot: list[Callable[[], bytes] | None] = []

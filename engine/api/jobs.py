@@ -36,6 +36,7 @@ def logs(
     """Passes each line of the last job's logs to `on_event`. With `follow`, it returns when the job ends."""
     store = open_store(state)
     with connect.connected(store, store.require(name)) as fleet:
+        fleet.report_to(on_event)
         job, tails = fleet.state.job, store.log_tails(fleet.state)
 
         def step_of(node: Node) -> str | None:
@@ -77,10 +78,12 @@ def execute(
     ranks: Sequence[int] | None = None,
     on_start: Callable[[list[int]], None] = ignore,
     on_output: Callable[[int, int, bytes], None] = ignore,
+    on_event: Report = ignore,
 ) -> None:
     """Runs a command on the nodes, with the variables and PATH that run has. Raises if it fails on any of them.
 
     `on_output` takes a rank, a file descriptor and bytes with the secrets masked. Empty bytes end that rank's output.
+    `on_event` is told of a relay that had to be gone round.
     """
     store, command = open_store(state), shlex.join(words)
 
@@ -107,6 +110,7 @@ def execute(
             on_output(node.rank, 1, b"")
 
     with connect.connected(store, store.require(name)) as fleet:
+        fleet.report_to(on_event)
         nodes = connect.running_nodes(fleet, ranks)
         on_start([node.rank for node in nodes])
         codes = succeeded(on_each(nodes, run_to_end))

@@ -68,7 +68,8 @@ def logs(name: str, status_only: bool, **keys: Any) -> int:
 def execute(name: str, words: tuple[str, ...], live: bool, **keys: Any) -> None:
     """Run a command on the nodes, with the variables and PATH that run has."""
     view = CommandOutput(live=live)
-    muster.execute(name, *words, on_start=view.expect, on_output=view, **keys)
+    with PlainProgress(several_clusters=False) as notices:
+        muster.execute(name, *words, on_start=view.expect, on_output=view, on_event=notices, **keys)
 
 
 @click.command()

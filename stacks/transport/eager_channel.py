@@ -4,7 +4,6 @@ Waiting for the server's answers would cost two round trips. OpenSSH needs neith
 and takes messages in order. Paramiko has no public way to do this, so only this module uses its internals.
 """
 
-import threading
 from typing import Any
 
 import paramiko
@@ -14,26 +13,33 @@ _ADVANCE = 1 << 15  # bytes of input that go before the server has granted any
 
 
 class EagerChannel(paramiko.Channel):
-    """If the server refuses it, or numbers it otherwise, it ends the connection, and `was_opened` stays unset."""
+    """If the server refuses it, or numbers it otherwise, it is closed, and `was_opened` stays unset."""
 
     def __init__(self, transport: Any) -> None:
+        self.was_opened, self._owed = False, _ADVANCE
         with transport.lock:
             super().__init__(transport._next_channel())
             transport._channels.put(self.chanid, self)
-            transport.channel_events[self.chanid] = threading.Event()
+            transport.channel_events[self.chanid] = self  # in place of the event that the answer sets
             transport.channels_seen[self.chanid] = True
         inner: Any = self
         inner._set_transport(transport)
         inner._set_window(transport.default_window_size, transport.default_max_packet_size)
         inner.remote_chanid, inner.out_window_size, inner.out_max_packet_size = 0, _ADVANCE, _ADVANCE
         inner.active = True
-        self.was_opened, self._owed = False, _ADVANCE
         opening = paramiko.Message()
         opening.add_byte(cMSG_CHANNEL_OPEN)
         opening.add_string("session")
         for number in (self.chanid, inner.in_window_size, inner.in_max_packet_size):
             opening.add_int(number)
         transport._send_user_message(opening)
+
+    def set(self) -> None:
+        """Takes the news that the server has answered."""
+        if not self.was_opened:
+            inner: Any = self
+            with self.lock:
+                inner._set_closed()
 
     def _set_remote_channel(self, chanid: int, window_size: int, max_packet_size: int) -> None:
         self.was_opened = chanid == self.remote_chanid

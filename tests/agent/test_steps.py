@@ -14,6 +14,7 @@ from muster.engine.agent.supervisor import Command
 from muster.engine.nodes import node_scripts
 from muster.engine.nodes.sources import Source
 from muster.schemas.diagnostics import MusterError
+from muster.stacks.transport.link import ConnectionFailed
 from tests.support.lab import eventually, is_alive
 
 UNTIL_TOLD = "until [[ -e ~/go ]]; do sleep 0.02; done"
@@ -170,6 +171,17 @@ def test_a_command_gives_its_output_and_status_and_ends_with_its_caller(agent):
         agent.node.stream(hang_up, commands.execute, f"sleep 999 & echo up; {UNTIL_TOLD}", "")
     eventually(lambda: not list(agent.folder.glob("execute.*")))
     assert sleepers(agent, 1) == [daemon]
+
+
+def test_a_command_ends_when_its_agent_is_killed(agent):
+    def kill_the_agent(descriptor, data):
+        sleepers(agent, 1)
+        agent.residents()[0].kill()
+
+    with pytest.raises(ConnectionFailed):
+        agent.node.stream(kill_the_agent, commands.execute, "echo; sleep 999", "")
+    agent.node.connect()
+    sleepers(agent, 0)
 
 
 def test_a_pipe_takes_input_and_a_check_is_killed_at_its_timeout(agent):

@@ -150,7 +150,9 @@ def test_an_installation_that_stalls_under_openssh_is_begun_again(reach):
 
 
 def test_a_server_that_refuses_sessions_is_named(reach):
-    node, _ = reach("paramiko", login_timeout=3, settings=["MaxSessions 0"])
+    node, _ = reach("paramiko", login_timeout=0.1, settings=["MaxSessions 0"])
+    with pytest.raises(Unreachable):  # the first try does not wait to be told
+        node.connect()
     with pytest.raises(Unreachable, match="SSH session refused"):
         node.connect()
 
