@@ -13,7 +13,7 @@ from muster.engine.agent.pieces import Range
 from muster.engine.nodes.access import Access, Unreachable, private_folder
 from muster.engine.nodes.connection import Exchange, OnOutput
 from muster.engine.nodes.masking import Masker
-from muster.engine.nodes.routes import Route, Router
+from muster.engine.nodes.routes import Route, Router, UnderWay
 from muster.engine.nodes.sources import Source
 from muster.engine.state.model import Member
 from muster.schemas.diagnostics import failure
@@ -38,16 +38,19 @@ class Node:
         self._access, self._is_relay = access, is_relay
         self._open: set[Exchange] = set()
         self._deferred: list[Request] = []
-        self._expected: Request | None = None
-        self._under_way: tuple[Request, Route, Exchange] | None = None
         self._secrets: set[bytes] = set()
 
     @property
     def facts(self) -> Facts:
         return self._route().facts
 
-    def connect(self, login_timeout: float | None = None) -> None:
-        self._route(login_timeout)
+    def connect(self, login_timeout: float | None = None, expecting: Request | None = None) -> None:
+        """Logs in, unless that is done. The request that is likely to come next goes in the same round trip."""
+        self.router.expected = expecting
+        try:
+            self._route(login_timeout)
+        finally:
+            self.router.expected = None
 
     def hide(self, secrets: Iterable[str]) -> None:
         self._secrets |= set(map(os.fsencode, secrets))
@@ -92,7 +95,7 @@ class Node:
 
     def expect(self, following: Request) -> None:
         """Sends this behind the next call, in its round trip, so that the call after that finds it under way."""
-        self._expected = following
+        self.router.expected = following
 
     def persist(self, action: Callable[[], T], progress: Callable[[], int] = int) -> T:
         """Repeats the action after each drop. Only drops in quick succession, with no progress, count against it."""
@@ -127,22 +130,22 @@ class Node:
         return self.stream(lambda at, data: (on_stdout if at == 1 else on_stderr)(data), bridge.stream, [*words], None)
 
     def _exchange(self, requests: Sequence[Request], on_output: OnOutput | None) -> list[Any]:
-        under_way, self._under_way = self._under_way, None
-        if under_way and not self._deferred and [under_way[0]] == list(requests):
-            with self._awaiting(*under_way[1:]) as exchange:
+        router = self.router
+        if (early := router.under_way) and not self._deferred and [early.request] == list(requests):
+            router.under_way = None
+            with self._awaiting(early.route, early.exchange) as exchange:
                 return [exchange.result(on_output)]
-        if under_way:
-            under_way[2].cancel()
-            self._open.discard(under_way[2])
-        route, deferred, expected = self._route(), list(self._deferred), self._expected
-        self._expected = None
+        router.replace_under_way(None)
+        expected, router.expected = router.expected, None
+        route, deferred = self._route(), list(self._deferred)
         sent = [*deferred, *requests, *filter(None, [expected])]
-        with self._awaiting(route, self.router.call(route.connection, route.hops, sent)) as exchange:
+        with self._awaiting(route, router.call(route.connection, route.hops, sent)) as exchange:
             for _ in deferred:
                 exchange.result()
             del self._deferred[: len(deferred)]
             results = [exchange.result(on_output) for _ in requests]
-            self._under_way = (expected, route, exchange) if expected else None
+            if expected:
+                router.replace_under_way(UnderWay(expected, route, exchange))
             return results
 
     @contextlib.contextmanager
@@ -157,8 +160,8 @@ class Node:
             self.router.forget(route)
             raise
         finally:
-            if not (self._under_way and self._under_way[2] is exchange):
-                self._open.discard(exchange)
+            self._open.discard(exchange)
+            if not (self.router.under_way and self.router.under_way.exchange is exchange):
                 exchange.cancel()
 
     @contextlib.contextmanager

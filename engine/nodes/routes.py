@@ -40,6 +40,15 @@ class Route:
     facts: Facts
 
 
+@dataclass(frozen=True)
+class UnderWay:
+    """A request that was sent behind others, before anyone waited for it."""
+
+    request: Request
+    route: Route
+    exchange: Exchange
+
+
 class Router:
     """Keeps one node's route."""
 
@@ -49,6 +58,8 @@ class Router:
         self._login_key = (self._folder, member.host.endpoint)
         self.host_key = member.host.host_key
         self.route: Route | None = None
+        self.expected: Request | None = None  # to be sent behind the next call, or the next greeting
+        self.under_way: UnderWay | None = None
         self._finding = tasks.Lock()
         self._failure: ConnectionFailed | None = None  # of the last try
         self._knows_peers = member.host.access is not None
@@ -74,6 +85,7 @@ class Router:
 
     def release(self) -> None:
         """Gives the route up. Its connection stays only if the command's later stages share it."""
+        self.replace_under_way(None)
         route, self.route = self.route, None
         if route and not route.hops and route.connection is not self._access.logins.get(self._login_key):
             route.connection.close()
@@ -93,6 +105,11 @@ class Router:
                 self.close_connection()
         finally:
             self._has_settled.set()
+
+    def replace_under_way(self, other: UnderWay | None) -> None:
+        earlier, self.under_way = self.under_way, other
+        if earlier:
+            earlier.exchange.cancel()
 
     def call(self, connection: Connection, hops: list[str], requests: Sequence[Request], silence: int = 0) -> Exchange:
         limits = self._access.limits
@@ -189,7 +206,12 @@ class Router:
     def _greet(self, connection: Connection, hops: list[str]) -> Route:
         """Reads the node's facts, which another command may have changed since this connection was last used."""
         hello = request(greeting.hello, list(self._access.inferred_secrets), bool(hops))
-        return Route(connection, hops, self.call(connection, hops, [hello], _GREETING_SILENCE if hops else 0).result())
+        expected, self.expected = self.expected, None
+        requests = [hello, expected] if expected else [hello]
+        exchange = self.call(connection, hops, requests, _GREETING_SILENCE if hops else 0)
+        route = Route(connection, hops, exchange.result())
+        self.replace_under_way(UnderWay(expected, route, exchange) if expected else None)
+        return route
 
     def _dial(self, endpoint: Endpoint, login_timeout: float) -> Link:
         try:

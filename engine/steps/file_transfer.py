@@ -69,7 +69,7 @@ class FileTransfer:
 
         def check_one(node: Node) -> None:
             with contextlib.nullcontext() if must_answer else contextlib.suppress(Unreachable):
-                node.connect(None if must_answer else QUICK_LOGIN_TIMEOUT)
+                node.connect(None if must_answer else QUICK_LOGIN_TIMEOUT, self.first_request(node))
                 if self.syncs_to(node):
                     self._review(node)
                 if node.member.id in self._checking_out and node.member.host.checkout:
