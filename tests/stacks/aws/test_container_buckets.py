@@ -4,7 +4,9 @@ import contextlib
 
 import pytest
 
+from tests.support.lab import is_alive
 from tests.support.registry import Registry
+from tests.support.release import unpack_release
 
 pytestmark = pytest.mark.slow
 
@@ -32,4 +34,28 @@ def test_a_mounted_bucket_shows_inside_also_when_mounted_again_and_after_a_boot(
         lab.run("stop", "train", "-y")
         lab.run("start", "train", "-y")
         assert lab.shell("cat /data/name /kept").out == "second"
+        lab.run("destroy", "train", "-y")
+
+
+def test_the_container_and_mount_of_the_first_release_are_taken_over_as_they_are(lab, aws, monkeypatch):
+    s3 = aws.client("s3")
+    s3.create_bucket(Bucket="data")
+    lab.write("single", "first")
+    with contextlib.closing(Registry()) as registry:
+        mounts = {"/data": {"source": "s3://data"}, "~/it's é": "single", **registry.serve(lab)}
+        monkeypatch.setenv("PATH", lab.env["PATH"])
+        resources = {"image_id": f"docker:{registry.publish('one')}"}
+        aws.spec(resources, file_mounts=mounts, run="echo -n kept >/kept; sleep 995")
+        lab.apply("--detach", env=unpack_release(lab.root / "release"))
+        with monkeypatch.context() as patch:
+            patch.setattr(lab, "node_folders", lambda: list(aws.machines.folder.glob("*")))
+            (job,), (rclone,) = lab.sleepers(1, "995"), lab.node_processes("bucket:data")
+        assert not {"train.mount", "train.container", "train.run"} & set(lab.planned())
+        assert lab.shell("cat /kept").out == "kept" and is_alive(job)
+
+        lab.write("single", "second")
+        aws.spec(resources, file_mounts=mounts, run="cat /kept ~/it* >/data/out")
+        lab.apply("--allow-interrupt")
+        assert s3.get_object(Bucket="data", Key="out")["Body"].read() == b"keptsecond"
+        assert is_alive(rclone) and not is_alive(job)
         lab.run("destroy", "train", "-y")
