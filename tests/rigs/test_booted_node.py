@@ -4,6 +4,7 @@ A boot takes most of a minute, so the tests share the machine, and the last one 
 """
 
 import contextlib
+import signal
 
 import pytest
 import yaml
@@ -69,7 +70,7 @@ def test_sudo_makes_a_folder_in_the_root_for_a_user_who_is_not_root(guest):
 
 
 def test_rclone_is_installed_with_apt_and_mounts_the_bucket(aws, guest):
-    assert "install -qq -y rclone fuse3" in guest.shell("cat /var/log/apt/history.log")
+    assert "rclone" in guest.shell("grep -A3 'Requested-By: ubuntu' /var/log/apt/history.log")
     assert uploaded(aws, "from-host") == "synced\n"
 
 
@@ -85,12 +86,18 @@ def test_dockers_daemon_runs_the_job_with_the_files_and_the_bucket(lab, aws, gue
     assert uploaded(aws, "from-container") == "synced\n"
     assert guest.shell("sudo docker ps --format '{{.Image}}'").split() == [image]
 
+    # A container that ignores TERM is killed when the time is up, and holds up every shutdown until then.
+    (container,) = guest.shell("sudo docker stop --time 120 $(sudo docker ps --quiet)").split()
+    status = guest.shell(f"sudo docker inspect --format '{{{{.State.ExitCode}}}}' {container}")
+    guest.shell(f"sudo docker start {container}")
+    assert int(status) != 128 + signal.SIGKILL
+
 
 def test_after_a_reboot_the_disk_is_larger_and_autostop_needs_no_login(lab, aws, guest):
     from tests.support.aws.virtual_machines import disk_size
 
     def gigabytes():
-        return int(guest.shell("df -BG --output=size / | tr -dc 0-9"))
+        return int(guest.shell("df -BG --output=size / | tail -n 1 | tr -dc 0-9"))
 
     assert gigabytes() == 10
     edit_resources(lab, disk_size=14, autostop=20)

@@ -81,6 +81,7 @@ class Registry:
         settings = self._add(json.dumps(image).encode(), "application/vnd.oci.image.config.v1+json")
         manifest = {"schemaVersion": 2, "mediaType": _MANIFEST, "config": settings, "layers": described}
         self._content[tag] = json.dumps(manifest).encode()
+        self._add(self._content[tag], _MANIFEST)  # Docker's daemon fetches it by its digest
         return f"{self.address}/tiny:{tag}"
 
     def serve(self, lab):
@@ -114,7 +115,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def handle(self):
         """A client tries TLS first, and would wait for an answer to its greeting."""
-        if self.rfile.peek(1)[:1] == b"G":
+        if self.rfile.peek(1)[:1] in (b"G", b"H"):  # Docker's daemon asks with HEAD, and then with GET
             super().handle()
 
     def do_GET(self):

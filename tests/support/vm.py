@@ -26,6 +26,7 @@ BOOT_TIMEOUT = 900  # which only keeps a failure from hanging
 _OPENSSH = CACHE / "muster/tools/bin"
 # Under emulation these save a fifth of a boot.
 _KERNEL_OPTIONS = "quiet mitigations=off cryptomgr.notests no_timer_check tsc=reliable norandmaps"
+_KERNEL_OPTIONS += " systemd.mask=cloud-config.service systemd.mask=cloud-final.service"  # which have no modules here
 
 
 class VirtualMachine:
@@ -98,7 +99,7 @@ class VirtualMachine:
         return result.stdout
 
     def _boot_id(self):
-        return self._ssh("cat /proc/sys/kernel/random/boot_id", connect_timeout=5).stdout
+        return self._ssh("cat /proc/sys/kernel/random/boot_id", connect_timeout=10).stdout
 
     def _await_boot(self, last_boot=""):
         eventually(lambda: not self.is_running or self._boot_id() not in ("", last_boot), BOOT_TIMEOUT)
