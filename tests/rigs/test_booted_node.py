@@ -76,7 +76,7 @@ def test_rclone_is_installed_with_apt_and_mounts_the_bucket(aws, guest):
 
 def test_the_user_data_runs_and_ends_once_the_node_is_configured(guest):
     eventually(lambda: "Deactivated successfully" in guest.shell("sudo journalctl -u muster-unconfigured"))
-    assert guest.shell("cat /var/lib/muster/*")
+    assert guest.shell("cat /var/lib/muster/*").startswith("configured")
 
 
 def test_dockers_daemon_runs_the_job_with_the_files_and_the_bucket(lab, aws, guest, image):
@@ -110,6 +110,8 @@ def test_after_a_reboot_the_disk_is_larger_and_autostop_needs_no_login(lab, aws,
 
     # The timer goes by the age of its files. Killed, it is started again, and checks at once.
     eventually(lambda: guest.shell("find ~/.muster -name checked -newer /run/cloud-init/ds-identify.log"), BOOT_TIMEOUT)
-    guest.shell("find ~/.muster -exec touch -chd '-20 minutes' {} + && sudo systemctl kill -s KILL muster-autostop")
+    guest.shell(
+        "sudo find ~/.muster -exec touch -chd '-20 minutes' {} + && sudo systemctl kill -s KILL muster-autostop"
+    )
     eventually(lambda: guest.has_powered_off, BOOT_TIMEOUT)
     assert "Stopped by autostop" in lab.run("drift").err and instance.state == "stopped"
