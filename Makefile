@@ -64,7 +64,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
-	cat engine/agent/*.sh | $(BIN)/shellcheck --shell bash -
+	$(BIN)/shellcheck --shell bash engine/agent/*.sh
 
 .venv/peers/complete: .venv/installed benchmarks/peers.py
 	$(BIN)/python -m benchmarks.peers

@@ -8,7 +8,6 @@ from benchmarks.measuring import Side
 from benchmarks.peers import PROGRAMS
 from muster.stacks.local.node import LocalNode
 from tests.support.lab import MUSTER
-from tests.support.local_links import behind_links  # noqa: F401
 
 APPLY = [MUSTER, "apply", "train.yaml", "-y"]
 WITH_PEERS = {"PATH": f"{PROGRAMS}:/usr/bin:/bin"}

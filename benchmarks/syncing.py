@@ -9,8 +9,9 @@ import threading
 import time
 
 from benchmarks.measuring import Side, compare, goal, new_lab
-from benchmarks.nodes import APPLY, admit_peers, behind_links, home_of, nodes_of, on_all_at_once, write_small_files
+from benchmarks.nodes import APPLY, admit_peers, home_of, nodes_of, on_all_at_once, write_small_files
 from tests.support.faulty_link import FaultyLink
+from tests.support.local_links import behind_links
 
 NODES = 4
 GIGABIT = 125_000_000  # bytes a second

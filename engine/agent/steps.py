@@ -138,7 +138,7 @@ def stop(step: str, why: str) -> None:
     is_cause = why == "stopped" and status(step).kind == "lost"
     is_unclaimed = not (here / "claim").is_symlink()
     if is_unclaimed:
-        here.mkdir(mode=0o700, parents=True, exist_ok=True)
+        here.mkdir(mode=0o700, exist_ok=True)
     if not (is_cause or (here / "exit").exists() or (here / "stopped").exists()):
         with contextlib.suppress(OSError):  # the processes must end all the same
             publish_word(step, "stopped", f"{why} {time.time():.6f}")

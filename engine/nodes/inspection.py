@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import shlex
-from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from muster.engine.agent import inspecting
@@ -42,7 +40,3 @@ def inspect(node: Node, query: SharedArgument[Query]) -> Inspection:
 def request_for(query: SharedArgument[Query]) -> Request | None:
     """Returns the request that `inspect` makes of any node, unless the query is too large to be part of one."""
     return request(inspecting.inspect, query.value) if query.is_inline else None
-
-
-def shell_arrays(**arrays: Iterable[str]) -> str:
-    return "".join(f"{name}=({shlex.join(items)})\n" for name, items in arrays.items())

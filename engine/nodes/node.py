@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from muster.engine.agent import bridge
 from muster.engine.agent.greeting import Facts
 from muster.engine.agent.messages import Refused, Request, request
 from muster.engine.agent.pieces import Range
@@ -109,25 +108,6 @@ class Node:
                 drops = drops + 1 if was_brief and progress() == before else 1
                 if drops >= _MAX_DROPS:
                     raise self._unreachable(problem) from None
-
-    def call_bash(self, function: str, *arguments: str, stdin: Iterable[bytes] | None = None) -> bytes:
-        def once() -> bytes:
-            output = {1: bytearray(), 2: bytearray()}
-            data = None if stdin is None else self.offer(Source.of_bytes(b"".join(stdin)))
-            if self.stream(lambda at, chunk: output[at].extend(chunk), bridge.stream, [function, *arguments], data):
-                with self._explaining_refusals():
-                    raise Refused(os.fsdecode(bytes(output[2])) or f"{function} failed.")
-            return bytes(output[1])
-
-        return self.persist(once)
-
-    def list_bash(self, function: str, *arguments: str, stdin: Iterable[bytes] | None = None) -> list[str]:
-        return [os.fsdecode(item) for item in self.call_bash(function, *arguments, stdin=stdin).split(b"\0")[:-1]]
-
-    def stream_bash(
-        self, *words: str, on_stdout: Callable[[bytes], object], on_stderr: Callable[[bytes], object]
-    ) -> int:
-        return self.stream(lambda at, data: (on_stdout if at == 1 else on_stderr)(data), bridge.stream, [*words], None)
 
     def _exchange(self, requests: Sequence[Request], on_output: OnOutput | None) -> list[Any]:
         router = self.router
