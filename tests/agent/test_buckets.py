@@ -20,7 +20,7 @@ esac"""
 
 @pytest.fixture
 def mount(agent):
-    agent.stand_in(rclone=RCLONE, fusermount3="", sudo="")
+    agent.stand_in(rclone=RCLONE, fusermount3="", sudo="", curl="echo no network; exit 1")
     return buckets.Mount("eu-west-1", "data/it's", str(agent.home / "data"), "0", ["--read-only"])
 
 
@@ -68,6 +68,7 @@ def test_rclone_is_no_part_of_the_agent_or_of_a_step(agent, mount):
 
 
 def test_a_mount_that_an_earlier_release_recorded_stays(agent, mount):
+    agent.node.connect()  # a boot's first login would mount what is on record
     (agent.home / "data").symlink_to("/proc")
     for name in "01":
         (agent.folder / "cache" / name).mkdir(parents=True)
@@ -91,3 +92,15 @@ def test_an_object_is_copied_once_for_its_inputs_and_an_edit_is_noticed(agent, m
     agent.node.call(buckets.arrange, [], [first])
     assert target.read_text() == "edited"
     assert agent.node.call(bucket_copies.edits_at_risk, second) == [str(target)]
+
+
+def test_an_rclone_that_is_too_old_is_replaced(agent, mount):
+    (agent.bin / "rclone").rename(agent.home / "newer")
+    installs = '[[ ${!#} != *.deb ]] || mv ~/newer "${0%/*}/rclone"'
+    agent.stand_in(rclone="", sudo=installs, dpkg="echo arm64", **{"apt-get": ""})
+    copy = Copy("gs", "data/weights", str(agent.home / "weights"), "name", "1")
+    with pytest.raises(MusterError, match="cannot be downloaded: no network"):
+        agent.node.call(buckets.arrange, [], [copy])
+    agent.stand_in(curl="[[ ${!#} == *-linux-arm64.deb ]]")
+    agent.node.call(buckets.arrange, [], [copy])
+    assert (agent.home / "weights").exists()
