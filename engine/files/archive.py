@@ -30,7 +30,7 @@ def is_unchanged(entry: Entry) -> bool:
 
 
 @dataclass(frozen=True)
-class FileRange:
+class _FileRange:
     """A range of a file's bytes, which can be read in chunks any number of times."""
 
     path: str
@@ -67,14 +67,14 @@ class Archive:
     def __iter__(self) -> Iterator[bytes]:
         start = 0
         for offset, entry, size in self._large:
-            yield from FileRange(self._path, start, offset - start)
+            yield from _FileRange(self._path, start, offset - start)
             try:
-                yield from FileRange(entry.source, 0, size)
+                yield from _FileRange(entry.source, 0, size)
             except OSError:
                 raise changed_since_plan(entry.source) from None
             require_unchanged(entry)
             start = offset
-        yield from FileRange(self._path, start, self._packed_size - start)
+        yield from _FileRange(self._path, start, self._packed_size - start)
 
     def _pack(self, packed: IO[bytes], name: str, entry: Entry) -> None:
         header = tarfile.TarInfo(name)

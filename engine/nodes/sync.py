@@ -71,8 +71,13 @@ class Sync:
         """The request with which a node is inspected if it holds what was last sent from here. It needs no login."""
         if (cached := sync_records.read_cached(self._lineage)) is None:
             return None
-        difference = Difference(self._tree, _ANY_HOME, _in_home(cached, _ANY_HOME), None, self._resent, ())
-        return inspection.request_for(difference.query)
+        entries = self._tree.for_nodes
+        changed = [path for path, entry in entries.items() if cached.get(path) != entry.hash]
+        # The other files have no part in it, and may be many.
+        touched = with_parents([*changed, *(cached.keys() - entries.keys()), *self._resent])
+        tree = FileTree({path: entries[path] for path in touched if path in entries}, self._tree.roots)
+        old = _in_home({path: cached[path] for path in touched if path in cached}, _ANY_HOME)
+        return inspection.request_for(Difference(tree, _ANY_HOME, old, None, self._resent, ()).query)
 
     def difference_for(self, node: Node, edited: tuple[str, ...] = ()) -> Difference:
         facts = node.facts

@@ -11,6 +11,7 @@ from muster.engine.nodes.sources import Source
 from muster.engine.nodes.sync import Sync
 from muster.schemas.diagnostics import MusterError, failure
 from tests.support.agent import LINEAGE
+from tests.support.mirror import OLDEST_PYTHON
 from tests.support.syncing import Project
 
 MB = 1 << 20
@@ -27,6 +28,7 @@ _traced(os, "fsync", lambda descriptor: os.readlink(f"/proc/self/fd/{descriptor}
 _traced(os, "replace", lambda staged, path: path)
 _traced(flushing, "_flush_file_system", str)
 """
+under_one_python = pytest.mark.parametrize("python", [OLDEST_PYTHON / "bin/python"], ids=["oldest"])
 
 
 @pytest.fixture
@@ -76,6 +78,7 @@ def test_files_are_flushed_before_they_appear_and_the_record_after(project):
     assert traced_sync() == [*many[:2], "fsync f1.part", "replace f1", "fsync work", "fsync synced.json"]
 
 
+@under_one_python
 def test_a_change_in_a_large_file_sends_the_blocks_around_it(project):
     content = LARGE[: 9 * MB + 5]
     project.write(large=content)
@@ -87,6 +90,7 @@ def test_a_change_in_a_large_file_sends_the_blocks_around_it(project):
         assert (project.differing(), project.sent < 2 * MB) == ([], True)
 
 
+@under_one_python
 def test_blocks_that_change_while_they_are_reused_spoil_nothing(project):
     project.write(large=LARGE[: 5 * MB], small="1")
     project.sync()
@@ -104,6 +108,7 @@ def test_blocks_that_change_while_they_are_reused_spoil_nothing(project):
 
 
 @pytest.mark.parametrize("victim", ["agent", "client"])
+@under_one_python
 def test_a_cut_sync_goes_on_where_it_stopped(project, victim):
     small = {f"a{number}": LARGE[number:][:MB] for number in range(6)}
     project.write(large=LARGE, **small)
@@ -127,6 +132,7 @@ def test_a_cut_sync_goes_on_where_it_stopped(project, victim):
     assert (project.differing(), review.copied, project.sent < 28 * MB) == ([], set(), True)
 
 
+@under_one_python
 def test_what_a_cut_sync_staged_goes_once_it_is_not_wanted(project):
     project.write(**{"deep/large": LARGE, "deep/small": "1"})
 
@@ -145,6 +151,7 @@ def test_what_a_cut_sync_staged_goes_once_it_is_not_wanted(project):
     assert project.differing() == []
 
 
+@under_one_python
 def test_a_large_file_that_changes_while_it_is_sent_is_refused_unless_only_touched(project):
     project.write(large=LARGE[: 5 * MB])
     project.on_read = (project.here / "large").touch
