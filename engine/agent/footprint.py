@@ -12,7 +12,7 @@ import os
 from pathlib import Path
 from typing import Collection
 
-from . import pieces, signatures, ssh_files
+from . import context, pieces, signatures, ssh_files
 from .context import HOME, NODE
 from .files import load, load_list, publish
 from .messages import Refused, remote
@@ -71,7 +71,7 @@ def release(wanted: Collection[str] = ()) -> list[str]:
     for path in unwanted.keys() & holders.keys():
         with holders[path].open("ab") as theirs:
             theirs.write(_entries(path, unwanted.pop(path)))
-    sent = {path: kinds for path, kinds in unwanted.items() if kinds != [MADE]}
+    sent = {path: kinds for path, kinds in unwanted.items() if set(kinds) != {MADE}}
     _remove_files(_unchanged(sent))
     kept = [path for path in sent if _put_back(path)]
     for path in sorted(unwanted, reverse=True):  # so that a folder comes after what it holds
@@ -144,8 +144,9 @@ def _keep_original(path: str) -> None:
     try:
         os.link(path, original, follow_symlinks=False)
     except OSError:
-        if not as_user_or_root("cp", "-pP", path, original):
-            raise Refused(f"Cannot keep a copy of {path}, which a sync overwrites.") from None
+        with context.waiting():
+            if not as_user_or_root("cp", "-pP", path, original):
+                raise Refused(f"Cannot keep a copy of {path}, which a sync overwrites.") from None
 
 
 def _unchanged(sent: dict[str, list[str]]) -> list[str]:
@@ -181,8 +182,9 @@ def _put_back(path: str) -> bool:
         place += f".{os.urandom(3).hex()}"
     if not os.path.isdir(folder := os.path.dirname(path)):
         as_user_or_root("mkdir", "-p", folder)
-    if not as_user_or_root("mv", original, place):
-        raise Refused(f"Cannot put {original} back at {place}.")
+    with context.waiting():  # it may be a large copy to another disk
+        if not as_user_or_root("mv", original, place):
+            raise Refused(f"Cannot put {original} back at {place}.")
     return place != path
 
 

@@ -22,6 +22,7 @@ read_profiles() {
         . "$muster_profile"
         read -r -d "" muster_profile <"$muster_profile" || :
         [[ $muster_profile == *bashrc* ]] || . ~/.bashrc
+        PATH=$PATH${muster_path_end-}
         [[ ! ${muster_file+guarded} ]] || { trap - DEBUG; unset -f exec exit; }
         { echo "shopt -s extglob" && export -p && declare -f && alias -p && umask -p; } >>"$0" || echo -n >|"$0"
     }' "$1" "$node" "$2" </dev/null >/dev/null 2>&1

@@ -1,10 +1,10 @@
 # conda, uv, pip and python, for scripts that assume them. It runs where scripts do, which may be without Python.
 # tools.py stores it as $tools/provide.hook, with variables in place of the line "settings".
 # Every login reads the hooks in $tools before the user's own files, so those still win. Each tool leaves its own hook.
-# shellcheck shell=bash disable=SC1090,SC2016,SC2154
+# shellcheck shell=bash disable=SC1090,SC2016,SC2034,SC2154
 
 # Read by a login, it puts links to itself on PATH, each of which provides its tool at the first call:
-#   behind  comes last, and so is reached only for what is missing
+#   behind  comes last, and so is reached only for what is missing. It joins after the profiles, which may look for a tool
 #   ahead   comes before the distribution's Python, if that takes no packages
 #   system  is reached only by `uv pip install --system`, which passes over a venv
 if [[ $0 != "${BASH_SOURCE[0]}" ]]; then
@@ -20,23 +20,43 @@ if [[ $0 != "${BASH_SOURCE[0]}" ]]; then
     if [[ -e $MUSTER_TOOLS/python.hook ]] || [[ ${BASH_CMDS[python3]-} -ef /usr/bin/python3 &&
         ${BASH_CMDS[python3]} =~ ^(/usr)?/bin/ && ${BASH_CMDS[python]-/bin/}${BASH_CMDS[pip]-/bin/} =~ ^((/usr)?/bin/[a-z]*){2}$ &&
         (-e ${muster_marks[0]} || ! -w /usr/local/bin || ! ${BASH_CMDS[pip]-}) ]]; then
-        PATH=$MUSTER_TOOLS/venv/bin:$MUSTER_TOOLS/ahead:$MUSTER_TOOLS/system:$PATH:$MUSTER_TOOLS/behind
+        PATH=$MUSTER_TOOLS/venv/bin:$MUSTER_TOOLS/ahead:$MUSTER_TOOLS/system:$PATH muster_path_end=:$MUSTER_TOOLS/behind
     else
-        PATH=$PATH:$MUSTER_TOOLS/venv/bin:$MUSTER_TOOLS/behind:$MUSTER_TOOLS/system
+        muster_path_end=:$MUSTER_TOOLS/venv/bin:$MUSTER_TOOLS/behind:$MUSTER_TOOLS/system
     fi
     return
 fi
+# Called by a link, or by a user's link to one. Another bash does the work, so that the caller's variables stay as they are.
+if [[ ${0##*/} != provide.hook ]]; then
+    muster_link=$0
+    until [[ ${muster_link%/*}/../provide.hook -ef $0 ]]; do
+        muster_link=$(cd "${muster_link%/*}/" && next=$(readlink "${muster_link##*/}") && cd "$(dirname "$next")" &&
+            echo "$PWD/${next##*/}") || { echo "muster: $0 must be a link to what \`command -v\` prints." >&2 && exit 127; }
+    done
+    muster_program=$("$BASH" "${muster_link%/*/*}/provide.hook" locate "${muster_link#"${muster_link%/*/*}/"}") ||
+        { echo "muster: Cannot provide ${muster_link##*/}." >&2 && exit 127; }
+    [[ ${muster_link%/*} != */system ]] || export MUSTER_AS_SYSTEM=1
+    exec "$muster_program" "$@"
+fi
+set +aeu +o pipefail # the caller may export SHELLOPTS
 # settings
-name=${0##*/} folder=${0%/*} tools=${0%/*}
-[[ $name == provide.hook ]] || tools=${folder%/*}
+tools=${0%/*} is_nested=$MUSTER_PROVIDING
+export MUSTER_PROVIDING=1
 venv=$tools/venv channel=${MUSTER_CONDA_CHANNEL:-conda-forge}
 
 complain() { echo "muster: $*" >&2 && false; }
 
-has() { type -P "$1" >/dev/null; }
+# Prints where a program is on PATH, passing over links to this file.
+real() {
+    local IFS=$'\n' path
+    for path in $(type -aP "$1"); do [[ $path -ef $0 ]] || { echo "$path" && return; }; done
+    false
+}
+
+has() { real "$1" >/dev/null; }
 
 # Where the two differ, `python` is the one that an image provides.
-usual_python() { if [[ $(python --version 2>&1) == "Python 3"* ]]; then echo python; else echo python3; fi; }
+usual_python() { if has python && [[ $(python --version 2>&1) == "Python 3"* ]]; then echo python; else echo python3; fi; }
 
 pip_can_install() {
     has pip && "$(usual_python)" -c '
@@ -163,23 +183,22 @@ provide_all() {
     return "$status"
 }
 
-# locate FOLDER NAME: prints the program that a link stands for. No venv of the user's becomes the base of muster's.
+# locate FOLDER/NAME: prints the program that a link stands for. No venv of the user's becomes the base of muster's.
 locate() {
-    [[ $1 != behind ]] || ! type -P "$2" || return 0
+    set -- "${1%/*}" "${1#*/}"
+    [[ ! $is_nested ]] || { real "$2"; return; } # the lock may be held by what called the link
+    [[ $1 != behind ]] || ! real "$2" || return 0
     [[ ! $VIRTUAL_ENV ]] || PATH=${PATH//"$VIRTUAL_ENV/bin:"/}
     case $1/$2 in
     system/*) provide system && echo "$venv/bin/python3" ;;
     */conda) provide conda && echo "$CONDA_EXE" ;;
-    ahead/python3) provide venv; type -P "$2" ;;
-    */pip3 | */uvx) provide "${2%?}"; type -P "$2" ;;
-    *) provide "$2"; type -P "$2" ;;
+    ahead/python3) provide venv; real "$2" ;;
+    */pip3 | */uvx) provide "${2%?}"; real "$2" ;;
+    *) provide "$2"; real "$2" ;;
     esac
 }
 
-callers_path=$PATH PATH=:$PATH:
+PATH=:$PATH:
 for links in ahead behind system; do PATH=${PATH//":$tools/$links:"/:}; done
 PATH=${PATH#:} PATH=${PATH%:}
-[[ $name != provide.hook ]] || { "$@"; exit; }
-program=$(locate "${folder##*/}" "$name") || { complain "Cannot provide $name." || exit 127; }
-[[ $folder != */system ]] || export MUSTER_AS_SYSTEM=1
-PATH=$callers_path exec "$program" "$@"
+"$@"

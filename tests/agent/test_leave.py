@@ -98,3 +98,9 @@ def test_what_cannot_be_removed_is_named_and_goes_at_the_next_try(agent):
     (agent.bin / "rm").unlink()
     client.leave(agent.node)
     assert contents(agent.home) == {".ssh": False, ".ssh/config": "", ".ssh/authorized_keys": ""}
+
+
+def test_a_file_that_two_nodes_listed_as_made_is_not_reported_as_changed(agent):
+    (agent.home / "made").write_text("the user's")
+    (agent.folder / "placed").write_text(f"made {agent.home}/made\0" * 2)
+    assert agent.node.call(leave.leave) == [] and contents(agent.home) == {"made": "the user's"}
