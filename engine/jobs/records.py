@@ -49,7 +49,7 @@ def record_outcome(store: Store, name: str, job: Job, tails: list[str]) -> None:
 
 
 def _replace_record(store: Store, name: str, stored: Job, job: Job, tails: list[str]) -> bool:
-    """Stores the outcome in one round of requests. Returns False, with nothing changed, unless `stored` is the record.
+    """Stores the outcome in one round of requests. Returns False, with the record unchanged, unless it is `stored`.
 
     Whatever cancels, replaces or removes a job changes its record, so the document need not be read first.
     """
@@ -69,7 +69,9 @@ def _replace_record(store: Store, name: str, stored: Job, job: Job, tails: list[
         lambda: contents.append(store.read_document(name)),  # for the closing report
     )
     if job_item(job) not in done:
-        if item in done:
+        key = key_of(name, job_item(job))
+        # Whoever stored this job's outcome first may have stored the very same tails.
+        if item in done and not decode_job(blobs.read(key), job.as_started(), blobs.describe(key)):
             swap(item, logs, None)
         return False
     if item not in done:  # those of an earlier outcome, or of another job of this number

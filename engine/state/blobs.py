@@ -40,7 +40,7 @@ class Blobs(Protocol):
     def read_ahead(self, keys: Iterable[str], folders: Iterable[str]) -> None:
         """Fetches at once, if requests are slow, what `read` and `children` then return for these until it is written.
 
-        Only for what the caller's lock keeps others from changing.
+        It does not see what others write meanwhile, so the caller holds the lock.
         """
 
     def drop_read_ahead(self, prefix: str) -> None: ...

@@ -23,7 +23,7 @@ class Heartbeat:
     def __init__(self, lease: float, renew: Callable[[], bool]) -> None:
         self.lease, self._interval, self._renew = lease, lease / _BEATS_PER_LEASE, renew
         self.loss = TAKEN
-        self._renewed_at = self._seen_at = 0.0
+        self._started_at = self._renewed_at = self._seen_at = 0.0
         self._is_started = self._is_lost = False
         self._ended = threading.Event()
         self._guard = threading.Lock()
@@ -32,7 +32,7 @@ class Heartbeat:
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """Wraps the write that takes the lease, and starts renewing. The lease counts from before that write."""
-        self._renewed_at = self._seen_at = _clock()
+        self._started_at = self._renewed_at = self._seen_at = _clock()
         yield
         self._is_started = True
         threading.Thread(target=self._watch, name="lock heartbeat", daemon=True).start()
@@ -44,6 +44,10 @@ class Heartbeat:
     @property
     def is_lost(self) -> bool:
         return self._is_lost
+
+    @property
+    def age(self) -> float:
+        return _clock() - self._started_at
 
     @property
     def is_overdue(self) -> bool:

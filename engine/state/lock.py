@@ -92,6 +92,11 @@ class Lock:
     def is_held(self) -> bool:
         return self._heartbeat.is_beating
 
+    @property
+    def is_new(self) -> bool:
+        """Whether it was taken so recently that it needs no second look."""
+        return self.is_held and self._heartbeat.age < self._trust
+
     def holder(self) -> Holder | None:
         return self._with_expiry(self._blobs.read(self._key))
 

@@ -35,7 +35,7 @@ class Transaction:
         self.store, self.name, self._operation = store, name, operation
         self.current: ClusterState | None = None
         self._written: ClusterState | None = None  # `current` is ahead of it while something is staged
-        self._is_inline = True  # the job and the manifests of `_written` are not stored apart
+        self._is_inline = True  # the job and the manifests of `_written` may not be stored apart
         self._forgotten: ClusterState | None = None
         self._is_tracked = not store.bucket or operation == "apply"  # a bucket holds colleagues' clusters too
         self._is_closed = False
@@ -50,7 +50,10 @@ class Transaction:
             self._lock.acquire(operation, lock_timeout)
         try:
             store.remember(name, None)
-            if not early_lock:
+            if not (early_lock and early_lock.is_new):
+                if early_lock:  # it may have been lost since, and a job's record is written without it
+                    self.confirm()
+                    store.drop_read_ahead(name)
                 store.read_ahead(name)
             self._read(decode=not repairing)
             if self.current and tracking.catch_up(store, self.current, lock_timeout):
@@ -88,18 +91,18 @@ class Transaction:
         with self._releasing:
             due, self._record_due = self._record_due, None
             self.store.drop_read_ahead(self.name)
-            if self._lock.is_held and not (self._in_doubt or self._is_inline):
-                self.store.remember(self.name, self._written)
-            if due:
-                together(self.store.blobs, lambda: self._swap_record(*due), self._lock.release)
-            else:
-                self._lock.release()
+            is_known = self._lock.is_held and not (self._in_doubt or self._is_inline)
+            with contextlib.suppress(Conflict):  # the next holder has written the record first
+                if due:
+                    together(self.store.blobs, lambda: self._swap_record(*due), self._lock.release)
+                else:
+                    self._lock.release()
+                if is_known:
+                    self.store.remember(self.name, self._written)
 
     def _swap_record(self, stored: Job, job: Job) -> None:
-        try:
+        with self._rescuing(replace(self.state, serial=self.state.serial + 1)):
             self.store.blobs.swap(key_of(self.name, job_item(job)), encode_job(stored), encode_job(job))
-        except (Conflict, MusterError):  # the next holder came first, or else it will ask the nodes
-            self.store.remember(self.name, None)
 
     @contextlib.contextmanager
     def unlocked(self) -> Iterator[None]:
@@ -163,7 +166,7 @@ class Transaction:
         self._track()
 
     def save_job_by_close(self, job: Job) -> None:
-        """Stores a status that the nodes can tell again. In a bucket it goes out as the lock is freed, or never."""
+        """Stores a status that the nodes can tell again. In a bucket `close` sends it, and raises if it fails."""
         written = self._written
         if self.store.bucket and written and written.job and self._has_record_of(job) and not self._record_due:
             self._record_due = (written.job, job)
@@ -235,9 +238,14 @@ class Transaction:
             is_new = apart and job.number > apart.jobs_started and job.status == "starting" and not job.recoveries
             (beside if is_far and is_new else first)[job_item(job)] = encode_job(job)
             self._record_due = None
+
+        def swap() -> None:
+            self.swap_document(documents.encode(document))
+            # Even if a write beside it fails, its serial is used up. The next document then stores everything again.
+            self.current, self._written, self._is_inline = state, state, True
+
         together(self.store.blobs, *self._puts(first))
-        together(self.store.blobs, lambda: self.swap_document(documents.encode(document)), *self._puts(beside))
-        self.current = self._written = state
+        together(self.store.blobs, swap, *self._puts(beside))
         self._is_inline = False
 
     def _puts(self, contents: dict[str, bytes]) -> list[Callable[[], None]]:
@@ -256,7 +264,7 @@ class Transaction:
         scrubbing.scrub(self.store, self.name, self.put)
         self.swap_document(None)
         self._forgotten = None if purged else self.current
-        self.current = self._written = None
+        self.current = self._written = self._record_due = None
         self.clear_leftovers()
 
     def clear_leftovers(self) -> None:

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from muster import MusterError
+from muster.engine.jobs import records
 from muster.engine.jobs.records import record_outcome
 from muster.engine.state import bucket_blobs, heartbeat, keys, known_clusters, lock, repair
 from muster.engine.state.early_lock import locked_early
@@ -107,6 +108,38 @@ def test_a_status_that_arrives_after_the_lock_is_free_does_not_undo_a_cancel(sha
     assert shared.read_recent("train").job.status == "cancelled"
 
 
+def test_a_status_that_is_refused_as_the_lock_is_freed_is_an_error(shared, other, place):
+    with pytest.raises(MusterError, match="denied access") as raised, Transaction(shared, "train", "apply") as first:
+        start_job(first)
+        place.fail("write", 403, key="jobs/2.json")
+    assert raised.value.diagnostics[-1].summary == "State not stored"
+    assert (shared.read_recent("train").job.status, other.lock("train").holder()) == ("starting", None)
+
+
+def test_a_document_uses_up_its_serial_though_a_write_beside_it_is_refused(shared, other, place):
+    with Transaction(shared, "train", "apply") as transaction:
+        place.fail("write", 403, times=1, key="jobs/2.json")
+        with pytest.raises(MusterError, match="denied access"):
+            start_job(transaction)
+        save_fields(transaction, project="later")
+    assert [entry.state.serial for entry in repair.history(other, "train")] == [1, 2, 3]
+    assert other.read("train").jobs_started == 2 and other.blobs.read(key_of("train", "jobs/2.json"))
+
+
+def test_the_slower_of_two_who_store_one_outcome_leaves_its_tails(shared, other, monkeypatch):
+    def with_the_other_between(blobs, record, tails, document):
+        tails()
+        record_outcome(other, "train", ended, ["done"])
+        record()
+        document()
+
+    with Transaction(shared, "train", "apply") as transaction:
+        ended = replace(start_job(transaction), status="succeeded")
+    monkeypatch.setattr(records, "together", with_the_other_between)
+    record_outcome(shared, "train", ended, ["done"])
+    assert other.log_tails(other.read("train")) == ["done"]
+
+
 @pytest.mark.parametrize("meanwhile", ["nothing", "cancel", "destroy"])
 def test_an_outcome_that_is_sent_unread_changes_only_a_job_that_still_runs(shared, other, meanwhile):
     with Transaction(shared, "train", "apply") as transaction:
@@ -155,6 +188,23 @@ def test_what_is_written_just_before_an_early_lock_is_read_under_it(shared, othe
     monkeypatch.setattr(lock.Lock, "try_acquire", write_and_acquire)
     with locked_early(shared, "train", "apply"), Transaction(shared, "train", "apply") as transaction:
         assert (transaction.state.job.number, transaction.state.job.status) == (2, "running")
+
+
+def test_an_outcome_that_is_stored_during_a_long_plan_is_seen(shared, other, clock):
+    with Transaction(shared, "train", "apply") as transaction:
+        job = start_job(transaction)
+    with locked_early(shared, "train", "apply"):
+        record_outcome(other, "train", replace(job, status="succeeded"), ["done"])
+        clock.append(lock.BUCKET_TRUST)
+        with Transaction(shared, "train", "apply") as transaction:
+            assert transaction.state.job.status == "succeeded"
+
+
+def test_an_early_lock_that_was_lost_while_planning_begins_no_transaction(shared, other, clock):
+    with locked_early(shared, "train", "apply"):
+        assert other.lock("train").force(other.lock("train").holder().id)
+        with pytest.raises(MusterError, match="Lock lost"):
+            Transaction(shared, "train", "apply")
 
 
 def test_an_early_lock_leaves_nothing_in_a_store_that_has_gone(shared, other, place):
