@@ -10,7 +10,8 @@ trial='import dataclasses, hashlib, json, os, socket, subprocess, sys, tarfile, 
 assert sys.version_info >= (3, 8)
 os.symlink(os.path.realpath(sys.executable), sys.argv[1])'
 for python in "$own_python/bin/python3" /usr/bin/python3 /usr/bin/python3.{?,??} /usr/local/bin/python3; do
-    [[ -x $python ]] && "$python" -I -S -c "$trial" "$draft/muster-agent" 2>/dev/null || continue
+    [[ -x $python ]] || continue
+    "$python" -I -S -c "$trial" "$draft/muster-agent" 2>/dev/null || continue
     # The link goes last, since it tells a login that the agent is whole.
     mkdir -p "$1" && mv -f "$draft"/*.* "$1" && mv -f "$draft/muster-agent" "$1" && outcome=installed
     exit

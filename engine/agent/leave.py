@@ -8,7 +8,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from . import containers, context, duties, footprint, installation, leftovers, peers, programs, ssh_files
+from . import containers, context, duties, footprint, installation, leftovers, peers, programs, ssh_files, staging
 from .context import HOME, NODE
 from .files import publish
 from .messages import Refused, remote
@@ -57,6 +57,7 @@ def _leave() -> list[str]:
         leftovers.end_other_agents()
     leftovers.end_steps()
     containers.remove()
+    staging.discard_all()
     with ssh_files.home_lock():
         ssh_files.remove_own_lines()
         kept = footprint.release()

@@ -64,7 +64,6 @@ def test_a_full_disk_is_named_repeats_nothing_and_can_be_fixed(lab, own):
     )
     assert "No space left on device" in lab.apply(code=1).err
 
-    lab.run("ssh", "train", "--", "rm big")
     lab.write("code/big", "smaller")
     failed = lab.apply(code=1).err
     assert "setup exited 1" in failed and "disk was full" in failed
