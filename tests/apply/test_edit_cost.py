@@ -33,7 +33,7 @@ def test_an_edit_over_a_live_job_writes_the_document_twice_and_logs_in_once(lab)
 
     lab.write("train.sh", "echo edited")
     assert lab.apply("--allow-interrupt").by_rank() == {0: ["set up", "edited"], 1: ["set up", "edited"]}
-    assert (serial(lab) - before, logins(lab)) == (2, [2, 2])
+    assert (serial(lab) - before, logins(lab)) == (2, [2, 1])  # the head relays
     assert lab.json("state", "show", "train")["clusters"][0]["job"]["status"] == "succeeded"
 
 
