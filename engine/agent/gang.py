@@ -2,7 +2,7 @@
 
 Ranks form a tree. Each writes a `report` on itself and its children, which its parent waits for, and is given its
 parent's `verdict` in turn. Both are "succeeded" or "failed", and lie in the step's folder. So does `gang`, from which
-another agent takes the watch over, and `met.PEER`, once that peer has been seen to run the step.
+another agent takes the watch over, `met.PEER`, once that peer has been seen to run the step, and `report.CHILD`.
 
 Ending a healthy job is the worst mistake. So a peer counts as lost only if it says so, or if it was met and has then
 been silent for the gang's timeout.
@@ -117,17 +117,30 @@ def _write(step: str, name: str, word: str) -> None:
 
 def _start(step: str, place: Place) -> None:
     if not verdict(step):
-        duties.start(f"gang {step}", _watches.setdefault(step, _Watch(step, place)).run)
+        _start_duty(f"gang {step}", _watches.setdefault(step, _Watch(step, place)).run)
         context.announce_change()
     elif verdict(step) == FAILED and steps.status(step).kind == "running":  # its agent was killed in between
-        duties.start(f"gang {step}", lambda: steps.stop(step, "stopped"))
+        _start_duty(f"gang {step}", lambda: steps.stop(step, "stopped"))
+
+
+def _start_duty(name: str, duty: Callable[[], None]) -> None:
+    """Runs a duty to its end. A node that is out of descriptors or threads, or whose disk falters, may recover."""
+
+    def persist() -> None:
+        while True:
+            try:
+                return duty()
+            except (OSError, RuntimeError, MemoryError):
+                context.sleep(1)
+
+    duties.start(name, persist)
 
 
 class _Watch:
     def __init__(self, step: str, place: Place) -> None:
         self._step, self._place = step, place
         self._wait = min(_LONGEST_WAIT, max(place.timeout, 1))
-        self.words: dict[str, str] = {}  # by file, and the children's reports by child
+        self.words: dict[str, str] = {}  # by file
         self._heard: dict[str, float] = {}  # when each peer was last known to be there
         self._parent_due = time.monotonic() + _PARENTS_TURN
 
@@ -140,9 +153,9 @@ class _Watch:
     def run(self) -> None:
         step, place = self._step, self._place
         for child in place.children:
-            duties.start(f"gang {step} {child}", functools.partial(self._attend, child))
+            _start_duty(f"gang {step} {child}", functools.partial(self._attend, child))
         if place.parent:
-            duties.start(f"gang {step} parent", functools.partial(self._miss, place.parent))
+            _start_duty(f"gang {step} parent", functools.partial(self._miss, place.parent))
         for _ in context.polling(first=1, longest=1):
             if not steps.folder(step).exists():
                 break
@@ -153,9 +166,9 @@ class _Watch:
             if verdict(step):
                 break
         for child in place.children:
-            duties.start(f"verdict {step} {child}", functools.partial(self._pass_verdict, child))
+            _start_duty(f"verdict {step} {child}", functools.partial(self._pass_verdict, child))
         if verdict(step) == FAILED:
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(Refused, FileNotFoundError):
                 steps.stop(step, "stopped")
         if (steps.folder(step) / "verdict").exists():  # or else it is known only here
             _watches.pop(step, None)
@@ -163,7 +176,7 @@ class _Watch:
     def _outcome(self) -> str | None:
         """Returns the report on this rank and those below it, or None while that is open."""
         status = steps.status(self._step)
-        reports = [self.words.get(child) for child in self._place.children]
+        reports = [_word(self._step, f"report.{child}") for child in self._place.children]
         if FAILED in reports or not (status.ok or status.kind == "running"):
             return FAILED
         return SUCCEEDED if status.ok and all(reports) else None
@@ -173,9 +186,13 @@ class _Watch:
 
     def _attend(self, child: str) -> None:
         """Waits for a child's report."""
-        step, seconds = self._step, self._wait
+        step, seconds, name = self._step, self._wait, f"report.{child}"
+        if _word(step, name):
+            return
         if word := self._await_word(child, lambda known: peers.call(child, await_report, step, seconds, known)):
-            self.words[child] = word
+            self.words[name] = word
+            with contextlib.suppress(OSError):  # a child that has finished may be gone when the next agent asks
+                publish(steps.folder(step) / name, word)
             context.announce_change()
 
     def _pass_verdict(self, child: str) -> None:
@@ -204,7 +221,7 @@ class _Watch:
                 now = time.monotonic()
                 if not problem.is_silence or silent_since is None or self._heard.get(peer, 0) > silent_since:
                     silent_since = now if problem.is_silence else None
-                if silent_since and now - silent_since >= self._place.timeout and self._was_met(peer):
+                if silent_since and now - silent_since >= self._place.timeout and self._is_missed(peer, answer):
                     self._log(f"{peer} has not answered for {self._place.timeout} seconds, so the job is stopped.")
                     return FAILED
                 failures += 1
@@ -223,7 +240,10 @@ class _Watch:
                 (steps.folder(self._step) / f"met.{peer}").touch()
         self._heard[peer] = moment
 
-    def _was_met(self, peer: str) -> bool:
+    def _is_missed(self, peer: str, last_answer: str) -> bool:
+        """Whether the peer's silence means that it is lost."""
+        if last_answer == _ABSENT and _word(self._step, "report") == SUCCEEDED:
+            return False  # a parent that has its report asks no more, and a firewall may pass logins only one way
         return peer in self._heard or (steps.folder(self._step) / f"met.{peer}").exists()
 
     def _log(self, line: str) -> None:

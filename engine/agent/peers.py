@@ -127,10 +127,12 @@ def _log_in(peer: str, silence: int, connect_timeout: int, *, may_install: bool 
     """Opens a link. The peer's host key may be new to this node, so it must prove that it is of this cluster."""
     folder = str((NODE.parent / peer).relative_to(HOME))
     start = functools.partial(_Ssh, peer, connect_timeout)
+    challenge = os.urandom(16).hex()
+    proof = _proof(peer, challenge)
     ssh = start(installation.attach_command(folder))
-    caller, challenge = Caller(ssh), os.urandom(16).hex()
+    caller = Caller(ssh)
     try:
-        if _ask(caller, request(prove, challenge), max(silence, connect_timeout)) != _proof(peer, challenge):
+        if _ask(caller, request(prove, challenge), max(silence, connect_timeout)) != proof:
             raise NoAnswer(Failure("unusable", "Another machine has its address."))
     except NoAnswer:
         caller.link.close()

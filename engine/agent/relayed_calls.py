@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Callable
 
 from . import context, peers
 from .caller import Caller
-from .messages import encode
-from .wire import Envelope, Kind, frame
+from .messages import encode, explain
+from .wire import Envelope, Failure, Kind, frame
 
 if TYPE_CHECKING:
     from .session import Session
@@ -39,6 +39,7 @@ class RelayedCall:
         self._is_abandoned = True
         if self._caller:
             self._caller.cancel(self._onward)
+        self._session.supply.forget(self._number)
 
     def tick(self) -> None:
         """Does nothing, since the node that carries the call out watches over it."""
@@ -49,6 +50,8 @@ class RelayedCall:
             self._pass_on(peers.link_to(self.envelope.route[0], self.envelope.silence))
         except peers.NoAnswer as problem:
             self._session.end(self._number, Kind.FAILED, encode(problem.failure))
+        except Exception as problem:  # or the caller would wait for good, on a link that is well
+            self._session.end(self._number, Kind.FAILED, encode(Failure("unusable", explain(problem))))
 
     def _pass_on(self, caller: Caller) -> None:
         if self._is_abandoned:
@@ -62,7 +65,10 @@ class RelayedCall:
     def _on_frame(self, kind: int, payload: bytes) -> None:
         if kind == Kind.WANT:
             self._session.supply.want(self._number, payload.decode(), True, functools.partial(self._deliver, payload))
+            if self._is_abandoned:  # meanwhile; no answer will come, and other calls would wait behind this one
+                self._session.supply.forget(self._number)
         elif kind in (Kind.DONE, Kind.FAILED):
+            self._is_abandoned = True
             self._session.end(self._number, kind, payload)
         else:
             self._session.link.send(kind, self._number, payload)

@@ -17,8 +17,8 @@ def watch(tick: Callable[[], bool]) -> None:
     with _lock:
         _watched[tick] = _watched.get(tick, 0) + 1
         if not _is_running:
-            _is_running = True
             threading.Thread(target=_run, daemon=True).start()
+            _is_running = True
 
 
 def _run() -> None:
@@ -30,7 +30,14 @@ def _run() -> None:
                 _is_running = False
                 return
         for tick, generation in due:
-            if not tick():
+            if not _goes_on(tick):
                 with _lock:
                     if _watched[tick] == generation:
                         del _watched[tick]
+
+
+def _goes_on(tick: Callable[[], bool]) -> bool:
+    try:
+        return tick()
+    except Exception:  # one link's trouble must not end the pings and the timeouts of all
+        return True

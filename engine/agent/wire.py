@@ -114,8 +114,13 @@ class Link:
             self._outbox.clear()
             self._has_mail.notify()
         if not was_closed:
-            self._stream.close()
-            self._on_close()
+            on_close = self._on_close
+            # These lead back to the link's owner. In a cycle, the stream's descriptors would wait for the collector.
+            self._on_frame, self._on_close = lambda kind, call, payload: None, lambda: None
+            try:
+                self._stream.close()
+            finally:
+                on_close()
 
     def _queue(self, item: bytes | Callable[[], bytes]) -> None:
         with self._has_mail:

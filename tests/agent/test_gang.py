@@ -13,7 +13,7 @@ from muster.engine.nodes.connection import NotRelayed
 from muster.engine.nodes.sources import Source
 from muster.engine.state.keys import KeyPair
 from tests.support.agent import PipedAgent
-from tests.support.lab import eventually
+from tests.support.lab import command_line, eventually
 
 STEP, TIMEOUT = "run-1", 1
 UNTIL_TOLD = "until [[ -e ~/go ]]; do sleep 0.02; done"
@@ -100,6 +100,64 @@ def test_a_peer_that_may_be_well_stops_nothing(tmp_path, complaint):
             cut_off(child, complaint)
         eventually(lambda: len((head.home / "tries").read_text()) >= 8)  # whose pauses add up to twice the timeout
         assert status_of(head) == "running"
+
+
+def test_a_child_that_has_finished_and_gone_is_not_missed_by_the_next_agent(tmp_path):
+    with chain_of(2, tmp_path) as (head, child):
+        launch([head, child], UNTIL_TOLD, "until [[ -e ~/met ]]; do sleep 0.02; done")
+        eventually((head.folder / f"steps/{STEP}/met.n1").exists)
+        (head.home / "met").touch()
+        eventually((head.folder / f"steps/{STEP}/report.n1").exists)
+        cut_off(child, SILENT)
+        for process in head.residents():
+            process.kill()
+        (head.home / "go").touch()
+        assert verdicts([head]) == ["succeeded"]
+
+
+def test_a_finished_rank_that_could_never_dial_its_parent_does_not_take_it_for_lost(tmp_path):
+    with chain_of(2, tmp_path) as (head, child):
+        head.stand_in(ssh=f"[[ ${{*: -2:1}} != n0 ]] || echo >>~/tries\n{SSH}")
+        (head.home / "n0").write_text(SILENT)
+        (head.home / "tries").touch()
+        launch([head, child], "sleep 999", UNTIL_TOLD)
+        eventually((child.folder / f"steps/{STEP}/met.n0").exists)
+        (head.home / "go").touch()
+        eventually(lambda: len((head.home / "tries").read_text()) >= 8 or child.node.call(gang.verdict, STEP))
+        assert child.node.call(gang.verdict, STEP) == ""
+
+
+def test_a_watch_outlasts_a_record_that_cannot_be_read_for_a_while(tmp_path):
+    with chain_of(2, tmp_path) as (head, child):
+        launch([head, child], f"{UNTIL_TOLD}; exit 3", "sleep 999")
+        (unreadable := head.folder / f"steps/{STEP}/report").mkdir()
+        head.node.call(gang.await_verdict, "run-2", 1.5, "absent")  # in which the watch has a look
+        unreadable.rmdir()
+        (head.home / "go").touch()
+        assert verdicts([head, child]) == ["failed"] * 2
+
+
+def test_a_newer_agent_takes_over_a_running_gang(tmp_path, monkeypatch):
+    with chain_of(2, tmp_path) as agents:
+        launch(agents, "echo >>~/starts; sleep 999", f"{UNTIL_TOLD}; exit 3")
+        home, older = agents[0].home, installation.version()
+        eventually((home / "starts").exists)
+        newer = {**installation._sources(), "~added.py": b""}  # in the order of the names
+        monkeypatch.setattr(installation, "_sources", lambda: newer)
+        monkeypatch.setattr(installation, "version", installation.version.__wrapped__)
+        for agent in agents:
+            agent.node.close()
+            assert status_of(agent) == "running"
+        for agent in agents:
+            assert len(list((agent.folder / "agent").iterdir())) == 2
+            (agent.folder / "agent" / older / "keep.sh").unlink()
+        for agent in agents:
+            for process in agent.residents():
+                if older in str(command_line(process)):
+                    process.kill()
+        (home / "go").touch()
+        eventually(lambda: [*map(status_of, agents)] == ["stopped", "exited 3"])
+        assert (home / "starts").read_text() == "\n"
 
 
 def test_a_call_and_its_pieces_pass_down_two_relays_which_install_the_agent(tmp_path, python):

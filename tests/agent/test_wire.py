@@ -1,11 +1,15 @@
 """Frames are told from a login's noise, wherever the stream is cut into chunks."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from muster.engine.agent import ticker
+from muster.engine.agent.caller import Caller
 from muster.engine.agent.messages import decode, encode
 from muster.engine.agent.pieces import PIECE, Range
 from muster.engine.agent.wire import Kind, Link, frame
@@ -41,6 +45,31 @@ def test_each_frame_arrives_whole_and_one_that_was_cut_short_not_at_all(parts, l
     assert frames_in(data + last_noise, size)[0] == payloads
     assert frames_in(last_noise, size) == ([], last_noise)
     assert frames_in(data[:-1], size)[0] == payloads[:-1]
+
+
+def test_a_closed_link_lets_go_of_its_stream_without_the_collector():
+    stream, freed = Chunks(b"", 1), threading.Event()
+    weakref.finalize(stream, freed.set)
+    gc.disable()
+    try:
+        Caller(stream)
+        del stream
+        assert freed.wait(20)
+    finally:
+        gc.enable()
+
+
+def test_a_tick_that_fails_does_not_end_the_others():
+    failures, ticked = [OSError()], threading.Event()
+
+    def failing():
+        if failures:
+            raise failures.pop()
+        return False
+
+    ticker.watch(failing)
+    ticker.watch(lambda: bool(failures or ticked.set()))
+    assert ticked.wait(20)
 
 
 def test_values_come_back_as_they_went():

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -271,3 +272,17 @@ def test_odd_text_stays_text_and_a_mount_writes_only_in_its_target(lab, own):
         "hard": "untouched",
     }
     assert not list(home.parent.parent.rglob("pwned"))
+
+
+def test_a_node_without_python_is_sent_one_which_the_job_does_not_see(lab, own):
+    pythons = {path.resolve() for folder in ("/usr/bin", "/usr/local/bin") for path in Path(folder).glob("python3*")}
+    hidden = [path for path in pythons if path.exists() and path.is_relative_to("/usr")]
+    own.add("a", mounts=tuple(word for path in hidden for word in ("--ro-bind", "/dev/null", str(path))))
+    lab.write("cfg", "arrived")
+    run = "cat ~/cfg; echo; readlink ~/.muster/*/*/agent/v*/muster-agent; [[ $PATH != */agent/* ]]"
+    on_hosts(lab, file_mounts={"~/cfg": "cfg"}, run=run)
+    arrived, interpreter = lab.run("apply", "train.yaml", "-y").by_rank()[0]
+    assert arrived == "arrived" and "/agent/python/bin/python3" in interpreter
+    lab.run("destroy", "train", "-y")
+    eventually(lambda: own.commands("a") == [])
+    assert not (own.home("a") / ".muster").exists()
