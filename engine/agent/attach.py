@@ -16,18 +16,20 @@ def address() -> str:
     return f"{binascii.crc32(repr(kind).encode()):08x}.socket"
 
 
-def hand_over(agent: _socket.socket) -> bool:
+def hand_over(agent: _socket.socket, patience: float) -> bool:
     """Returns whether the agent took the login, once it has let go of it."""
     with open("/proc/self/environ", "rb") as file:
         variables = file.read()
     descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in (0, 1))
     try:
+        agent.settimeout(patience)
         agent.sendmsg([len(variables).to_bytes(4, "big")], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
         agent.sendall(variables)
         if not agent.recv(1):
             return False
-    except OSError:  # none listens, or it was just ending
+    except OSError:  # it was just ending, or is frozen
         return False
+    agent.settimeout(None)
     agent.recv(1)
     return True
 
@@ -49,9 +51,9 @@ if __name__ == "__main__":
     folder, name = os.path.dirname(__file__), address()
     os.chdir(folder)
     running = _socket.socket(_socket.AF_UNIX)
-    if running.connect_ex(name) or not hand_over(running):
+    if running.connect_ex(name) or not hand_over(running, 10):
         running.close()
-        if not hand_over(start_agent(name)):
+        if not hand_over(start_agent(name), 600):
             with open("log", errors="replace") as log:
                 sys.exit(f"muster's agent did not start. {log.read()[-300:]}")
     os._exit(0)

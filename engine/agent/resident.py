@@ -129,9 +129,10 @@ def _take_over(attached: socket.socket, alarm: socket.socket) -> None:
         credentials = attached.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         if _CREDENTIALS.unpack(credentials)[1] != os.getuid():
             raise PermissionError
-        (source, sink), variables = _receive(attached)
+        descriptors, variables = _receive(attached)
+        login = _Login(attached, *descriptors)
         attached.sendall(b"+")
-    except (OSError, ValueError):
+    except (OSError, TypeError):
         attached.close()
         return
 
@@ -141,7 +142,7 @@ def _take_over(attached: socket.socket, alarm: socket.socket) -> None:
         duties.release()
         alarm.send(b"!")
 
-    session = Session(_Login(attached, source, sink), variables, on_close)
+    session = Session(login, variables, on_close)
     _sessions.add(session)
     duties.hold()
     session.start()

@@ -97,7 +97,7 @@ def _is_supervised(step: str) -> bool:
     pid = _pid_in(folder(step) / "claim")
     try:
         return bool(pid) and folder(step).samefile(f"/proc/{pid}/cwd")
-    except OSError:
+    except (FileNotFoundError, PermissionError, ProcessLookupError):  # a disk's own error proves nothing
         return False
 
 

@@ -58,6 +58,17 @@ def test_a_killed_agent_costs_a_call_nothing(any_agent):
     assert killed not in any_agent.residents()
 
 
+@pytest.mark.slow
+def test_a_frozen_agent_is_passed_by(any_agent):
+    any_agent.node.connect()
+    (frozen,) = any_agent.residents()
+    frozen.suspend()
+    other = any_agent.new_client()
+    assert other.facts.home == str(any_agent.home)
+    frozen.resume()
+    assert [client.call(gang.verdict, "run-1") for client in (any_agent.node, other)] == ["", ""]
+
+
 def test_it_ends_when_it_has_nothing_to_do(any_agent):
     source = any_agent.folder / "agent" / installation.version() / "resident.py"
     source.write_text(source.read_text().replace("_LINGER = 300", "_LINGER = 0"))
