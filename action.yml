@@ -69,6 +69,7 @@ runs:
         path: |
           ${{ steps.install.outputs.cache }}/tools
           ${{ steps.install.outputs.cache }}/pulumi-plugins
+          ${{ steps.install.outputs.cache }}/node-python
         key: muster-${{ runner.os }}-${{ runner.arch }}-${{ inputs.command }}-${{ steps.install.outputs.version }}
 
     - id: run

@@ -57,7 +57,8 @@ def test_a_plan_is_reviewed_applied_checked_and_destroyed(hub):
     assert [command for command in planned.commands + applied.commands if "forged" in command[2]] == []
     assert "| `a` | 1 of 1 | job 1 succeeded |" in applied.summary
     assert "**Applied** in [this run]" in hub.comments(first)[0]
-    assert applied.used["actions/cache"]["path"].split() == [f"{CACHE}/muster/tools", f"{CACHE}/muster/pulumi-plugins"]
+    cached = [f"{CACHE}/muster/{folder}" for folder in ("tools", "pulumi-plugins", "node-python")]
+    assert applied.used["actions/cache"]["path"].split() == cached
     assert ["Authorization" in headers for headers in hub.api.downloads] == [False]
 
     # GitHub made this merge commit before the first pull request was merged.
