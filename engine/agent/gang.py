@@ -176,7 +176,7 @@ class _Watch:
     def _outcome(self) -> str | None:
         """Returns the report on this rank and those below it, or None while that is open."""
         status = steps.status(self._step)
-        reports = [_word(self._step, f"report.{child}") for child in self._place.children]
+        reports = [self.words.get(f"report.{child}") for child in self._place.children]
         if FAILED in reports or not (status.ok or status.kind == "running"):
             return FAILED
         return SUCCEEDED if status.ok and all(reports) else None
@@ -187,12 +187,15 @@ class _Watch:
     def _attend(self, child: str) -> None:
         """Waits for a child's report."""
         step, seconds, name = self._step, self._wait, f"report.{child}"
-        if _word(step, name):
+        stored = _word(step, name)
+        word = stored or self._await_word(child, lambda known: peers.call(child, await_report, step, seconds, known))
+        if not word:
             return
-        if word := self._await_word(child, lambda known: peers.call(child, await_report, step, seconds, known)):
-            self.words[name] = word
+        if not stored:
             with contextlib.suppress(OSError):  # a child that has finished may be gone when the next agent asks
                 publish(steps.folder(step) / name, word)
+        self.words[name] = word
+        if word == FAILED or all(f"report.{each}" in self.words for each in self._place.children):
             context.announce_change()
 
     def _pass_verdict(self, child: str) -> None:

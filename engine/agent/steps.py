@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import re
 import time
@@ -58,6 +59,7 @@ class Status:
         return f"exited {self.code}" if self.kind == "exited" else self.kind
 
 
+@functools.lru_cache(maxsize=16)
 def folder(step: str) -> Path:
     return NODE / "steps" / step
 

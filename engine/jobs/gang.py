@@ -86,7 +86,8 @@ class Gang:
         ends = succeeded(on_each(self._nodes, watch))
         if sum(status.ok for status, _ in ends) < len(self._ranks):
             return self.inspect()
-        if len(self._nodes) > 1:  # one that misses this hears it from its peers
+        # Nodes that reach each other come to the verdict by themselves.
+        if not all(node.router.is_relayed for node in self._nodes[1:]):
             on_each(self._nodes, lambda node: node.call(gang.give_verdict, step, gang.SUCCEEDED))
         return JobObservation(judge(self.job, []), [tail for _, tail in ends])
 

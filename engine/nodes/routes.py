@@ -91,6 +91,10 @@ class Router:
             route.connection.close()
 
     @property
+    def is_relayed(self) -> bool:
+        return bool(self.route and self.route.hops)
+
+    @property
     def may_be_relayed_later(self) -> bool:
         """Whether it has a connection of its own only because it or its parent has not been configured."""
         return bool(self._parent and self.route and not self.route.hops and not self._is_direct)
