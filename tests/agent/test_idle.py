@@ -56,6 +56,7 @@ def test_a_node_without_a_timer_or_with_work_does_not_switch_off_for_a_peer(agen
 
 
 def test_a_node_whose_head_is_gone_decides_by_itself(agent):
+    (agent.folder / "peer_key").write_text("key")
     agent.stand_in(ssh='echo >>~/asked; echo "Connection timed out" >&2; exit 255')
     agent.node.call(idle.set_autostop, replace(ALONE, limit=0, patience=1, head="head", peers=["head"]))
     eventually((agent.home / "off").exists)

@@ -1,5 +1,7 @@
 """What happens with no one at the keyboard: spot recovery and autostop."""
 
+import base64
+
 import pytest
 
 from tests.support.lab import eventually
@@ -52,7 +54,7 @@ def test_a_machine_that_powers_itself_off_is_expected_and_one_that_someone_stops
     assert lab.run("apply", "train.yaml", "--reviewed", "reviewed.plan").by_rank() == {0: ["again"]}
 
     # Its user data stays as it was made, since the provider would stop the machine to change it.
-    assert b"-mmin +61" in instance.user_data.as_bytes()
+    assert b"-mmin +61" in base64.b64decode(str(instance.user_data))
     aws.spec({"labels": {"team": "a"}}, run="echo again")
     assert lab.planned() == {"train.node[0]": "update", "train.access": "update"}
     lab.apply()
