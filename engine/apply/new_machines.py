@@ -72,7 +72,7 @@ def _give_up(operation: ApplyOperation) -> list[Diagnostic]:
     detail = f"{listed(machine.address(name) for machine in machines)} never accepted a login"
     if operation.options.keep_unreachable:
         fix = "An apply that fails without --keep-unreachable removes it."
-        return [warning("Unreachable machine kept", f"{detail}, so nothing will stop it by itself.", fix)]
+        return [warning("Unreachable machine kept", f"{detail}, and bills until it is stopped.", fix)]
     try:
         _remove(operation, machines)
     except MusterError as problem:

@@ -217,20 +217,18 @@ def test_a_flood_of_output_arrives_whole_in_bounded_memory(lab):
 @pytest.mark.slow
 def test_one_dead_node_is_named_while_the_others_finish_their_setup(lab, own):
     names = [f"h{number}" for number in range(sized(3, 32))]
-    with own.add_behind_link(names[1]) as link:
-        for name in names[:1] + names[2:]:
-            own.add(name)
-        lab.write("code/f", "1")
-        on_hosts(lab, names, workdir="code", envs={"MUSTER_SSH_TIMEOUT": sized(2, 30)})
-        lab.apply()
-        link.is_dead = True
-        lab.write("code/f", "2")
-        lab.edit(setup="cat f", run="echo ran")
+    for name in names:
+        own.add(name)
+    lab.write("code/f", "1")
+    on_hosts(lab, names, workdir="code", envs={"MUSTER_SSH_TIMEOUT": sized(2, 30)})
+    lab.apply()
+    lab.write("code/f", "2")
+    lab.edit(setup="cat f", run="echo ran")
+    with own.frozen(names[1]):
         failed = lab.apply(code=1)
-        assert failed.by_rank() == {rank: ["2"] for rank in range(len(names)) if rank != 1}
-        assert (failed.err.count("cannot be reached"), "Rank 1 (h1" in failed.err) == (1, True)
-        link.is_dead = False
-        assert lab.apply().by_rank() == {rank: ["2", "ran"] if rank == 1 else ["ran"] for rank in range(len(names))}
+    assert failed.by_rank() == {rank: ["2"] for rank in range(len(names)) if rank != 1}
+    assert (failed.err.count("cannot be reached"), "Rank 1 (h1" in failed.err) == (1, True)
+    assert lab.apply().by_rank() == {rank: ["2", "ran"] if rank == 1 else ["ran"] for rank in range(len(names))}
 
 
 @pytest.mark.slow

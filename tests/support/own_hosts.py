@@ -1,5 +1,6 @@
 """A user who already has machines: real sshds, with keys, an agent, an ssh_config and known_hosts in the lab's home."""
 
+import contextlib
 import os
 import subprocess
 from dataclasses import dataclass
@@ -94,6 +95,17 @@ class OwnHosts:
         self.append("config", f"Host {name}\n" + "".join(f"  {line}\n" for line in lines))
         self.trust(name, known_as=name)
         return link
+
+    @contextlib.contextmanager
+    def frozen(self, name):
+        """Suspends all that runs on the host, so that it answers neither the user nor its peers."""
+        boot = self._nodes[name]._last_boot().process.find()
+        with contextlib.ExitStack() as thaw:
+            for process in boot.children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.suspend()
+                    thaw.callback(process.resume)
+            yield
 
     def as_account_home(self):
         """A wrapper under which the lab's home is the account's too, as it is for most people."""
