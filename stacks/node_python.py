@@ -52,7 +52,7 @@ def archive_for(machine: str) -> Path:
     with toolchain.fetch_lock("node-python", f"Python for the nodes into {archive.parent}"):
         if not archive.exists():
             print(f"Fetching Python for {machine} nodes into {archive.parent}, once.", file=sys.stderr)
-            with toolchain.explained("Python for the nodes", "install python3 on the nodes"):
+            with toolchain.explained("Cannot fetch Python for the nodes", "install python3 on the nodes"):
                 _build(platform, archive)
     return archive
 

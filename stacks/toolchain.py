@@ -62,7 +62,7 @@ def _install() -> None:
             return
         print(f"Fetching Pulumi, OpenSSH and bubblewrap into {_prefix()}, once.", file=sys.stderr)
         shutil.rmtree(_prefix(), ignore_errors=True)
-        with explained("the tools", "put pulumi, sshd and bwrap on PATH"):
+        with explained("Cannot fetch the tools", "put pulumi, sshd and bwrap on PATH"):
             install(PACKAGES, _prefix())
         _finished_marker().touch()
 
@@ -81,13 +81,13 @@ def fetch_lock(name: str, what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def explained(what: str, alternative: str) -> Iterator[None]:
+def explained(summary: str, alternative: str) -> Iterator[None]:
     """Turns a failed fetch into a diagnostic."""
     try:
         yield
     except Exception as problem:  # rattler's errors share no base class
         fix = f"Check the network, set MUSTER_CONDA_CHANNEL to a mirror, or {alternative}."
-        raise failure(f"Cannot fetch {what}", str(problem).strip(), fix) from None
+        raise failure(summary, str(problem).strip(), fix) from None
 
 
 def solve(channel: str, packages: Sequence[str], platform: Platform | None = None) -> "list[RepoDataRecord]":
