@@ -69,6 +69,9 @@ def set_autostop(settings: Settings | None) -> None:
         values = {**vars(settings), "peers": " ".join(settings.peers)}
         publish(_CONFIG, "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items()), flush=True)
         resume()
+        if settings.needs_sudo:  # here and not at a login, since an upgrade alone must change no machine
+            with _logging_trouble():
+                idle_boot.enable_unit()
     idle_boot.end_user_data()
     _settings_changed.set()
 
@@ -150,9 +153,6 @@ def _take_claim() -> None:
 
 
 def _watch() -> None:
-    with _logging_trouble():
-        if (settings := _load_settings()) and settings.needs_sudo:
-            idle_boot.enable_unit()
     timer = _Timer()
     while _keeps_timer():
         pause = _LONGEST_PAUSE

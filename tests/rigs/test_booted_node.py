@@ -39,10 +39,11 @@ def image(aws):
 @pytest.fixture(scope="module")
 def lab(shared_lab, aws, image):
     shared_lab.write("data/input", "synced\n")
+    shared_lab.write("settings", "in a folder of root's")
     shared_lab.spec(
         resources={"cloud": "aws", "region": "us-east-1", "disk_size": 10, "autostop": 30},
         network={"ssh_proxy_command": aws.proxy_command},
-        file_mounts={"/data": "data", "/ckpt": {"name": "checkpoints"}},
+        file_mounts={"/data": "data", "/etc/training.conf": "settings", "/ckpt": {"name": "checkpoints"}},
         run="cat /data/input > /ckpt/from-host",
     )
     shared_lab.apply()
@@ -67,6 +68,11 @@ def uploaded(aws, key):
 
 def test_sudo_makes_a_folder_in_the_root_for_a_user_who_is_not_root(guest):
     assert guest.shell("id -un; stat -c %U / /data /data/input").split() == ["ubuntu", "root", "ubuntu", "ubuntu"]
+
+
+def test_sudo_writes_a_file_in_a_folder_that_stays_roots(guest):
+    assert guest.shell("stat -c %U /etc /etc/training.conf").split() == ["root", "ubuntu"]
+    assert guest.shell("cat /etc/training.conf").strip() == "in a folder of root's"
 
 
 def test_rclone_is_installed_with_apt_and_mounts_the_bucket(aws, guest):
