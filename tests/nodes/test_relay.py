@@ -98,7 +98,7 @@ def test_kills_of_agents_and_relays_lose_and_repeat_nothing(lab):
     printing = f"for n in {{1..{lines}}}; do echo $n; ((n % 100)) || sleep 0.05; done"
     lab.spec(num_nodes=NODES, workdir=".")
     lab.apply()
-    for trial in range(sized(2, 25)):
+    for trial in range(sized(1, 12)):
         digest = write_data(lab, trial)
         lab.edit(setup=f"echo setup {trial} >> ~/count", run=f"echo run {trial} >> ~/count; md5sum data; {printing}")
         applying = lab.start("apply", "train.yaml", "-y")

@@ -31,6 +31,13 @@ def _kill(processes):
     return bool(processes)
 
 
+def _kill_runner(lab, command):
+    """Kills all at once, the watchdog too, and then any that they had just started."""
+    struck = _kill(lab.client_processes())
+    eventually(lambda: not _kill(lab.client_processes()))
+    return struck
+
+
 def _signal(send, number):
     def strike(lab, command):
         send(command.pid, number)
@@ -42,7 +49,7 @@ def _signal(send, number):
 KILLS = {
     "muster": _signal(os.kill, signal.SIGKILL),
     "engine": lambda lab, command: _kill(_engines(lab)),
-    "runner": lambda lab, command: _kill(lab.client_processes()),  # all at once, the watchdog too
+    "runner": _kill_runner,
 }
 INTERRUPTS = {
     "SIGINT": _signal(os.kill, signal.SIGINT),
