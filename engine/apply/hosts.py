@@ -44,4 +44,4 @@ def _apply_on_host(host: HostApply) -> None:
             step.apply(change, host)
         else:
             step.prepare(host)
-    host.node.call_in_turn([])
+    host.node.flush()

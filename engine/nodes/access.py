@@ -7,7 +7,7 @@ from muster.engine.nodes import tasks
 from muster.engine.nodes.logins import Logins
 from muster.engine.nodes.sources import Source
 from muster.engine.state.model import Member
-from muster.schemas.diagnostics import Diagnostic, MusterError, error
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure
 from muster.schemas.machine_settings import Edit
 
 PARALLEL = 32  # logins at a time
@@ -52,3 +52,7 @@ class Access:
     sources: dict[str, Source] = field(default_factory=dict)
     handshakes: tasks.Lock = field(default_factory=lambda: tasks.Lock(PARALLEL))
     closed: tasks.Event = field(default_factory=tasks.Event)
+
+    def pause(self, seconds: float) -> None:
+        if self.closed.wait(seconds):
+            raise failure("Interrupted")

@@ -60,7 +60,7 @@ class Environment:
             )
         node.defer(request(ssh_files.admit, [keys.client.public, peer, *spec.ssh_keys]))
         if is_outdated or not may_defer or node.router.may_be_relayed_later:
-            node.call_in_turn([])
+            node.flush()
 
     def for_step(self, step: str, job: Job | None, secrets: Mapping[str, str]) -> str:
         """Returns the exports that setup or run gets beyond a login's."""

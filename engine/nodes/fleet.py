@@ -84,7 +84,7 @@ class Fleet:
         login = (state.lineage, keys.client.private(), limits, self._is_running, self._console)
         hooks = (on_login, keys.reveal, self._tell)
         access = Access(*login, logins or self._own_logins, tuple(spec.inferred_secrets), *hooks)
-        self._closed = access.closed
+        self._closed, self.pause = access.closed, access.pause
         self.nodes: list[Node] = []
         for member in state.members:
             parent, is_relay = routes.parent_of(member.rank), bool(routes.children_of(member.rank, size))
@@ -118,10 +118,6 @@ class Fleet:
     @property
     def is_closed(self) -> bool:
         return self._closed.is_set()
-
-    def pause(self, seconds: float) -> None:
-        if self._closed.wait(seconds):
-            raise failure("Interrupted")
 
     def select(self, ranks: Iterable[int] | None) -> list[Node]:
         """Returns the nodes with these ranks, in rank order."""

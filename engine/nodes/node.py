@@ -37,6 +37,7 @@ class Node:
         self._access, self._is_relay = access, is_relay
         self._open: set[Exchange] = set()
         self._deferred: list[Request] = []
+        self._has_due = False
         self._secrets: set[bytes] = set()
 
     @property
@@ -80,7 +81,7 @@ class Node:
         return result
 
     def call_in_turn(self, requests: Sequence[Request]) -> list[Any]:
-        """Makes several calls in one round trip, up to the first that fails. With none, it makes the deferred ones."""
+        """Makes several calls in one round trip, up to the first that fails."""
         return self.persist(lambda: self._exchange(requests, None)) if requests or self._deferred else []
 
     def stream(self, on_output: OnOutput, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> T:
@@ -88,9 +89,18 @@ class Node:
         result: T = self._exchange([request(function, *arguments, **keywords)], on_output)[0]
         return result
 
-    def defer(self, *requests: Request) -> None:
-        """Has these carried out just before the next call, in its round trip. If one fails, that call does."""
+    def defer(self, *requests: Request, is_due: bool = True) -> None:
+        """Has these carried out just before the next call, in its round trip. If one fails, that call does.
+
+        What is not due needs no call of its own, since only a later call depends on it.
+        """
+        self._has_due = (self._has_due and bool(self._deferred)) or (is_due and bool(requests))
         self._deferred += requests
+
+    def flush(self) -> None:
+        """Carries out what was deferred, if any of it is due."""
+        if self._deferred and self._has_due:
+            self.call_in_turn([])
 
     def expect(self, following: Request) -> None:
         """Sends this behind the next call, in its round trip, so that the call after that finds it under way."""
@@ -165,7 +175,7 @@ class Node:
             full_jitter(0.2, 5),
             when=lambda problem: not problem.final and self._access.is_running(self.member),
             timeout=login_timeout,
-            sleep=self._access.closed.wait,
+            sleep=self._access.pause,
         )
         try:
             with self._explaining_refusals():

@@ -39,7 +39,7 @@ class Tools(Step):
         if not host.scripts:
             return
         node = host.node
-        node.defer(request(tools.lay_out, _channel_host()))
+        node.defer(request(tools.lay_out, _channel_host()), is_due=False)
         if not (names := _wanted_in_advance(host)):
             return
         exports = host.applying.exports_for("setup")  # a proxy's or channel's password is a secret
