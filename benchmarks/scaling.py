@@ -21,6 +21,7 @@ from muster.engine.state.transaction import Transaction
 from muster.stacks.local.node import LocalNode
 from tests.support.local_links import MeteredLink
 
+_LEFT_BY_A_RUN = shutil.ignore_patterns("*.socket", "log")
 USERS_OF_AN_SSHD = 16  # each sees the others' processes, so this stays the same at every size
 
 
@@ -53,6 +54,8 @@ def cluster_on_shared_sshds(count):
         lab.apply()
         (model,) = nodes_of(lab)
         key, cluster = (model.root / ".node/authorized_keys").read_text().strip(), model.folder.parent
+        (agent,) = (model.root / "home/muster").glob(".muster/*/*/agent")
+        lineage, agent = agent.parent.parent.name, shutil.move(agent, lab.root)
         model.delete()
         users, boots = tuple(f"user{index}" for index in range(count)), []
         sshds = math.ceil(count / USERS_OF_AN_SSHD)
@@ -70,6 +73,9 @@ def cluster_on_shared_sshds(count):
                     link = cleanup.enter_context(MeteredLink((endpoint.address, endpoint.port)))
                     endpoint = replace(endpoint, address=link.address, private_address=link.address, port=link.port)
                 folder.mkdir(parents=True)
+                # Already compiled, which would take each node a third of a second of these same cores.
+                own = cluster.with_name("shared") / f"sshd{index % sshds}/root/home/{user}/.muster/{lineage}"
+                shutil.copytree(agent, own / f"{machine.key}-h0/agent", True, _LEFT_BY_A_RUN, os.link)
                 (folder / "boot.json").write_bytes(msgspec.json.encode(replace(boot, endpoint=endpoint)))
                 machines.append(replace(machine, id=str(folder), hosts=(Host(endpoint),)))
             transaction.save(replace(transaction.state, machines=tuple(machines)))
@@ -113,7 +119,7 @@ def main():
     count = int(os.environ.get("BENCH_NODES", "640"))
     with cluster_on_shared_sshds(count // 10) as small, cluster_on_shared_sshds(count) as large:
         few, many = sides = [Edit(*small, count // 10), Edit(*large, count)]
-        compare(f"Edit one file of 100, and run, on nodes of which {USERS_OF_AN_SSHD} share an sshd", sides, rounds=3)
+        compare(f"Edit one file of 100, and run, on nodes of which {USERS_OF_AN_SSHD} share an sshd", sides, rounds=2)
     for side in sides:
         print(f"  {side.name}: at most {side.threads} threads and {side.open_files} open files")
         print(f"  {side.name}: the last is sent {side.sent[0]:,} bytes at first, and {side.sent[-1]:,} for an edit")

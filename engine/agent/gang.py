@@ -23,7 +23,7 @@ from .messages import Refused, decode, encode, message, remote
 SUCCEEDED, FAILED = "succeeded", "failed"
 _OPEN, _ABSENT = "open", "absent"
 _LONGEST_WAIT = 30  # seconds for which one question about a report or a verdict stays open
-_PARENTS_TURN = 2  # seconds in which a parent is expected to ask again
+_AFTER_A_DROP = 2  # seconds in which a parent whose link broke is expected to ask again
 
 _watches: dict[str, _Watch] = {}
 
@@ -78,7 +78,7 @@ def await_report(step: str, seconds: float, known: str) -> str:
         return answer
     finally:
         if watching := _watches.get(step):
-            watching.hear_parent(asked, time.monotonic())
+            watching.hear_parent(asked, time.monotonic(), has_dropped=context.current().is_abandoned)
 
 
 @remote
@@ -142,11 +142,14 @@ class _Watch:
         self._wait = min(_LONGEST_WAIT, max(place.timeout, 1))
         self.words: dict[str, str] = {}  # by file
         self._heard: dict[str, float] = {}  # when each peer was last known to be there
-        self._parent_due = time.monotonic() + _PARENTS_TURN
+        self._parent_due = time.monotonic() + self._wait
 
-    def hear_parent(self, asked: float, until: float) -> None:
-        """Notes a question that the parent asked, and that stays open until then."""
-        self._parent_due = until + _PARENTS_TURN
+    def hear_parent(self, asked: float, until: float, *, has_dropped: bool = False) -> None:
+        """Notes a question that the parent asked, and that stays open until then.
+
+        A parent that is only slow gets time, since the logins of all its children would slow it further.
+        """
+        self._parent_due = until + (min(_AFTER_A_DROP, self._wait) if has_dropped else self._wait)
         if self._place.parent:
             self._meet(self._place.parent, asked)
 
@@ -207,12 +210,16 @@ class _Watch:
         """Asks the parent for the verdict, but only while that is not asking for the report."""
 
         def ask(known: str) -> str:
-            while self._is_open() and (left := self._parent_due - time.monotonic()) > 0:
+            while self._is_open() and (left := self._parent_due + self._rest() - time.monotonic()) > 0:
                 context.sleep(min(left, 1))
             return peers.call(parent, await_verdict, self._step, self._wait, known) if self._is_open() else known
 
         if word := self._await_word(parent, ask):
             give_verdict(self._step, word)
+
+    def _rest(self) -> int:
+        """Returns how much longer the parent may be silent. With nothing left to stop here, the verdict can wait."""
+        return self._place.timeout if self.words.get("report") == SUCCEEDED else 0
 
     def _await_word(self, peer: str, ask: Callable[[str], str]) -> str | None:
         """Asks until the peer has a word or is lost. Returns None if the verdict comes first."""
