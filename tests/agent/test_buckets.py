@@ -58,7 +58,7 @@ def test_rclone_is_no_part_of_the_agent_or_of_a_step(agent, mount):
     (agent.home / "mounting").write_text('rmdir "$3"; ln -s /proc "$3"; exec sleep 993')  # which is a mount point
     agent.node.call(buckets.arrange, [mount], [])
     (resident,) = agent.residents()
-    (rclone,) = [process for process in agent.processes() if "RCLONE_CONFIG" in process.environ()]
+    (rclone,) = [process for process in agent.processes() if "RCLONE_CONFIG" in process.info["environ"]]
     assert resident not in rclone.parents() and os.getsid(rclone.pid) != os.getsid(resident.pid)
     assert not {"MUSTER_STEP", "LC_MUSTER_STEP"} & rclone.environ().keys()
     assert not [file for file in rclone.open_files() if file.path.endswith("lock")]

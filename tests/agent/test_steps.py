@@ -15,7 +15,7 @@ from muster.engine.nodes import node_scripts
 from muster.engine.nodes.sources import Source
 from muster.schemas.diagnostics import MusterError
 from muster.stacks.transport.link import ConnectionFailed
-from tests.support.lab import eventually, is_alive
+from tests.support.lab import command_line, eventually, is_alive
 
 UNTIL_TOLD = "until [[ -e ~/go ]]; do sleep 0.02; done"
 
@@ -38,7 +38,7 @@ def run(agent, step, script, variables="", secrets=()):
 
 def sleepers(agent, count):
     def find():
-        return [process for process in agent.processes() if process.name() == "sleep" and "999" in process.cmdline()]
+        return [process for process in agent.processes() if command_line(process) == "sleep 999"]
 
     eventually(lambda: len(find()) == count)
     return find()

@@ -63,6 +63,7 @@ def test_files_are_flushed_before_they_appear_and_the_record_after(project):
     module = project.agent.folder / "agent" / installation.version() / "sync_record.py"
     module.write_text(module.read_text() + TRACING)
     trace = project.agent.folder / "trace"
+    project.agent.new_client().connect()  # so that the agent's own start is over
 
     def traced_sync():
         trace.write_text("")
