@@ -17,6 +17,8 @@ from tests.support.lab import command_line, eventually
 
 STEP, TIMEOUT = "run-1", 1
 UNTIL_TOLD = "until [[ -e ~/go ]]; do sleep 0.02; done"
+# The nodes see each other's processes, so one's stop would end all that have the run's variable.
+SLEEP = "exec env -u LC_MUSTER_STEP sleep 999"
 # The nodes share a home. A file in it named for a peer holds ssh's complaint of that peer.
 SSH = 'peer=${*: -2:1}; [[ ! -e ~/$peer ]] || { cat ~/"$peer" >&2; exit 255; }; exec bash -c "${*: -1}"'
 SILENT, DENIED = "Connection timed out", "Permission denied (publickey)."
@@ -53,6 +55,12 @@ def verdicts(agents):
     return [eventually(lambda agent=agent: agent.node.call(gang.verdict, STEP)) for agent in agents]
 
 
+def let_go_once_asleep(*agents):
+    for agent in agents:
+        eventually(lambda agent=agent: "sleep 999" in map(command_line, agent.processes()))
+    (agents[0].home / "go").touch()
+
+
 def cut_off(agent, complaint):
     """Ends the node's agent, and turns ssh away from it. Its step runs on."""
     (agent.home / agent.folder.name).write_text(complaint)
@@ -64,7 +72,8 @@ def cut_off(agent, complaint):
 
 def test_one_ranks_failure_stops_those_above_and_below_it(tmp_path, python):
     with chain_of(3, tmp_path, python) as agents:
-        launch(agents, "sleep 999", "exit 3", "sleep 999")
+        launch(agents, SLEEP, f"{UNTIL_TOLD}; exit 3", SLEEP)
+        let_go_once_asleep(agents[0], agents[2])
         eventually(lambda: [*map(status_of, agents)] == ["stopped", "exited 3", "stopped"])
 
 
@@ -80,7 +89,7 @@ def test_every_rank_hears_of_success_but_only_once_all_have_succeeded(tmp_path):
 @pytest.mark.parametrize("lost", [0, 1], ids=["parent", "child"])
 def test_a_peer_that_falls_silent_as_soon_as_it_has_started_stops_the_job(tmp_path, lost):
     with chain_of(2, tmp_path) as agents:
-        launch(agents, "sleep 999", "sleep 999")
+        launch(agents, SLEEP, SLEEP)
         survivor = agents[1 - lost]
         eventually((survivor.folder / f"steps/{STEP}/met.n{lost}").exists)
         cut_off(agents[lost], SILENT)
@@ -92,9 +101,10 @@ def test_a_peer_that_falls_silent_as_soon_as_it_has_started_stops_the_job(tmp_pa
 def test_a_peer_that_may_be_well_stops_nothing(tmp_path, complaint):
     with chain_of(2, tmp_path) as (head, child):
         head.stand_in(ssh=f"[[ ${{*: -2:1}} != n1 ]] || echo >>~/tries\n{SSH}")
+        (head.home / "tries").touch()
         if complaint == SILENT:
             (head.home / "n1").write_text(complaint)
-        launch([head, child], "sleep 999", "sleep 999")
+        launch([head, child], SLEEP, SLEEP)
         if complaint == DENIED:
             eventually((head.folder / f"steps/{STEP}/met.n1").exists)
             cut_off(child, complaint)
@@ -120,7 +130,7 @@ def test_a_finished_rank_that_could_never_dial_its_parent_does_not_take_it_for_l
         head.stand_in(ssh=f"[[ ${{*: -2:1}} != n0 ]] || echo >>~/tries\n{SSH}")
         (head.home / "n0").write_text(SILENT)
         (head.home / "tries").touch()
-        launch([head, child], "sleep 999", UNTIL_TOLD)
+        launch([head, child], SLEEP, UNTIL_TOLD)
         eventually((child.folder / f"steps/{STEP}/met.n0").exists)
         (head.home / "go").touch()
         eventually(lambda: len((head.home / "tries").read_text()) >= 8 or child.node.call(gang.verdict, STEP))
@@ -129,7 +139,7 @@ def test_a_finished_rank_that_could_never_dial_its_parent_does_not_take_it_for_l
 
 def test_a_watch_outlasts_a_record_that_cannot_be_read_for_a_while(tmp_path):
     with chain_of(2, tmp_path) as (head, child):
-        launch([head, child], f"{UNTIL_TOLD}; exit 3", "sleep 999")
+        launch([head, child], f"{UNTIL_TOLD}; exit 3", SLEEP)
         (unreadable := head.folder / f"steps/{STEP}/report").mkdir()
         head.node.call(gang.await_verdict, "run-2", 1.5, "absent")  # in which the watch has a look
         unreadable.rmdir()
@@ -139,7 +149,7 @@ def test_a_watch_outlasts_a_record_that_cannot_be_read_for_a_while(tmp_path):
 
 def test_a_newer_agent_takes_over_a_running_gang(tmp_path, monkeypatch):
     with chain_of(2, tmp_path) as agents:
-        launch(agents, "echo >>~/starts; sleep 999", f"{UNTIL_TOLD}; exit 3")
+        launch(agents, f"echo >>~/starts; {SLEEP}", f"{UNTIL_TOLD}; exit 3")
         home, older = agents[0].home, installation.version()
         eventually((home / "starts").exists)
         newer = {**installation._sources(), "~added.py": b""}  # in the order of the names
@@ -155,7 +165,7 @@ def test_a_newer_agent_takes_over_a_running_gang(tmp_path, monkeypatch):
             for process in agent.residents():
                 if older in str(command_line(process)):
                     process.kill()
-        (home / "go").touch()
+        let_go_once_asleep(agents[0])
         eventually(lambda: [*map(status_of, agents)] == ["stopped", "exited 3"])
         assert (home / "starts").read_text() == "\n"
 

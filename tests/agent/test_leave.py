@@ -9,6 +9,7 @@ from muster.engine.agent.messages import request
 from muster.engine.nodes import footprint as client
 from muster.engine.nodes.sources import Source
 from muster.schemas.diagnostics import MusterError
+from tests.support.agent import LINEAGE
 from tests.support.lab import eventually
 
 
@@ -41,7 +42,7 @@ def test_only_what_muster_placed_goes_and_a_repeated_call_gets_the_same_answer(a
     (agent.folder / "overwritten/then/notes").write_text("saved")
 
     assert node.call_in_turn([request(leave.leave)] * 2) == [[str(home / "edited")]] * 2
-    saved = "muster-overwritten-lineage-node"
+    saved = f"muster-overwritten-{LINEAGE}-node"
     assert contents(home) == {
         **dict.fromkeys(("dropped", "replaced", "edited.before-muster"), "the user's"),
         **{"edited": "by a job", saved: False, f"{saved}/then": False, f"{saved}/then/notes": "saved"},

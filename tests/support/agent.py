@@ -23,7 +23,7 @@ from muster.stacks.transport.openssh_connection import ProgramSession
 from tests.support.lab import command_line
 from tests.support.mirror import NEWEST_PYTHON, OLDEST_PYTHON
 
-LINEAGE = "lineage"
+LINEAGE = uuid.uuid4().hex[:16]  # a stop finds a run's processes by it, among all that this machine has
 BASH = shutil.which("bash")
 PYTHONS = [
     pytest.param(None, id="system", marks=pytest.mark.unit),
