@@ -78,7 +78,15 @@ def serve(address: str, first: str = "") -> None:
         peers.close_unused(_LINGER)
         if time.monotonic() - spool.last_used >= _ROUNDS:
             spool.clear()
+        _give_memory_back()
     _end()
+
+
+def _give_memory_back() -> None:
+    with contextlib.suppress(ImportError, AttributeError, OSError):  # only glibc has this, or needs it
+        import ctypes
+
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _end() -> None:

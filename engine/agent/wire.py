@@ -133,6 +133,7 @@ class Link:
             with contextlib.suppress(OSError):
                 while batch := self._next_batch():
                     self._stream.write(batch)
+                    del batch  # or each idle link would hold on to its last piece
         except BaseException:
             self.close()
             raise
@@ -183,6 +184,7 @@ class Link:
                 self._ping_while_receiving()
             self.has_framed = True
             self._on_frame(kind, call, b"".join(parts))
+            del parts
 
     def _ping_while_receiving(self) -> None:
         """Tells a slow link from a dead one, for a caller whose call has not arrived whole."""
