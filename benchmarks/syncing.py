@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import functools
 import math
 import os
 import shutil
@@ -44,10 +45,10 @@ class LinkOverUplink(FaultyLink):
         return super().next_fault(direction, size)
 
 
-def write_large_file(folder):
+def write_large_file(folder, megabytes=1000):
     folder.mkdir()
     with (folder / "weights").open("wb") as file:
-        for _ in range(1000):
+        for _ in range(megabytes):
             file.write(os.urandom(MB))
 
 
@@ -120,4 +121,8 @@ def main():
     first_sync(title, lambda folder: write_small_files(folder, 10_000), faster=1, rounds=3)
     title = f"First sync of 1 GB in one file to {NODES} nodes over one uplink of 1 Gbit/s"
     first_sync(title, write_large_file, faster=3, bandwidth=GIGABIT, rounds=1, warm_up=False)
+    # At a gigabit, the nodes' work may take the shared cores longer than the link takes.
+    title = f"First sync of 250 MB to {NODES} nodes over one uplink of 250 Mbit/s"
+    write = functools.partial(write_large_file, megabytes=250)
+    first_sync(title, write, faster=3, bandwidth=GIGABIT / 4, rounds=1, warm_up=False)
     small_changes()

@@ -92,14 +92,14 @@ def inspect(asked: Query | pieces.Range) -> Inspection:
 @remote
 def look(query: Query) -> Inspection:
     """Answers a query whose paths are absolute."""
-    files = {path: _described(status) for path, status in _found(query.folders) if not stat.S_ISDIR(status.st_mode)}
+    files = {path: _described(status) for path, status in present(query.folders) if not stat.S_ISDIR(status.st_mode)}
     adopted = sync_record.adopted()
     # What lies below a link, or in a folder that is to go, is judged together with that.
     lists_all = bool(query.emptied) or any(file.kind == "l" for file in files.values())
     inner = [path for folder in query.emptied for path in _inside(folder)]
-    files.update((path, _described(status)) for path, status in _found([*query.unhashed, *inner]))
+    files.update((path, _described(status)) for path, status in present([*query.unhashed, *inner]))
     total, always_listed = 0, set(adopted)
-    for path, status in _found(query.expected):
+    for path, status in present(query.expected):
         context.require_caller()
         stamp, digest = _stamp(path, status), signatures.digest_at(path, status)
         total ^= stamp
@@ -115,7 +115,7 @@ def look(query: Query) -> Inspection:
 def stamp_of(paths: list[str]) -> int:
     """Returns a number that changes whenever one of the paths does."""
     total = 0
-    for path, status in _found(paths):
+    for path, status in present(paths):
         total ^= _stamp(path, status)
     return total
 
@@ -139,10 +139,15 @@ def _absolute(paths: Iterable[str]) -> Iterator[str]:
     return (home + path[1:] if path.startswith("~") else path for path in paths)
 
 
-def _found(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
+def present(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """Yields the paths that exist. One look serves a folder that is missing, as all are before a first sync."""
+    is_folder: dict[str, bool] = {}
     for path in paths:
+        if (folder := path.rpartition("/")[0] or "/") not in is_folder:
+            is_folder[folder] = os.path.isdir(folder)
         try:
-            yield path, os.lstat(path)
+            if is_folder[folder]:
+                yield path, os.lstat(path)
         except OSError:
             continue
 
@@ -185,7 +190,7 @@ def _claims(files: dict[str, NodeFile]) -> dict[str, list[str]]:
 def _launches() -> list[tuple[float, str]]:
     """Returns when each step was launched, and its folder, the earliest first."""
     markers = (f"{step}/agent.sh" for step in NODE.glob("steps/*"))
-    return sorted((status.st_mtime, os.path.dirname(path)) for path, status in _found(markers))
+    return sorted((status.st_mtime, os.path.dirname(path)) for path, status in present(markers))
 
 
 def _periods() -> tuple[list[list[float]], list[list[float]]]:
@@ -194,7 +199,7 @@ def _periods() -> tuple[list[list[float]], list[list[float]]]:
     runs: list[list[float]] = []
     setups: list[list[float]] = []
     for (start, step), (next_start, _) in zip(launches, [*launches[1:], (math.inf, "")]):
-        end = next((status.st_mtime for _, status in _found([f"{step}/exit"])), next_start)
+        end = next((status.st_mtime for _, status in present([f"{step}/exit"])), next_start)
         (runs if os.path.basename(step).startswith("run-") else setups).append([start, end])
     return runs, setups
 

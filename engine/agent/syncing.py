@@ -159,7 +159,7 @@ class _Sync:
             with contextlib.suppress(OSError):  # a full disk must not keep files from being removed
                 sync_record.add_pending(doomed)
         emptied = [path for path in plan.old_folders if not path.startswith(diverted)]
-        in_the_way = [path for path in (*self._files, *self._links) if _kind_at(path) == stat.S_IFDIR]
+        in_the_way = [path for path, at in inspecting.present([*self._files, *self._links]) if stat.S_ISDIR(at.st_mode)]
         if doomed or emptied or in_the_way:
             self._with_rights(remove, doomed, [*emptied, *in_the_way])
         return [
