@@ -41,7 +41,7 @@ test-slow: .venv/mirror/complete
 
 # The long form of every trial. It prints its figures.
 torture: .venv/mirror/complete
-	TORTURE=long $(BIN)/pytest -n 2 -rP --timeout 3600 $$(grep -rlw trial_size tests --include "test_*.py") $(ARGS)
+	TORTURE=long $(BIN)/pytest -n 4 --dist worksteal -rP --timeout 3600 $$(grep -rlw trial_size tests --include "test_*.py") $(ARGS)
 
 # Rents machines in the AWS account and the GCP project that you are signed in to. ARGS="-k gcp" picks one.
 test-cloud: install

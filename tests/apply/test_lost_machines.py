@@ -20,8 +20,8 @@ def test_a_job_is_lost_with_its_machine_and_runs_again(lab):
 def test_with_no_client_the_workers_stop_when_the_head_stays_away(lab):
     lab.spec(num_nodes=2, detach=True, envs={"MUSTER_PEER_TIMEOUT": 1}, run="sleep 999")
     lab.apply()
-    eventually(lambda: len(lab.node_processes("answer_peer")) >= 2 and len(lab.node_processes("999")) == 2)
-    ranks = lab.node_processes("999")
+    eventually(lambda: any(lab.node(1).root.glob("home/*/.muster/*/*/steps/run-*/met.*")))
+    ranks = lab.sleepers(2)
     lab.node(0).stop()
     eventually(lambda: not any(map(is_alive, ranks)))
     assert lab.status()["job"]["status"] == "lost"

@@ -200,7 +200,7 @@ def test_leaving_removes_the_container(lab, own, monkeypatch):
 
 @pytest.mark.slow
 def test_a_host_that_cannot_be_trusted_or_reached(lab, own):
-    own.boot("a"), own.boot("b")
+    _, second = own.boot("a"), own.boot("b")
     own.alias("a"), own.alias("b", None, "StrictHostKeyChecking no")
     before = own.disk("b")
     lab.spec(resources=SSH, hosts=["a", "b"], setup="true")
@@ -220,14 +220,13 @@ def test_a_host_that_cannot_be_trusted_or_reached(lab, own):
     assert lab.planned("--refresh") == {}
 
     # One that is out of reach is not gone, and can still be dropped.
-    config = (own.folder / "config").read_text()
-    (own.folder / "config").write_text("Host b\n  User nobody\n" + config)
+    second.stop()
     assert lab.planned() == {}
     lab.edit(hosts=["a"])
     said = lab.apply().err
     assert "Host not cleaned" in said
-    (own.folder / "config").write_text(config)
-    as_the_user(own, "b", next(line for line in said.splitlines() if "on b: " in line).partition("on b: ")[2])
+    own.boot("b"), own.alias("back", "b", "StrictHostKeyChecking no")
+    as_the_user(own, "back", next(line for line in said.splitlines() if "on b: " in line).partition("on b: ")[2])
     assert own.disk("b") == before
 
     own.key.unlink()
