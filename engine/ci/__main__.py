@@ -8,6 +8,7 @@ from muster.engine.ci.github import retried
 from muster.engine.ci.workflow import Inputs
 from muster.engine.views.markdown import messages_markdown
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
+from muster.stacks.interrupts import keep_interrupts
 
 
 def main(step: str) -> int:
@@ -29,4 +30,5 @@ def _fail(*diagnostics: Diagnostic) -> int:
 
 
 if __name__ == "__main__":
+    keep_interrupts()
     sys.exit(main(sys.argv[-1]))

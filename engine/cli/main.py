@@ -7,6 +7,8 @@ import sys
 import time
 from typing import NoReturn
 
+from muster.stacks.interrupts import keep_interrupts
+
 _GRACE = 5.0  # GitHub's runner sends its second signal after 7.5 s
 _YOUNG_OBJECTS = 200_000  # at the default of 700, the collector keeps searching modules and state that all stay
 _interrupted_at: list[float] = []
@@ -31,6 +33,7 @@ def _open_closed_outputs() -> None:
 def main() -> NoReturn:
     _open_closed_outputs()
     gc.set_threshold(_YOUNG_OBJECTS)
+    keep_interrupts()
     signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     try:
         for number in signals:
