@@ -17,6 +17,7 @@ from muster.stacks.operation import CheckpointFolder, Record
 
 _CURRENT = ".pulumi/stacks/muster/cluster.json"
 _HISTORY = ".pulumi/history/muster/cluster"
+_LOCKS = ".pulumi/locks/organization/muster/cluster"
 _LAYOUT, _LAYOUT_VERSION = ".pulumi/meta.yaml", b"version: 1\n"
 
 
@@ -104,6 +105,15 @@ def flush_checkpoint(folder: Path | None) -> None:
     except OSError as problem:
         detail = f"{problem.filename or folder}: {problem.strerror}."
         raise failure("Cannot use the state folder", detail, "Check the path, its rights and the disk.") from None
+
+
+def drop_stale_locks(folder: CheckpointFolder) -> None:
+    """Removes Pulumi's own locks, which the holder of the cluster's lock knows to be stale.
+
+    `pulumi cancel` needs a stack, and a Pulumi that is killed as it makes one leaves only the lock.
+    """
+    for name in folder.children(_LOCKS):
+        folder.write(f"{_LOCKS}/{name}", None)
 
 
 def restore_checkpoint(folder: CheckpointFolder, record: Record) -> bool:

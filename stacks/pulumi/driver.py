@@ -141,14 +141,12 @@ class Driver:
         return bool(self._to_refresh)
 
     def recover(self, forget: Collection[str] = ()) -> set[str]:
-        """Clears what a killed Pulumi leaves, and returns the ids and names that its checkpoint knows.
+        """Clears a killed Pulumi's pending operations, and returns the ids and names that its checkpoint knows.
 
         The resources with the URNs in `forget` leave the checkpoint, and stay in the cloud.
-        The caller holds the cluster's lock, so Pulumi's own lock can only be stale.
         """
         with self._translated([]):
             stack = self._open()
-            stack.cancel()
             exported = stack.export_stack()
             deployment = dict(exported.deployment or {})
             deployment["resources"] = [r for r in deployment.get("resources") or () if r["urn"] not in forget]

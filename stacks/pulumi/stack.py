@@ -10,7 +10,7 @@ from muster.schemas.diagnostics import error, failure, listed
 from muster.stacks.errors import BUSY_TIMEOUT, CloudError, busy_pause
 from muster.stacks.machines import LiveMachine, Resource, is_machine_key, leftovers
 from muster.stacks.operation import Operation
-from muster.stacks.pulumi.checkpoint import RecordedResource, flush_checkpoint, read_checkpoint
+from muster.stacks.pulumi.checkpoint import RecordedResource, drop_stale_locks, flush_checkpoint, read_checkpoint
 from muster.stacks.pulumi.driver import Driver, PulumiFailed, Step
 from muster.stacks.pulumi.provisioner import Machines, Program, PulumiProvisioner
 from muster.stacks.retry import Retry, exponential
@@ -87,7 +87,12 @@ class Stack:
         if machines := [LiveMachine(r.name, r.id, "running", ()) for r in half_made if is_machine_key(r.name)]:
             self._operation.remove(machines)  # by id, since listings may not show them yet
         self._operation.confirm_lock()
-        return self._retrying(lambda: self._driver.recover({resource.urn for resource in half_made}), lambda: None)
+
+        def recover() -> set[str]:
+            drop_stale_locks(self._operation.checkpoints)
+            return self._driver.recover({resource.urn for resource in half_made})
+
+        return self._retrying(recover, lambda: None)
 
     def _half_made(self) -> list[RecordedResource]:
         in_use, checkpoint = self._operation.record().cluster.machines, read_checkpoint(self._operation.checkpoints)
