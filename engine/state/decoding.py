@@ -79,6 +79,8 @@ def _decode_as_stored(content: bytes, file: str = "", fix: str = "") -> ClusterS
     state = documents.decode(content, ClusterState, newest=FORMAT_VERSION, migrate=without_drift, **wording)
     with documents.explained(**wording):
         require(re.fullmatch(r"[\w-]{1,64}", state.lineage), "`lineage` is not an id")  # it names folders
+        manifests = {state.files, *(host.files for machine in state.machines for host in machine.hosts)}
+        require(all(re.fullmatch(r"[\w-]*", name or "") for name in manifests), "`files` is not an id")  # and objects
         if state.updated_at:
             require(msgspec.convert(state.updated_at, datetime).tzinfo, "`updated_at` has no time zone")
         check_cluster(state.spec, state.origin, state.machines)

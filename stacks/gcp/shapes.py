@@ -59,8 +59,8 @@ def make_shape(offer: Offer, wanted: Resources, spec: ClusterSpec, current: Shap
     disk = 0.0
     if tpu:
         is_same = current and current.accelerators == accelerators
-        default = existing["runtime_version"] if is_same else hardware.default_runtime(tpu)
-        attributes["runtime_version"] = wanted.runtime_version or default
+        kept = existing.get("runtime_version") if is_same else None
+        attributes["runtime_version"] = wanted.runtime_version or kept or hardware.default_runtime(tpu)
     else:
         keeps_image = not hardware.attached_type(name, accelerators) and defaults.keeps_plain_image(current, name)
         needs_driver = bool(accelerators) and not keeps_image

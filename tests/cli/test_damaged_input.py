@@ -131,3 +131,12 @@ def test_a_damaged_state_is_no_crash(trials):
         if trials.run("status"):
             trials.run("plan", "train.yaml", "--format", rng.choice(["text", "markdown"]))
             trials.run("plan", "train", "--destroy")
+
+
+def test_a_state_with_an_impossible_manifest_is_refused(trials):
+    shutil.copy(RELEASED / "train.yaml", "train.yaml")
+    whole = json.loads((RELEASED / "state.json").read_bytes())
+    lay_out_state(json.dumps(whole).encode())
+    assert trials.run("status")
+    lay_out_state(json.dumps(whole | {"files": "\0"}).encode())
+    assert not trials.run("plan", "train.yaml")
