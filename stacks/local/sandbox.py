@@ -37,7 +37,9 @@ def works() -> bool:
         trial = [unshare, "--map-root-user", "--pid", "--fork", "--mount-proc", "true"]
     else:
         return True  # apply tries again with bwrap, before it makes anything
-    return subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, check=False).returncode == 0
+    # Out of reach of a Ctrl-C: a bwrap that dies as it starts leaves its child waiting for good.
+    tried = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, check=False, start_new_session=True)
+    return tried.returncode == 0
 
 
 def find_bash() -> Path:
