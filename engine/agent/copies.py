@@ -17,7 +17,7 @@ def set_aside(folder: str, paths: list[str]) -> None:
         copy = Path(f"{NODE}/overwritten/{folder}{path}")
         if os.path.lexists(copy):
             continue
-        copy.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(copy.parent)
         try:
             os.link(path, copy, follow_symlinks=False)
         except OSError:
@@ -36,6 +36,21 @@ def move_aside(folder: str, paths: list[str]) -> None:
             programs.run("sudo", "-n", "rm", "-f", "--", path)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             pass
+
+
+def kept_in(folder: str) -> list[str]:
+    """Returns the paths of which `folder` has a copy."""
+    top = Path(NODE, "overwritten", folder)
+    return [f"/{copy.relative_to(top)}" for copy in top.rglob("*") if _is_file_or_link(str(copy))]
+
+
+def _make_folder(folder: Path) -> None:
+    """Makes a folder and those above it. Under sudo too they are the user's, who must be able to remove them."""
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        if os.geteuid() == 0:
+            os.chown(folder, (owner := NODE.stat()).st_uid, owner.st_gid)
 
 
 def _is_file_or_link(path: str) -> bool:

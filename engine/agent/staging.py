@@ -10,6 +10,7 @@ from typing import Iterable
 
 from . import flushing, programs, sync_record
 from .context import NODE
+from .late_writes import Watch
 
 # Clusters may share a folder, so each node has names of its own.
 _PREFIX = f".muster-{hashlib.sha256(os.fsencode(NODE.parent.name + NODE.name)).hexdigest()[:8]}-"
@@ -57,7 +58,8 @@ def discard_all() -> None:
 class Batch:
     """Staged files that are whole. They are flushed together, which costs little more than flushing one."""
 
-    def __init__(self) -> None:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
         self._staged: dict[str, str] = {}  # by path
         self._files: list[str] = []
         self._bytes = 0
@@ -74,9 +76,9 @@ class Batch:
 
     def put_in_place(self) -> None:
         flushing.flush_all(self._files)
-        sync_record.note_unpacking()
         for path, staged in self._staged.items():
             try:
+                self._watch.keep(path)
                 os.replace(staged, path)
             except OSError as problem:
                 with contextlib.suppress(OSError):

@@ -3,8 +3,8 @@
 synced.json      what muster put here: a line of JSON, then a line with each later sync's changes
 synced.id        the sync that wrote the last of it; or one that has begun since, and a "+"
 synced.pending   while a sync is unfinished, the paths that may be half sent or gone
-synced.draft.ID  there once that sync has cleared the way for its files
-extracting       touched whenever an unfinished sync puts files in place
+synced.draft.ID  there once that sync has cleared the way for its files; it has the versions that were checked
+extracting       touched as a sync begins, whose files all get its time: so builds see them as new, and muster as its own
 adopted          files in the record that muster never sent, since the node had them already
 """
 
@@ -52,7 +52,7 @@ def adopted() -> list[str]:
 
 
 def last_unpacked() -> float:
-    """Returns when an unfinished sync last put files in place. That is infinite if a tar was not seen to stop."""
+    """Returns the time of an unfinished sync's files. It is infinite if a tar was not seen to stop."""
     times = {}
     for marker in (_PENDING, _EXTRACTING, _EXTRACTED):
         with contextlib.suppress(FileNotFoundError):
@@ -86,21 +86,29 @@ def has_begun(sync_id: str) -> bool:
     return (NODE / f"synced.draft.{sync_id}").exists()
 
 
-def begin(sync_id: str, written: list[str], now_adopted: list[str]) -> None:
+def begin(sync_id: str, written: list[str], now_adopted: list[str], checked: dict[str, list[int]]) -> None:
     if now_adopted != adopted():
         publish(_ADOPTED, _joined(now_adopted), flush=True)
     add_pending(written)
     _EXTRACTING.write_bytes(b"")
-    (NODE / f"synced.draft.{sync_id}").touch()
+    (NODE / f"synced.draft.{sync_id}").write_bytes(encode(checked))
+
+
+def checked_by(sync_id: str) -> dict[str, list[int]]:
+    """Returns the versions with which a sync began, or none if a crash has lost them."""
+    checked: dict[str, list[int]] = {}
+    with contextlib.suppress(ValueError):
+        checked = json.loads(load(NODE / f"synced.draft.{sync_id}"))
+    return checked
+
+
+def time_for_files() -> int:
+    return _EXTRACTING.stat().st_mtime_ns
 
 
 def drop_drafts() -> None:
     for draft in NODE.glob("synced.draft.*"):
         draft.unlink()
-
-
-def note_unpacking() -> None:
-    os.utime(_EXTRACTING)
 
 
 def commit(sync_id: str, record: dict[str, str], is_whole: bool) -> None:

@@ -7,7 +7,7 @@ import os
 import stat
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 from . import (
     as_root,
@@ -17,6 +17,7 @@ from . import (
     flushing,
     folders,
     inspecting,
+    late_writes,
     pieces,
     programs,
     staging,
@@ -25,8 +26,11 @@ from . import (
     volatile,
 )
 from .context import NODE
+from .late_writes import Versions, Watch
 from .messages import Refused, message, remote
 from .sync_turn import Lost, Turn
+
+T = TypeVar("T")
 
 
 @message
@@ -64,11 +68,19 @@ class Order:
     moved: list[str]
     adopted: list[str]
 
+    @property
+    def late_copies(self) -> str:
+        """The folder for files that are written during the sync, of which there may be an earlier copy too."""
+        return f"{self.copies}/meanwhile"
+
 
 @message
 @dataclass(frozen=True)
 class Outcome:
-    """`kind` is done, changed (since the inspection), blocked (by `paths`) or superseded (by a later call)."""
+    """`kind` is done, changed (since the inspection), blocked (by `paths`) or superseded (by a later call).
+
+    When it is done, `paths` were written during the sync, and have been replaced after a copy was kept.
+    """
 
     kind: str
     paths: list[str]
@@ -83,7 +95,7 @@ def sync(order: Order, plan: Plan | pieces.Range, source: pieces.Range) -> Outco
         last_id = sync_record.last_id()
         if last_id == order.id:
             sync_record.finish()
-            return Outcome("done", [])
+            return Outcome("done", copies.kept_in(order.late_copies))
         if last_id not in (order.last_id, f"{order.id}+"):
             raise Refused("Another sync has overtaken this one.")
         turn.take_over()
@@ -108,22 +120,31 @@ class _Sync:
     def run(self, source: pieces.Range) -> Outcome:
         order, plan, unfinished = self._order, self._plan, sync_record.pending()
         self._make_roots()
-        if not sync_record.has_begun(order.id):
+        if sync_record.has_begun(order.id):
+            watch = self._watch_for(sync_record.checked_by(order.id))
+        else:
+            # Before the check, so that no write falls between the two.
+            touched = [*self._files, *self._links, *self._old_files, *self._old_links]
+            watch = self._watch_for(self._with_rights(late_writes.versions_of, touched))
             if self._has_changed():
                 return Outcome("changed", [])
             sync_record.drop_drafts()
             staging.discard(unfinished - self._files.keys())
-            if blocked := self._clear_the_way():
+            if blocked := self._clear_the_way(watch):
                 return Outcome("blocked", blocked)
             for root in plan.roots:
                 folders.make_root(root)
-            sync_record.begin(order.id, [*self._files, *self._links], order.adopted)
-        self._unpack(source, unfinished)
+            sync_record.begin(order.id, [*self._files, *self._links], order.adopted, watch.checked)
+        self._unpack(source, unfinished, watch)
         containers.refresh()
         volatile.keep(plan.volatile)
         sync_record.commit(order.id, plan.record, plan.is_whole)
         sync_record.finish()
-        return Outcome("done", [])
+        return Outcome("done", copies.kept_in(order.late_copies))
+
+    def _watch_for(self, checked: Versions) -> Watch:
+        disposable = set(self._order.unguarded).difference(self._order.copied, self._order.moved)
+        return Watch(checked, list(disposable), self._order.late_copies)
 
     def _make_roots(self) -> None:
         """Makes the roots, and gets the rights to write there. A mount in a folder of root's is written with sudo."""
@@ -143,9 +164,9 @@ class _Sync:
 
     def _has_changed(self) -> bool:
         guarded = list(set(self._plan.guarded).difference(self._order.unguarded))
-        return bool(self._with_rights(inspecting.stamp_of, guarded) != self._order.stamp) if guarded else False
+        return bool(guarded) and self._with_rights(inspecting.stamp_of, guarded) != self._order.stamp
 
-    def _clear_the_way(self) -> list[str]:
+    def _clear_the_way(self, watch: Watch) -> list[str]:
         """Returns the paths that are still in the way."""
         order, plan = self._order, self._plan
         copies.set_aside(order.copies, order.copied)
@@ -161,7 +182,7 @@ class _Sync:
         emptied = [path for path in plan.old_folders if not path.startswith(diverted)]
         in_the_way = [path for path, at in inspecting.present([*self._files, *self._links]) if stat.S_ISDIR(at.st_mode)]
         if doomed or emptied or in_the_way:
-            self._with_rights(remove, doomed, [*emptied, *in_the_way])
+            self._with_rights(remove, doomed, [*emptied, *in_the_way], watch)
         return [
             *(path for path in plan.folders if _kind_at(path) not in (None, stat.S_IFDIR)),
             *(path for path in in_the_way if _kind_at(path) == stat.S_IFDIR),
@@ -182,7 +203,7 @@ class _Sync:
         replaced = tuple(f"{folder}/" for folder in plan.old_folders if folder in needed)
         return [path for path in obsolete if path in needed or path.startswith(replaced)]
 
-    def _unpack(self, source: pieces.Range, unfinished: set[str]) -> None:
+    def _unpack(self, source: pieces.Range, unfinished: set[str], watch: Watch) -> None:
         delivery = unpacking.Delivery(
             source,
             self._plan.folders,
@@ -191,22 +212,25 @@ class _Sync:
             remoded=[] if self._is_static_host else self._plan.new_folders,  # a static host's own keep their modes
             resumed=list(unfinished),
             owner=[os.getuid(), os.getgid()],
+            modified=sync_record.time_for_files(),
+            watch=watch,
         )
         if self._needs_root:
             as_root.call(self._turn.paused, unpacking.unpack, delivery)
         else:
             unpacking.unpack(delivery, self._turn.paused)
 
-    def _with_rights(self, function: Callable[..., object], *arguments: object) -> object:
+    def _with_rights(self, function: Callable[..., T], *arguments: object) -> T:
         return as_root.call(self._turn.paused, function, *arguments) if self._needs_root else function(*arguments)
 
 
 @remote
-def remove(files: list[str], empty_folders: list[str]) -> None:
-    """Removes the files, and then those of the folders that are empty."""
+def remove(files: list[str], empty_folders: list[str], watch: Watch) -> None:
+    """Removes the files that have not been written since, and then those of the folders that are empty."""
     for path in files:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+            if not watch.is_written(path):
+                os.unlink(path)
     for path in empty_folders:
         with contextlib.suppress(OSError):
             os.rmdir(path)

@@ -14,6 +14,7 @@ from typing import Any, Iterable, Iterator, NamedTuple
 from . import blocks, context, flushing, pieces, signatures, staging
 from .as_root import Pause
 from .blocks import BLOCK, LARGE, Recipe
+from .late_writes import Watch
 from .messages import message, remote
 from .pieces import Range
 from .spool import spool
@@ -43,11 +44,13 @@ class Delivery:
     remoded: list[str]  # the folders that get their mode even if they are there
     resumed: list[str]  # the paths that an earlier call may have written or staged
     owner: list[int]  # the user and the group
+    modified: int  # for every file, in nanoseconds
+    watch: Watch
 
 
 @remote
 def unpack(delivery: Delivery, pause: Pause = contextlib.nullcontext) -> None:
-    """Returns once all is on the disk. Files get the node's own time, so that builds see them as new."""
+    """Writes everything, and returns once it is on the disk."""
     unpacker, files = _Unpacker(delivery, pause), list(map(File._make, delivery.files))
     unpacker.make_folders()
     unpacker.make_links()
@@ -63,7 +66,8 @@ class _Unpacker:
         self._delivery, self._pause, self._resumed = delivery, pause, set(delivery.resumed)
         self._uid, self._gid = delivery.owner
         self._gives_away = os.geteuid() != self._uid
-        self.batch = staging.Batch()
+        self._times = (delivery.modified, delivery.modified)
+        self.batch = staging.Batch(delivery.watch)
 
     def make_folders(self) -> None:
         remoded = set(self._delivery.remoded)
@@ -80,7 +84,10 @@ class _Unpacker:
     def make_links(self) -> None:
         for path, target in self._delivery.links.items():
             _remove(staged := staging.name_for(path))
+            if path in self._resumed and os.path.islink(path) and os.readlink(path) == target:
+                continue
             os.symlink(target, staged)
+            os.utime(staged, ns=self._times, follow_symlinks=False)
             self._give_away(staged)
             self.batch.add_link(path, staged)
 
@@ -115,7 +122,7 @@ class _Unpacker:
         if not (staging.is_reusable(staged, self._uid) and _has_content(staged, file)):
             return False
         os.chmod(staged, file.mode)
-        os.utime(staged)
+        os.utime(staged, ns=self._times)
         self._give_away(staged)
         self.batch.add(file.path, staged, file.size)
         return True
@@ -135,6 +142,7 @@ class _Unpacker:
         try:
             self._put(file, descriptor, content, 0)
             os.fchmod(descriptor, file.mode)
+            os.utime(descriptor, ns=self._times)
         finally:
             os.close(descriptor)
         self._give_away(staged)
@@ -152,7 +160,7 @@ class _Unpacker:
                 _remove(staged)
                 return False
             os.fchmod(descriptor, file.mode)
-            os.utime(descriptor)
+            os.utime(descriptor, ns=self._times)
         finally:
             os.close(descriptor)
         self._give_away(staged)
@@ -163,7 +171,7 @@ class _Unpacker:
         """Opens the staged file. With no room for two copies, that is the old file, which is away meanwhile."""
         if recipe.copied and not recipe.staged and os.path.lexists(file.path):
             _remove(staged)
-            is_cramped = not self._finds_room_for(file)
+            is_cramped = not self._finds_room_for(file) and not self._delivery.watch.is_written(file.path)
             if is_cramped and staging.is_reusable(file.path, self._uid) and _is_open(file.path) is False:
                 os.rename(file.path, staged)
         if (recipe.staged or recipe.copied) and staging.is_reusable(staged, self._uid):
@@ -191,7 +199,8 @@ class _Unpacker:
             with contextlib.suppress(FileNotFoundError):  # the old version goes early, if that helps
                 old = os.lstat(file.path)
                 is_enough = _room_at(file.path) + old.st_size >= file.size - at
-                if is_enough and old.st_nlink == 1 and not _is_open(file.path):
+                is_needed = _is_open(file.path) or self._delivery.watch.is_written(file.path)
+                if is_enough and old.st_nlink == 1 and not is_needed:
                     os.unlink(file.path)
             _write_at(descriptor, data, at)
 

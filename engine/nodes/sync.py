@@ -130,6 +130,7 @@ class Sync:
             return None
         if outcome.kind == "blocked":
             raise in_the_way(node, outcome.paths)
+        review.copied.update(outcome.paths)
         return upload.sent - sum(difference.sent[path].counts for path in spared if path in difference.sent)
 
     @cached_property

@@ -79,7 +79,7 @@ def _is_as_sent(result: Review, path: str, file: NodeFile) -> bool:
     seen, old = result.seen, result.difference.old.get(path, "")
     if old == HALF_SENT:  # the sync that was cut off had reviewed whatever was there before
         if seen.last_unpacked < math.inf:
-            return file.modified <= seen.last_unpacked
+            return file.changed <= seen.last_unpacked or file.modified == seen.last_unpacked
         return _has_new_content(result, path, file) and seen.writer_of(file) != "run"
     return file.digest == digest_in(old) or file.digest in seen.claimed.get(path, ())
 

@@ -2,10 +2,11 @@
 
 import os
 import random
+import time
 
 import pytest
 
-from muster.engine.agent import inspecting, installation
+from muster.engine.agent import inspecting, installation, late_writes, syncing
 from muster.engine.agent.messages import request
 from muster.engine.nodes.sources import Source
 from muster.engine.nodes.sync import Sync
@@ -57,6 +58,86 @@ def test_a_review_hears_only_of_what_is_not_as_it_was_sent(project):
     project.sync()
     copies = sorted(path.read_text() for path in project.agent.folder.glob("overwritten/**/work/*"))
     assert (project.differing(), copies) == ([], ["edited", "written after the review"])
+
+
+def write_in_place(path):
+    path.write_text("the job's")
+
+
+def rename_an_old_file(path):
+    draft = path.with_name("draft")
+    draft.write_text("the job's")
+    os.utime(draft, (1, 1))
+    draft.rename(path)
+
+
+def in_mid_sync(project, action):
+    """Has the action happen once, after the node's last check and before any file is in place."""
+
+    def on_read():
+        if project.sent > 2 * MB:
+            project.on_read = lambda: None
+            time.sleep(0.02)  # a file's times move in ticks of the kernel's clock
+            action()
+
+    project.sent, project.on_read = 0, on_read
+
+
+@pytest.mark.parametrize("write", [write_in_place, rename_an_old_file])
+@pytest.mark.parametrize("agent_dies", [False, True])
+@under_one_python
+def test_what_is_written_during_a_sync_is_kept_and_named(project, write, agent_dies):
+    project.write(**{"edited": "1", "untouched": "1"})
+    project.sync()
+    project.write(**{"edited": "2", "untouched": "2", "new": "2", "large": LARGE})
+    (project.here / "link").symlink_to("new")
+    written = [project.there / name for name in ("edited", "new", "large", "link")]
+
+    def job():
+        for path in written:
+            write(path)
+        for resident in project.agent.residents() if agent_dies else ():
+            resident.kill()
+
+    in_mid_sync(project, job)
+    review = project.sync()
+    copies = {path.name: path.read_text() for path in project.agent.folder.glob("overwritten/**/work/*")}
+    assert copies == {path.name: "the job's" for path in written}
+    assert (project.differing(), review.copied) == ([], set(map(str, written)))
+
+
+@pytest.mark.parametrize("write", [write_in_place, rename_an_old_file])
+@under_one_python
+def test_what_was_written_during_a_cut_sync_needs_consent(project, write):
+    module = project.agent.folder / "agent" / installation.version() / "staging.py"
+    module.write_text(module.read_text() + "_BATCH_FILES = 1\n")
+    project.write(first=LARGE[: 6 * MB], second=LARGE, written=LARGE[MB:])
+
+    def cut():
+        if (project.there / "first").exists():
+            raise failure("Interrupted")
+
+    def job():
+        write(project.there / "written")
+        project.on_read = cut
+
+    in_mid_sync(project, job)
+    with pytest.raises(MusterError, match="Interrupted"):
+        project.sync()
+    project.on_read = lambda: None
+    project.write(first="edited since")
+    with project.reviewed() as (review, _):
+        assert review.conflicts == {str(project.there / "written")}
+
+
+def test_an_obsolete_file_that_is_written_after_the_check_stays(agent):
+    paths = [agent.home / name for name in ("written", "untouched")]
+    for path in paths:
+        path.write_text("1")
+    checked = agent.node.call(late_writes.versions_of, list(map(str, paths)))
+    write_in_place(paths[0])
+    agent.node.call(syncing.remove, list(checked), [], late_writes.Watch(checked, [], "copies"))
+    assert [path.exists() for path in paths] == [True, False]
 
 
 def test_files_are_flushed_before_they_appear_and_the_record_after(project):
