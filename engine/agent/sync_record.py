@@ -25,7 +25,7 @@ HALF_SENT = "file:?"
 GONE = ""
 
 _RECORD, _ID, _PENDING = NODE / "synced.json", NODE / "synced.id", NODE / "synced.pending"
-_EXTRACTING, _EXTRACTED, _ADOPTED = NODE / "extracting", NODE / "extracted", NODE / "adopted"
+_EXTRACTING, _ADOPTED = NODE / "extracting", NODE / "adopted"
 
 
 @remote
@@ -52,14 +52,10 @@ def adopted() -> list[str]:
 
 
 def last_unpacked() -> float:
-    """Returns the time of an unfinished sync's files. It is infinite if a tar was not seen to stop."""
-    times = {}
-    for marker in (_PENDING, _EXTRACTING, _EXTRACTED):
-        with contextlib.suppress(FileNotFoundError):
-            times[marker] = marker.stat().st_mtime
-    if load(_EXTRACTING) and times.get(_EXTRACTED, 0) < times[_EXTRACTING]:
+    """Returns the time of an unfinished sync's files. It is infinite if the first release's tar was cut off."""
+    if load(_EXTRACTING):
         return math.inf
-    return max(times.values(), default=0.0)
+    return max((marker.stat().st_mtime for marker in (_PENDING, _EXTRACTING) if marker.exists()), default=0.0)
 
 
 def claim(sync_id: str) -> None:
