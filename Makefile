@@ -3,6 +3,9 @@ BIN := $(CURDIR)/.venv/bin
 UV := $(BIN)/uv
 DEMO := cd examples/hello && $(BIN)/muster
 
+# Or each of pytest's workers would compile every test again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test-unit test test-slow torture test-cloud test-rootful test-rigs lint bench lock schemas
 
 install: .venv/installed

@@ -1,6 +1,7 @@
 """What every test starts from: no settings of the user's, seeded randomness, and the `lab` fixtures."""
 
 import contextlib
+import gc
 import os
 import signal
 
@@ -15,9 +16,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-signal.signal(
-    signal.SIGINT, signal.default_int_handler
-)  # in a background job, commands would inherit its being ignored
+# In a background job, commands would inherit that it is ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.set_threshold(200_000)  # or a worker keeps searching the emulators' models, which all stay
 
 
 @pytest.fixture(autouse=True)
