@@ -4,7 +4,7 @@ synced.json      what muster put here: a line of JSON, then a line with each lat
 synced.id        the sync that wrote the last of it; or one that has begun since, and a "+"
 synced.pending   while a sync is unfinished, the paths that may be half sent or gone
 synced.draft.ID  there once that sync has cleared the way for its files; it has the versions that were checked
-extracting       touched as a sync begins, whose files all get its time: so builds see them as new, and muster as its own
+extracting       touched as a sync begins. Its files get that time, so builds see them as new and muster as its own
 adopted          files in the record that muster never sent, since the node had them already
 """
 
