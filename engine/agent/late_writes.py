@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Dict, List
 
-from . import copies, inspecting
+from . import copies, inspecting, signatures
 from .messages import message, remote
 
 Versions = Dict[str, List[int]]
@@ -32,9 +32,12 @@ class Watch:
         except OSError:
             return False
 
-    def keep(self, path: str) -> None:
-        """Keeps a copy of a file that is about to be replaced, if it has been written."""
-        if self.is_written(path):
+    def keep(self, path: str, staged: str) -> None:
+        """Keeps a copy of a file that has been written, before the staged one replaces it.
+
+        An equal one needs none: a host that shares the folder has put it there, or an earlier call of this sync.
+        """
+        if self.is_written(path) and signatures.sign([path]).get(path) != signatures.sign([staged]).get(staged):
             copies.set_aside(self.copies, [path])
 
 

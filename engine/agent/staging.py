@@ -78,7 +78,7 @@ class Batch:
         flushing.flush_all(self._files)
         for path, staged in self._staged.items():
             try:
-                self._watch.keep(path)
+                self._watch.keep(path, staged)
                 os.replace(staged, path)
             except OSError as problem:
                 with contextlib.suppress(OSError):

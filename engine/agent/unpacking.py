@@ -84,8 +84,6 @@ class _Unpacker:
     def make_links(self) -> None:
         for path, target in self._delivery.links.items():
             _remove(staged := staging.name_for(path))
-            if path in self._resumed and os.path.islink(path) and os.readlink(path) == target:
-                continue
             os.symlink(target, staged)
             os.utime(staged, ns=self._times, follow_symlinks=False)
             self._give_away(staged)

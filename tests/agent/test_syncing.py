@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import time
 
 import pytest
@@ -128,6 +129,14 @@ def test_what_was_written_during_a_cut_sync_needs_consent(project, write):
     project.write(first="edited since")
     with project.reviewed() as (review, _):
         assert review.conflicts == {str(project.there / "written")}
+
+
+@under_one_python
+def test_what_another_host_syncs_to_the_same_folder_meanwhile_is_not_copied(project):
+    project.write(small="1", large=LARGE)
+    (project.here / "link").symlink_to("small")
+    in_mid_sync(project, lambda: shutil.copytree(project.here, project.there, dirs_exist_ok=True, symlinks=True))
+    assert (project.sync().copied, project.differing()) == (set(), [])
 
 
 def test_an_obsolete_file_that_is_written_after_the_check_stays(agent):
