@@ -1,4 +1,4 @@
-"""Reading, replacing and locking the small files in which a node keeps its records."""
+"""Finding files, and reading, replacing and locking the small ones in which a node keeps its records."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import fcntl
 import os
 from pathlib import Path
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from . import context
 
@@ -22,6 +22,19 @@ def load(path: Path) -> str:
 def load_list(path: Path) -> list[str]:
     """Returns the items of a file that has a NUL after each."""
     return load(path).split("\0")[:-1]
+
+
+def present(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """Yields the paths that exist. One look serves a folder that is missing, as all are before a first sync."""
+    is_folder: dict[str, bool] = {}
+    for path in paths:
+        if (folder := path.rpartition("/")[0] or "/") not in is_folder:
+            is_folder[folder] = os.path.isdir(folder)
+        try:
+            if is_folder[folder]:
+                yield path, os.lstat(path)
+        except OSError:
+            continue
 
 
 def publish(path: Path, text: str | bytes, *, mode: int = 0o600, flush: bool = False) -> None:

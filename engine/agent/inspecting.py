@@ -12,7 +12,7 @@ from typing import Iterable, Iterator, Literal
 
 from . import as_root, context, pieces, signatures, staging, sync_record
 from .context import HOME, NODE
-from .files import load_list
+from .files import load_list, present
 from .messages import message, remote
 
 Writer = Literal["run", "setup", "image", "other"]
@@ -137,19 +137,6 @@ def edited(manifest: pieces.Range) -> dict[str, str]:
 def _absolute(paths: Iterable[str]) -> Iterator[str]:
     home = context.environment()["HOME"]
     return (home + path[1:] if path.startswith("~") else path for path in paths)
-
-
-def present(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
-    """Yields the paths that exist. One look serves a folder that is missing, as all are before a first sync."""
-    is_folder: dict[str, bool] = {}
-    for path in paths:
-        if (folder := path.rpartition("/")[0] or "/") not in is_folder:
-            is_folder[folder] = os.path.isdir(folder)
-        try:
-            if is_folder[folder]:
-                yield path, os.lstat(path)
-        except OSError:
-            continue
 
 
 def _stamp(path: str, status: os.stat_result) -> int:

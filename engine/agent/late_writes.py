@@ -6,7 +6,8 @@ import os
 from dataclasses import dataclass
 from typing import Dict, List
 
-from . import copies, inspecting, signatures
+from . import copies, signatures
+from .files import present
 from .messages import message, remote
 
 Versions = Dict[str, List[int]]
@@ -15,7 +16,7 @@ Versions = Dict[str, List[int]]
 @remote
 def versions_of(paths: list[str]) -> Versions:
     """Returns, for each path that exists, numbers that change with its content."""
-    return {path: _version(status) for path, status in inspecting.present(paths)}
+    return {path: _version(status) for path, status in present(paths)}
 
 
 @message

@@ -26,6 +26,7 @@ from . import (
     volatile,
 )
 from .context import NODE
+from .files import present
 from .late_writes import Versions, Watch
 from .messages import Refused, message, remote
 from .sync_turn import Lost, Turn
@@ -180,7 +181,7 @@ class _Sync:
             with contextlib.suppress(OSError):  # a full disk must not keep files from being removed
                 sync_record.add_pending(doomed)
         emptied = [path for path in plan.old_folders if not path.startswith(diverted)]
-        in_the_way = [path for path, at in inspecting.present([*self._files, *self._links]) if stat.S_ISDIR(at.st_mode)]
+        in_the_way = [path for path, at in present([*self._files, *self._links]) if stat.S_ISDIR(at.st_mode)]
         if doomed or emptied or in_the_way:
             self._with_rights(remove, doomed, [*emptied, *in_the_way], watch)
         return [
