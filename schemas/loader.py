@@ -1,5 +1,7 @@
 """Loads and validates spec files."""
 
+import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +20,7 @@ from muster.schemas.diagnostics import (
     failure,
     has_errors,
     no_effect,
+    note,
     raise_errors,
     warning,
 )
@@ -31,6 +34,7 @@ from muster.schemas.shared_keys import cloud_name
 from muster.schemas.spec import ClusterSpec, Overrides, Resources
 from muster.schemas.task.reader import read_task
 from muster.schemas.task.variables import VARIABLE_NAME, written_secrets
+from muster.schemas.task.volumes import Declaration, Declarations, is_volume_file, read_volume_file
 from muster.schemas.yaml_reader import read_limited, read_yaml
 
 CLUSTER_NAME = re.compile(r"(?=.{1,100}$)[A-Za-z0-9]+([._-]{1,2}[A-Za-z0-9]+)*")
@@ -67,9 +71,15 @@ def load_specs(paths: Sequence[Path], overrides: Overrides) -> tuple[list[SpecFi
         overrides = _validated(overrides)
         files = {given: list(spec_files(given)) for given in paths}
         in_folders = {path for given, found in files.items() if given.is_dir() for path in found}
-        for path in dict.fromkeys(path for found in files.values() for path in found):
+        every = list(dict.fromkeys(path for found in files.values() for path in found))
+        declared_in = functools.cache(lambda folder: _declarations([*specs_in(folder), *every]))
+        for path in every:
             with collecting(problems):
-                file = _load(path, overrides)
+                document, found_in_text = _read_document(path)
+                if is_volume_file(document):
+                    problems += _check_volume_file(document, found_in_text, is_alone=len(every) == 1)
+                    continue
+                file = _load(document, found_in_text, overrides, functools.partial(declared_in, path.parent))
                 if path in in_folders and not any(file.document.data.get(key) for key in _REQUEST_KEYS):
                     problems.append(_empty_spec_error(file.document))
                     refused.append(file)
@@ -84,8 +94,9 @@ def load_specs(paths: Sequence[Path], overrides: Overrides) -> tuple[list[SpecFi
 
 
 def claimed_name(path: Path) -> str:
-    """Returns the name in a spec, even if the spec is otherwise wrong."""
-    return _read(_read_document(path)[0], Overrides(), Settings())[0].name
+    """Returns the name in a spec, even if the spec is otherwise wrong. A volume file claims none."""
+    document = _read_document(path)[0]
+    return "" if is_volume_file(document) else _read(document, Overrides(), Settings())[0].name
 
 
 def resources_from(keys: Mapping[str, str]) -> Resources:
@@ -147,17 +158,41 @@ def spec_files(path: Path) -> Iterator[Path]:
     yield from found
 
 
-def _load(path: Path, overrides: Overrides) -> SpecFile:
+def _check_volume_file(document: Document, problems: list[Diagnostic], *, is_alone: bool) -> list[Diagnostic]:
+    found = [*problems, *read_volume_file(document)[1]]
+    if is_alone and not has_errors(found):
+        detail = "This file declares a volume, which is made with the first cluster that mounts it."
+        found.append(note("No cluster", detail, "Keep it beside a spec that names it in `volumes`, and apply that."))
+    return [document.locate(clipped(diagnostic)) for diagnostic in found]
+
+
+def _declarations(paths: Sequence[Path]) -> dict[str, Declaration]:
+    """Reads the volume files among these. Any other file is left to whoever applies it, even if it is broken."""
+    found: dict[str, Declaration] = {}
+    for path in {path.resolve(): path for path in paths}.values():
+        document, problems = Document(str(path)), list[Diagnostic]()
+        with contextlib.suppress(MusterError):
+            document, problems = _read_document(path)
+        if is_volume_file(document):
+            raise_errors(_check_volume_file(document, problems, is_alone=False))
+            declared = read_volume_file(document)[0]
+            if (first := found.setdefault(str(declared.volume.name), declared)) is not declared:
+                detail = f'{first.document.file} also declares a volume called "{declared.volume.name}".'
+                raise MusterError(document.locate(error("Name taken", detail, "Keep one.", at=("name",))))
+    return found
+
+
+def _load(document: Document, problems: list[Diagnostic], overrides: Overrides, declared: Declarations) -> SpecFile:
+    path = Path(document.file)
     settings = find_settings(path.parent)
-    document, problems = _read_document(path)
-    spec, found_in_spec = _read(document, overrides, settings)
+    spec, found_in_spec = _read(document, overrides, settings, declared)
     envs: dict[str, str] = {}
     given_secrets: dict[str, str] = {}
     if overrides.env_file is not None:  # the first reading told which of its names are secrets
         from muster.schemas.env_file import read_env_file
 
         envs, given_secrets = read_env_file(overrides.env_file, spec)
-        spec, found_in_spec = _read(document, replace(overrides, envs=envs | overrides.envs), settings)
+        spec, found_in_spec = _read(document, replace(overrides, envs=envs | overrides.envs), settings, declared)
     spec, credentials = without_credentials(spec)
     spec, in_settings = without_setting_credentials(spec)
     spec, given_secrets = with_sources(spec, path, overrides, envs), given_secrets | credentials | in_settings
@@ -170,12 +205,14 @@ def _load(path: Path, overrides: Overrides) -> SpecFile:
     return SpecFile(spec, document, settings, claimed, overrides.name is not None, tuple(located), given_secrets)
 
 
-def _read(document: Document, overrides: Overrides, settings: Settings) -> tuple[ClusterSpec, list[Diagnostic]]:
+def _read(
+    document: Document, overrides: Overrides, settings: Settings, declared: Declarations = dict
+) -> tuple[ClusterSpec, list[Diagnostic]]:
     if isinstance(document.data, dict) and {"provider", "cluster_name"} & document.data.keys():
         from muster.schemas.ray.reader import read_ray  # so that a task file does not import it
 
         return read_ray(document, overrides, settings)
-    return read_task(document, overrides, settings)
+    return read_task(document, overrides, settings, declared)
 
 
 def _read_document(path: Path) -> tuple[Document, list[Diagnostic]]:

@@ -1,4 +1,4 @@
-"""Credentials in the settings that a cloud or ssh needs as they were typed: user data, metadata and proxy commands."""
+"""Credentials in the settings that a cloud or ssh needs as they were typed: user data, proxy commands and such."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -58,7 +58,20 @@ def edit_fields(fields: Mapping[str, Any], edit: Edit) -> dict[str, Any]:
             edited[key] = edit(key, fields[key])
     if isinstance(fields.get("metadata"), dict):
         edited["metadata"] = {key: edit(key, str(text)) for key, text in fields["metadata"].items()}
+    if "pod_spec" in fields:
+        edited["pod_spec"] = _edit_manifest(fields["pod_spec"], edit)
     return edited
+
+
+def _edit_manifest(value: Any, edit: Edit, key: str = "") -> Any:
+    """Edits the variables and commands in part of a pod's manifest. A variable's value goes by its name."""
+    if isinstance(value, list):
+        return [_edit_manifest(item, edit, key) for item in value]
+    if not isinstance(value, dict):
+        return edit(key, value) if isinstance(value, str) and key in ("command", "args") else value
+    if key == "env" and isinstance(value.get("value"), str):
+        return value | {"value": edit(str(value.get("name")), value["value"])}
+    return {name: _edit_manifest(inner, edit, name) for name, inner in value.items()}
 
 
 def edit_spec(spec: ClusterSpec, edit: Edit) -> ClusterSpec:
@@ -72,6 +85,7 @@ def edit_spec(spec: ClusterSpec, edit: Edit) -> ClusterSpec:
         spec,
         groups=tuple(replace(group, choices=tuple(map(choice, group.choices))) for group in spec.groups),
         network=network(spec.network),
+        kubernetes=replace(spec.kubernetes, pod_config=_edit_manifest(spec.kubernetes.pod_config, edit)),
         cloud_networks={cloud: network(old) for cloud, old in spec.cloud_networks.items()},
     )
 

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from muster.schemas import shared_keys, validation
 from muster.schemas.diagnostics import Diagnostic, FieldPath, MusterError, collecting, error, raise_errors
 from muster.schemas.document import Document
-from muster.schemas.spec import Network
+from muster.schemas.pod_settings import read_pod_settings
+from muster.schemas.spec import Network, PodSettings
 from muster.schemas.yaml_reader import MAX_DEPTH
 
 FILE_NAME = "muster.toml"
@@ -25,6 +26,7 @@ class Settings(Struct, frozen=True):
     network: Network = Network()
     ssh_keys: tuple[str, ...] = ()
     max_hourly_cost: float | None = None
+    kubernetes: PodSettings = PodSettings()
 
 
 def find_settings(folder: Path) -> Settings:
@@ -58,11 +60,13 @@ def _read(path: Path) -> Settings:
         network=shared_keys.read_network(root["network"], problems),
         ssh_keys=shared_keys.read_ssh_keys(root["ssh_keys"]),
         max_hourly_cost=float(root["max_hourly_cost"].text) if root["max_hourly_cost"] else None,
+        kubernetes=read_pod_settings(root["kubernetes"], PodSettings(), problems),
     )
     if settings.cloud:
         with collecting(problems):
-            shared_keys.cloud_name(settings.cloud, ("cloud",))
-    raise_errors(map(document.locate, problems))
+            settings = replace(settings, cloud=shared_keys.cloud_name(settings.cloud, ("cloud",)))
+    # Nothing shows this file's warnings, so a key that is not read is a mistake.
+    raise_errors(document.locate(replace(problem, severity="error")) for problem in problems)
     return settings
 
 

@@ -11,7 +11,7 @@ from muster.schemas import units
 from muster.schemas.diagnostics import Diagnostic, FieldPath, did_you_mean, error, failure, no_effect
 from muster.schemas.document import Field
 from muster.schemas.patterns import Patterns
-from muster.schemas.spec import Network, ReadyCheck, Script
+from muster.schemas.spec import KUBERNETES, Network, ReadyCheck, Script
 
 CLOUD_NAMES = (
     *("local", "aws", "gcp", "ssh", "azure", "kubernetes", "k8s", "slurm", "oci", "lambda", "runpod", "nebius"),
@@ -27,9 +27,13 @@ _CHECK_KINDS: tuple[Literal["command", "tcp", "http"], ...] = ("command", "tcp",
 
 def cloud_name(typed: str, at: FieldPath = ()) -> str:
     if typed.lower() not in CLOUD_NAMES:
-        fix = did_you_mean(typed, CLOUD_NAMES) or "Use local, aws or gcp."
+        fix = did_you_mean(typed, CLOUD_NAMES) or "Use local, aws, gcp or kubernetes."
         raise failure("Unknown cloud", f'There is no cloud called "{typed}".', fix, at=at)
-    return typed.lower()
+    return standard_cloud_name(typed)
+
+
+def standard_cloud_name(typed: str) -> str:
+    return KUBERNETES if typed.lower() == "k8s" else typed.lower()
 
 
 def read_script(text: Field, watch: Field, problems: list[Diagnostic]) -> Script | None:

@@ -13,6 +13,10 @@ def is_duration(text: str) -> bool:
     return bool(_DURATION.fullmatch(text))
 
 
+def is_size(text: str) -> bool:
+    return bool(re.fullmatch(f"{_NUMBER}( ?[kmgtp](b|ib?)?)?", text.lower()))
+
+
 def seconds(text: str, bare_unit: str = "s") -> float:
     return sum(float(amount) * _SECONDS[unit or bare_unit] for amount, unit in _AMOUNT.findall(text.lower()))
 

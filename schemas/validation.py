@@ -42,7 +42,7 @@ def check(document: Document, schema_name: str) -> tuple[Field, list[Diagnostic]
 @functools.cache
 def _validator_version() -> str:
     """Hashes all that decides a pass. jsonschema's install time stands for its version, which is slow to look up."""
-    files = ("task.schema.json", "ray.schema.json", "settings.schema.json", "schema_errors.py")
+    files = ("task.schema.json", "ray.schema.json", "settings.schema.json", "volume.schema.json", "schema_errors.py")
     schemas = b"".join((SCHEMAS / name).read_bytes() for name in files)
     library = importlib.util.find_spec("jsonschema")
     installed = Path(library.origin).stat().st_mtime_ns if library and library.origin else None

@@ -1,4 +1,4 @@
-"""The deviations that all public clouds can show, in the same words."""
+"""The deviations that several clouds can show, in the same words."""
 
 from collections.abc import Iterator, Mapping
 
@@ -24,11 +24,15 @@ def machine_deviations(
     elif 0 < disk_size < wanted:  # 0 if the cloud did not say
         advice = f"To grow it, set disk_size to more than {wanted}."
         yield Deviation(key, "resized", f"a disk of {wanted} GB", f"a disk of {disk_size} GB", advice=advice)
-    if wrong := [name for name, value in labels[0].items() if labels[1].get(name) != value]:
-        expected, actual = (listed(f"{n}={side[n]}" if n in side else f"no {n}" for n in wrong) for side in labels)
-        yield Deviation(key, "retagged", expected, actual)
+    yield from tag_deviations(key, *labels)
     if groups[0] != groups[1]:
         yield Deviation(key, "regrouped", listed(sorted(groups[0])), listed(sorted(groups[1])) or "none")
+
+
+def tag_deviations(subject: str, wanted: Mapping[str, str], live: Mapping[str, str]) -> Iterator[Deviation]:
+    if wrong := [name for name, value in wanted.items() if live.get(name) != value]:
+        expected, actual = (listed(f"{n}={of[n]}" if n in of else f"no {n}" for n in wrong) for of in (wanted, live))
+        yield Deviation(subject, "retagged", expected, actual)
 
 
 def rule_deviations(wanted: set[str], live: set[str]) -> Iterator[Deviation]:

@@ -44,7 +44,7 @@ class NoAccess(MusterError):
 
 def require_extra(extra: str, *modules: str) -> None:
     if not all(map(importlib.util.find_spec, modules)):
-        detail = f"Planning for {extra.upper()} needs nothing more, but applying does."
+        detail = f"Planning for {extra} needs nothing more, but applying does."
         fix = f"Install muster with it: in a clone, pip install '.[{extra}]'"
         raise NoAccess(error(f"The {extra} extra is not installed", detail, fix))
 

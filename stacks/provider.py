@@ -6,11 +6,14 @@ from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from muster.schemas.diagnostics import Diagnostic, MusterError, failure
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure
+from muster.schemas.settings import Settings
 from muster.schemas.spec import ANY_STORE, ClusterSpec, ReadyCheck, Resources, Value
+from muster.stacks.errors import NotThisCloud
 from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Shape, Site
 from muster.stacks.operation import Operation
 from muster.stacks.pricing.offers import Offer
+from muster.stacks.transport.link import Tunnel
 
 Effect = Literal["update", "restart", "replace"]
 
@@ -44,6 +47,7 @@ class Capabilities(Struct, frozen=True):
     has_disk: bool = True  # deleting it loses data
     is_shared: bool = False  # it outlives the cluster and holds its owner's files, so muster tracks its own footprint
     ranks_follow_spec: bool = False  # otherwise survivors keep their order, and new machines come last
+    starts_as_gang: bool = False  # if a pending machine fails, the others are given up, since they may hold GPUs
 
     @property
     def can_stop(self) -> bool:
@@ -57,6 +61,19 @@ class Catalog(ABC):
     title: str  # as scripts see it in SKYPILOT_CLUSTER_INFO
     store: str = ANY_STORE  # the scheme of its buckets' addresses
     is_billed = False  # if not, it is never chosen unasked, and `status` always looks at it
+    has_volumes = False
+    has_live_offers = False  # `offers` asks its provisioner
+
+    def resolve(self, spec: ClusterSpec) -> ClusterSpec:
+        """Returns the spec as this cloud takes it, which is how it is planned and stored."""
+        if spec.volumes and not self.has_volumes:
+            detail, fix = f"muster has no volumes on {self.name}.", "Use Kubernetes, or rehearse with --cloud local."
+            raise NotThisCloud(error("Not supported", detail, fix, at=("volumes",)))
+        return spec.on_cloud(self.name, self.store)
+
+    def may_preempt(self, spec: ClusterSpec) -> bool:
+        """Whether the cloud may take the machines away, so that `recover` looks after the job."""
+        return spec.may_use_spot
 
     def offers(self, wanted: Resources) -> list[Offer]:
         """Lists offers, cheapest first. May raise NotThisCloud, as may `propose`."""
@@ -141,6 +158,22 @@ class Provisioner(ABC):
     def console(self, cluster: Identity, machine_id: str) -> str:
         """Returns what a machine has printed while booting."""
         return ""
+
+    def why_lost(self, cluster: Identity, machine_id: str) -> str:
+        """Returns a sentence on what ended a machine, or nothing if the cloud does not say."""
+        return ""
+
+    def open_tunnel(self, cluster: Identity, machine_id: str) -> Tunnel | None:
+        """Returns a way to a machine's sshd, if its address cannot be dialled from here."""
+        return None
+
+    def tunnel_command(self, cluster: Identity, machine_id: str) -> list[str]:
+        """Returns the command that gives OpenSSH that way. It suits only this machine, and is never stored."""
+        return []
+
+    def offers(self, wanted: Resources, settings: Settings) -> list[Offer]:
+        """Lists what is free now, for a catalog that has live offers."""
+        return []
 
     def dry_run(self, blueprint: Blueprint, warn: Callable[[Diagnostic], None]) -> list[Site]:
         """Runs the preflight for `doctor`, with any further check that needs no lock."""

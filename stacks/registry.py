@@ -16,7 +16,11 @@ from muster.stacks.state_bucket import StateBucket
 
 STORE_SCHEMES = {"s3": ("aws", "boto3"), "gs": ("gcp", "requests", "google", "google.auth")}
 """For each, the cloud whose `state_bucket.py` drives it, and the modules which that needs."""
-_PROVISIONER_NEEDS = {"aws": ("boto3", "pulumi_aws"), "gcp": ("pulumi_gcp", "requests", "google", "google.auth")}
+_PROVISIONER_NEEDS = {
+    "aws": ("boto3", "pulumi_aws"),
+    "gcp": ("pulumi_gcp", "requests", "google", "google.auth"),
+    "kubernetes": ("httpx2", "lightkube", "wsproto"),
+}
 _registered: dict[str, tuple[Callable[[], Catalog], Callable[[], Provisioner]]] = {}
 
 

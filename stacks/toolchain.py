@@ -110,9 +110,17 @@ def solve(channel: str, packages: Sequence[str], platform: Platform | None = Non
 
 
 def install(
-    packages: Sequence[str], prefix: Path, platform: Platform | None = None, only: Collection[str] = ()
+    packages: Sequence[str],
+    prefix: Path,
+    platform: Platform | None = None,
+    only: Collection[str] = (),
+    runs_from: str = "/nonexistent",
 ) -> None:
-    """Installs packages from the user's channel. `only` names those to keep, of them and their dependencies."""
+    """Installs packages from the user's channel. `only` names those to keep, of them and their dependencies.
+
+    `runs_from` is the path that is built into another platform's programs. OpenSSL loads settings and modules from it,
+    so no other user of that machine may own it.
+    """
     import asyncio
 
     import rattler
@@ -123,8 +131,7 @@ def install(
         prefix,
         cache_dir=cache_folder() / "packages",
         platform=rattler.Subdir(platform.subdir) if platform else None,
-        # OpenSSL loads settings and modules from the path built into it, which no user of another machine may own.
-        alternative_target_prefix="/nonexistent" if platform else None,
+        alternative_target_prefix=runs_from if platform else None,
         show_progress=not platform,
     )
     asyncio.run(installing)

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from muster.engine.api.applying import Callbacks, apply, apply_paths
     from muster.engine.api.clouds import doctor, offers, update_catalog
     from muster.engine.api.drift import drift
+    from muster.engine.api.forwarding import forward
     from muster.engine.api.jobs import cancel, copy, execute, logs, ssh_command, ssh_config
     from muster.engine.api.lifecycle import destroy, recover, start, stop
     from muster.engine.api.planning import load, plan, plan_paths, show, validate
@@ -17,15 +18,16 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Callbacks", "MusterError", "apply", "apply_paths", "cancel", "copy", "destroy", "doctor", "drift", "execute",
-    "force_unlock", "load", "logs", "offers", "plan", "plan_paths", "recover", "show", "ssh_command", "ssh_config",
-    "start", "state_forget", "state_history", "state_init", "state_list", "state_move", "state_pull", "state_push",
-    "state_restore", "status", "stop", "update_catalog", "validate",
+    "force_unlock", "forward", "load", "logs", "offers", "plan", "plan_paths", "recover", "show", "ssh_command",
+    "ssh_config", "start", "state_forget", "state_history", "state_init", "state_list", "state_move", "state_pull",
+    "state_push", "state_restore", "status", "stop", "update_catalog", "validate",
 ]  # fmt: skip
 
 _NAMES_BY_MODULE = {
     "engine.api.applying": "Callbacks apply apply_paths",
     "engine.api.clouds": "doctor offers update_catalog",
     "engine.api.drift": "drift",
+    "engine.api.forwarding": "forward",
     "engine.api.jobs": "cancel copy execute logs ssh_command ssh_config",
     "engine.api.lifecycle": "destroy recover start stop",
     "engine.api.planning": "load plan plan_paths show validate",

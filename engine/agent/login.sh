@@ -14,7 +14,7 @@ read_profiles() {
         muster_path=$PATH muster_node=$1
         eval "set --; $2"
         [[ -r /etc/profile ]] && . /etc/profile
-        [[ ! ${MUSTER_CONTAINER-} || $PATH == *"$muster_path"* ]] || PATH=$muster_path:$PATH
+        [[ ! ${MUSTER_CONTAINER-}${MUSTER_KEEPS_PATH-} || $PATH == *"$muster_path"* ]] || PATH=$muster_path:$PATH
         for muster_hook in "$muster_node"/tools/*.hook; do [[ -r $muster_hook ]] && . "$muster_hook"; done
         for muster_profile in ~/.bash_profile ~/.bash_login ~/.profile /dev/null; do
             [[ -r $muster_profile ]] && break

@@ -11,13 +11,26 @@ run_script() {
     [[ ! -d $node/cache ]] || await_uploads || exit 75
 }
 
+# Sets $kills to the number of processes that this cgroup has lost for lack of memory, where the kernel says.
+count_kills() {
+    local file name count
+    kills=0
+    for file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
+        [[ ! -r $file ]] || while read -r name count; do [[ $name != oom_kill ]] || kills=$count; done <"$file"
+    done
+}
+
 # The agent makes the claim and says so, unless another launch came first or the agent is killed in between.
 read -r _ || [[ $(readlink claim) == "$$ $boot" ]] || exit 0
+count_kills
+kills_before=$kills
 set -m
 (mark_processes && run_script) </dev/null >>log 2>&1 &
 set +m
 wait $!
 code=$? ended=${EPOCHREALTIME:-$(date +%s.%N)}
+((code == 0)) || count_kills
+((kills == kills_before)) || echo "muster: the node ran out of memory, and the kernel killed a process (OOM)." >>log
 # A shutdown signals the script and this shell together. If it takes this one too, the step is lost, not failed.
 ((code <= 128)) || [[ -e stopped ]] || sleep 1
 umask 077

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from muster.engine.api import planning, reporting
@@ -11,6 +12,8 @@ from muster.engine.apply.doctor import diagnose, examine
 from muster.engine.events import ignore
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, failure, note
 from muster.schemas.loader import resources_from
+from muster.schemas.settings import find_settings
+from muster.schemas.spec import Resources
 from muster.stacks import registry
 from muster.stacks.errors import NotThisCloud
 from muster.stacks.pricing.offers import Offer
@@ -29,7 +32,7 @@ def offers(*, spot: bool = False, **resources: str | float | None) -> OffersRepo
     refusals: list[Diagnostic] = []
     for cloud in clouds:
         try:
-            found += ((cloud.name, offer) for offer in cloud.offers(wanted))
+            found += ((cloud.name, offer) for offer in _offers_of(cloud, wanted))
             asked.append(cloud)
         except NotThisCloud as refusal:
             refusals += refusal.diagnostics
@@ -41,8 +44,16 @@ def offers(*, spot: bool = False, **resources: str | float | None) -> OffersRepo
     rows = []
     for name, offer in sorted(found, key=lambda pair: pair[1].ceiling):
         hardware = (offer.machine.accelerators, offer.machine.cpus, offer.machine.memory)
-        rows.append(Offered(name, offer.machine.name, *hardware, offer.region, offer.spot, offer.price))
+        rows.append(
+            Offered(name, offer.machine.name, *hardware, offer.region, offer.spot, offer.price, offer.free_gpus)
+        )
     return OffersReport(offers=rows, diagnostics=[])
+
+
+def _offers_of(cloud: Catalog, wanted: Resources) -> list[Offer]:
+    if cloud.has_live_offers:
+        return registry.open_provisioner(cloud.name).offers(wanted, find_settings(Path()))
+    return cloud.offers(wanted)
 
 
 def update_catalog(

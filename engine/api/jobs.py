@@ -5,7 +5,6 @@ import os
 import shlex
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 
 from muster.engine.agent import commands
 from muster.engine.api.targets import PathLike, open_store
@@ -16,9 +15,8 @@ from muster.engine.jobs.cancel import cancel as cancel_job
 from muster.engine.nodes import node_scripts
 from muster.engine.nodes.fleet import succeeded
 from muster.engine.nodes.node import Node
-from muster.engine.nodes.openssh import temporary_folder, write_config
+from muster.engine.nodes.openssh import write_config
 from muster.engine.nodes.tasks import on_each
-from muster.engine.state.store import Store
 from muster.schemas.diagnostics import failure, note
 from muster.stacks import toolchain
 from muster.stacks.transport.link import ConnectionFailed
@@ -133,7 +131,7 @@ def ssh_command(
     tty: bool = False,
 ) -> Iterator[list[str]]:
     """Yields the `ssh` command line that logs in to a node, or runs `words` there. It works until the block ends."""
-    with _temporary_config(open_store(state), name, rank) as (config, folder):
+    with connect.temporary_config(open_store(state), name, rank) as (config, folder):
         command = [str(toolchain.require("ssh")), "-F", str(config)]
         command += ["-o", "ExitOnForwardFailure=yes", "-o", "LogLevel=ERROR"]
         for forward in forwards:
@@ -156,7 +154,7 @@ def ssh_config(*names: str, state: PathLike | None = None) -> Iterator[str]:
     for stored in states:
         connect.allow_own_logins(store, stored)
         with connect.connected(store, stored) as fleet:
-            yield write_config(fleet.state, fleet.keys).read_text()
+            yield write_config(fleet).read_text()
 
 
 def copy(source: PathLike, target: PathLike, *, state: PathLike | None = None, rank: int = 0) -> None:
@@ -169,18 +167,7 @@ def copy(source: PathLike, target: PathLike, *, state: PathLike | None = None, r
     if path.startswith("~"):
         path = path.removeprefix("~").lstrip("/")
     sides[sides.index(remote[0])] = f"{name}-{rank}:{path}"
-    with _temporary_config(open_store(state), name, rank) as (config, _):
+    with connect.temporary_config(open_store(state), name, rank) as (config, _):
         scp = [str(toolchain.require("scp")), "-S", str(toolchain.require("ssh")), "-F", str(config), "-r", "-p", "--"]
         if subprocess.run([*scp, *sides], check=False).returncode:
             raise failure("Cannot copy", "scp failed, for the reason above.", "Check both paths.")
-
-
-@contextlib.contextmanager
-def _temporary_config(store: Store, name: str, rank: int) -> Iterator[tuple[Path, str]]:
-    """Yields an ssh_config file, and the node's private folder."""
-    with contextlib.ExitStack() as cleanup:
-        with connect.connected(store, store.require(name)) as fleet:
-            (node,) = connect.running_nodes(fleet, [rank])
-            node.connect()
-            found = write_config(fleet.state, fleet.keys, cleanup.enter_context(temporary_folder())), node.folder
-        yield found

@@ -105,11 +105,11 @@ def recover(
     keep_unreachable: bool = False,
     callbacks: Callbacks = SILENT,
 ) -> StatusReport:
-    """Brings preempted spot jobs back, as they were last applied. It reads no spec, and asks for no approval."""
+    """Brings preempted and evicted jobs back, as last applied. It reads no spec, and asks for no approval."""
     address = store_address(state)
     store = Store(address)
     states = [*map(store.require, names)] if names else store.states()
-    on_spot = [stored.name for stored in states if stored.spec.may_use_spot]
+    preemptible = [each.name for each in states if registry.open_catalog(each.cloud).may_preempt(each.spec)]
     logins = Logins()
 
     def prepare(name: str, report: Report) -> Plan | list[Diagnostic]:
@@ -136,14 +136,14 @@ def recover(
             applying.run_plan(plan, Options(detach=True, keep_unreachable=keep_unreachable, logins=logins), report)
         return [note("Recovered", f"The job of {name} is running again.")]
 
-    with logins, bills.reported_on_failure(store, on_spot):
-        with callbacks.events(len(on_spot)) as report:
-            results = in_parallel(on_spot, lambda name: recover_one(name, report))
+    with logins, bills.reported_on_failure(store, preemptible):
+        with callbacks.events(len(preemptible)) as report:
+            results = in_parallel(preemptible, lambda name: recover_one(name, report))
         diagnostics = [diagnostic for result in results if isinstance(result, list) for diagnostic in result]
         for diagnostic in diagnostics:
             callbacks.on_event(diagnostic)
         succeeded(results)
-    return reporting.status_report(store, on_spot, diagnostics)
+    return reporting.status_report(store, preemptible, diagnostics)
 
 
 def _stop_survivors(state: ClusterState, address: str | None, report: Report) -> list[Diagnostic]:

@@ -177,6 +177,7 @@ class Offered(Struct):
     region: str
     spot: bool
     hourly_cost: float | None
+    free_gpus: int | None  # only Kubernetes says
 
 
 class OffersReport(Report, kw_only=True):

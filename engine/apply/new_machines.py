@@ -46,6 +46,17 @@ def removed_on_failure(operation: ApplyOperation) -> Iterator[None]:
         raise
 
 
+def release_gang(operation: ApplyOperation) -> bool:
+    """Removes the new machines of a gang that cannot fill, if its cloud wants that. Says whether it removed any."""
+    marks, capabilities = _marks(operation), operation.cluster.catalog.capabilities
+    machines = [
+        m for m in operation.transaction.state.machines if capabilities(m.shape).starts_as_gang and marks.has(m)
+    ]
+    if machines:
+        _remove(operation, machines)
+    return bool(machines)
+
+
 def _marks(operation: ApplyOperation) -> UnreachedMarks:
     state = operation.transaction.state
     return UnreachedMarks(operation.transaction.store, state.name, state.lineage)

@@ -1,8 +1,9 @@
-"""Waits for machines that are in a queue. They keep their place whatever happens to the apply."""
+"""Waits for machines that are in a queue. They keep their place if the apply is interrupted."""
 
 import threading
 import time
 
+from muster.engine.apply.new_machines import release_gang
 from muster.engine.apply.operation import ApplyOperation
 from muster.engine.events import Progress
 from muster.engine.state.model import ClusterState, StalePlan
@@ -29,6 +30,7 @@ def wait_until_running(operation: ApplyOperation, gate: threading.Semaphore) -> 
         fix = f"Nothing runs on {name} until you apply again. `muster destroy {name}` leaves the queue."
         operation.report(note("Machines are pending", "\n".join(lines), fix))
         return False
+    before = transaction.state
     try:
         with transaction.unlocked():
             gate.release()
@@ -42,7 +44,11 @@ def wait_until_running(operation: ApplyOperation, gate: threading.Semaphore) -> 
     transaction.save(seen)
     operation.booting_since = time.monotonic()
     if lost := _lost(seen):
-        detail = f"{listed(lost)} ended while {name} waited in the queue."
+        machine_id = next((m.id for m in before.machines if m.id and m.address(name) in lost), None)
+        why = operation.cluster.provisioner.why_lost(before.identity, machine_id) if machine_id else ""
+        detail = f"{listed(lost)} ended while {name} waited in the queue. {why}".rstrip()
+        if release_gang(operation):
+            detail += " The new machines were given up."
         raise failure("A pending machine did not start", detail, "Apply again.")
     operation.report(Progress(name, None, "machines", "done"))
     return True

@@ -39,7 +39,7 @@ def store_snapshot(
     cluster: Cluster, plan: ClusterPlan, transaction: Transaction, tree: FileTree, scratch: Callable[[], Path]
 ) -> None:
     """Stores the files of a cluster that may have to be repaired or recovered without them."""
-    if not ((plan.spec.detach or plan.spec.may_use_spot) and plan.spec.mounts):
+    if not ((plan.spec.detach or cluster.catalog.may_preempt(plan.spec)) and plan.spec.mounts):
         return
     sends_git = any(change.type == "sync" or isinstance(change, ScriptChange) for change in plan.changes)
     if sends_git or not snapshots.has(transaction, tree):

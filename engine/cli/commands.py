@@ -17,7 +17,7 @@ from muster.schemas.diagnostics import Diagnostic, MusterError, error
 _COMMANDS_BY_MODULE = {
     "plan_commands": ("validate", "plan", "show", "drift"),
     "apply_commands": ("apply", "destroy", "stop", "start", "recover"),
-    "job_commands": ("status", "logs", "exec", "cancel", "ssh", "ssh-config", "cp"),
+    "job_commands": ("status", "logs", "exec", "cancel", "ssh", "ssh-config", "cp", "forward"),
     "state_commands": ("state", "force-unlock"),
     "cloud_commands": ("offers", "catalog", "doctor"),
 }

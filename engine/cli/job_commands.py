@@ -1,5 +1,6 @@
-"""status, logs, exec, cancel, ssh, ssh-config and cp."""
+"""status, logs, exec, cancel, ssh, ssh-config, cp and forward."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -128,3 +129,13 @@ def ssh_config(names: tuple[str, ...], state: str | None) -> None:
 def cp(**keys: Any) -> None:
     """Copy a file or folder to or from a node. One side is NAME:PATH, where PATH starts at the home."""
     muster.copy(**keys)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("ports", nargs=-1, required=True, metavar="[LOCAL:]PORT...")
+@options.combine(_rank, options.where)
+def forward(name: str, ports: tuple[str, ...], **keys: Any) -> None:
+    """Forward ports of this machine's loopback to a node, until interrupted."""
+    with contextlib.suppress(KeyboardInterrupt):  # which is how it is meant to end
+        muster.forward(name, *ports, on_event=lambda note: output.say([note]), **keys)

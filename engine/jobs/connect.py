@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from muster.engine.cluster import Cluster
 from muster.engine.nodes.environment import Environment
 from muster.engine.nodes.fleet import Fleet, succeeded
 from muster.engine.nodes.node import Node
+from muster.engine.nodes.openssh import temporary_folder, write_config
 from muster.engine.nodes.tasks import on_each
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -39,3 +41,14 @@ def running_nodes(fleet: Fleet, ranks: Sequence[int] | None) -> list[Node]:
     if outdated := [node for node in nodes if node.member.host.access is None]:
         succeeded(on_each(outdated, Environment(fleet).configure))
     return nodes
+
+
+@contextlib.contextmanager
+def temporary_config(store: Store, name: str, rank: int) -> Iterator[tuple[Path, str]]:
+    """Yields an ssh_config file, and the node's private folder."""
+    with contextlib.ExitStack() as cleanup:
+        with connected(store, store.require(name)) as fleet:
+            (node,) = running_nodes(fleet, [rank])
+            node.connect()
+            found = write_config(fleet, cleanup.enter_context(temporary_folder())), node.folder
+        yield found

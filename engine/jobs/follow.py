@@ -34,7 +34,7 @@ def follow_job(store: Store, fleet: Fleet, job: Job, report: Report, *, recent_o
         raise failure("Job stopped", detail, f"See what became of it: muster status {name}")
     record_outcome(store, name, replace(seen.job, reported=True), seen.tails)
     if seen.job.status != "succeeded":
-        raise _failure_of(name, seen.job, seen.tails)
+        raise _failure_of(fleet, seen.job, seen.tails)
     return seen.job
 
 
@@ -43,13 +43,18 @@ def _was_stopped(store: Store, name: str, job: Job) -> bool:
     return bool(state and state.job and (state.job.number, state.job.status) == (job.number, "stopped"))
 
 
-def _failure_of(cluster: str, job: Job, tails: list[str]) -> MusterError:
+def _failure_of(fleet: Fleet, job: Job, tails: list[str]) -> MusterError:
+    cluster = fleet.state.name
     if job.status == "cancelled":
         return failure("Job cancelled", f"Job {job.number} of {cluster} was cancelled by another command.")
     rank = job.failed_rank
     if job.status == "lost":
         which = "A rank" if rank is None else f"Rank {rank}"
-        return failure("Job lost", f"{which} of {cluster} was lost with its machine.", "Apply again to run it anew.")
+        why = "" if rank is None else fleet.why_lost(fleet.nodes[rank].member)
+        fix = "Apply again to run it anew."
+        if fleet.catalog.may_preempt(fleet.state.spec):
+            fix = f"Bring it back with `muster recover {cluster}`, or apply again."
+        return failure("Job lost", f"{which} of {cluster} was lost with its machine. {why}".rstrip(), fix)
     others = ", so the other ranks were stopped" if len(job.members) > 1 else ""
     detail = f"Rank {rank} of {cluster} exited {job.exit_code}{others}."
     if rank is not None and tails[rank]:

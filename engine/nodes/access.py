@@ -9,6 +9,7 @@ from muster.engine.nodes.sources import Source
 from muster.engine.state.model import Member
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure
 from muster.schemas.machine_settings import Edit
+from muster.stacks.transport.link import Tunnel
 
 PARALLEL = 32  # logins at a time
 
@@ -44,6 +45,8 @@ class Access:
     limits: Limits
     is_running: Callable[[Member], bool]
     console: Callable[[Member], str]
+    why_lost: Callable[[Member], str]
+    open_tunnel: Callable[[Member], Tunnel | None]
     logins: Logins
     inferred_secrets: tuple[str, ...] = ()
     on_login: Callable[[Member], None] | None = None  # called before anything is sent

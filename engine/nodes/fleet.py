@@ -4,6 +4,7 @@ import contextlib
 import resource
 import time
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import TypeVar
 
 from muster.engine.nodes import routes, tasks
@@ -13,8 +14,9 @@ from muster.engine.nodes.node import Node
 from muster.engine.state.keys import ClusterKeys
 from muster.engine.state.model import ClusterState, Member
 from muster.schemas.diagnostics import Diagnostic, MusterError, failure
+from muster.stacks.machines import Identity
 from muster.stacks.provider import Catalog, Provisioner
-from muster.stacks.transport.link import SILENCE_TIMEOUT
+from muster.stacks.transport.link import SILENCE_TIMEOUT, Tunnel
 
 T = TypeVar("T")
 
@@ -81,9 +83,20 @@ class Fleet:
             patience=max(_MIN_SILENCE, spec.seconds("MUSTER_CALL_TIMEOUT", _CALL_TIMEOUT)),
             window=_OUTPUT_UNDER_WAY // min(max(size, 8), 512),
         )
-        login = (state.lineage, keys.client.private(), limits, self._is_running, self._console)
-        hooks = (on_login, keys.reveal, self._tell)
-        access = Access(*login, logins or self._own_logins, tuple(spec.inferred_secrets), *hooks)
+        access = Access(
+            lineage=state.lineage,
+            private_key=keys.client.private(),
+            limits=limits,
+            is_running=self._is_running,
+            console=self._console,
+            why_lost=self.why_lost,
+            open_tunnel=self._open_tunnel,
+            logins=logins or self._own_logins,
+            inferred_secrets=tuple(spec.inferred_secrets),
+            on_login=on_login,
+            reveal=keys.reveal,
+            tell=self._tell,
+        )
         self._closed, self.pause = access.closed, access.pause
         self.nodes: list[Node] = []
         for member in state.members:
@@ -129,9 +142,27 @@ class Fleet:
             raise failure("No such rank", detail, f"Use 0 to {len(self.nodes) - 1}.")
         return [self.nodes[rank] for rank in wanted]
 
+    def why_lost(self, member: Member) -> str:
+        return self._ask_about(member, self._provisioner.why_lost)
+
+    def tunnel_command(self, member: Member) -> list[str]:
+        return self._provisioner.tunnel_command(self._identity, member.machine.id or "")
+
+    @cached_property
+    def _identity(self) -> Identity:
+        return self.state.identity
+
+    def _open_tunnel(self, member: Member) -> Tunnel | None:
+        return self._provisioner.open_tunnel(self._identity, member.machine.id or "")
+
     def _console(self, member: Member) -> str:
+        return self._ask_about(member, self._provisioner.console)
+
+    def _ask_about(self, member: Member, question: Callable[[Identity, str], str]) -> str:
+        """Returns the cloud's answer, or nothing: it only adds to another error."""
         with contextlib.suppress(MusterError):
-            return tasks.in_thread(lambda: self._provisioner.console(self.state.identity, member.machine.id or ""))
+            if machine_id := member.machine.id:
+                return tasks.in_thread(lambda: question(self._identity, machine_id))
         return ""
 
     def _is_running(self, member: Member) -> bool:
@@ -139,7 +170,7 @@ class Fleet:
         with self._observing:
             if not self._running or time.monotonic() - self._running[0] > 3:
                 try:
-                    live = tasks.in_thread(lambda: self._provisioner.observe(self.state.identity))
+                    live = tasks.in_thread(lambda: self._provisioner.observe(self._identity))
                 except MusterError:
                     return True
                 self._running = (time.monotonic(), {machine.key for machine in live if machine.power == "running"})

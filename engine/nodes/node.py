@@ -185,7 +185,8 @@ class Node:
 
     def _unreachable(self, problem: ConnectionFailed) -> Unreachable:
         if not self._access.is_running(self.member):
-            return Unreachable(self.member, "Node is down", "is not running.", "Run `muster apply`.", down=True)
+            detail = f"is not running. {self._access.why_lost(self.member)}".rstrip()
+            return Unreachable(self.member, "Node is down", detail, "Run `muster apply`.", down=True)
         endpoint = self.member.host.endpoint
         where = f" at {endpoint.user}@{endpoint.address}:{endpoint.port}" if endpoint else ""
         console = "\n".join(Masker(self._secrets).text(self._access.console(self.member).encode()).splitlines()[-10:])

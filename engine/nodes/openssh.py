@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -10,15 +11,15 @@ from pathlib import Path
 
 import platformdirs
 
-from muster.engine.state.keys import ClusterKeys
+from muster.engine.nodes.fleet import Fleet
 from muster.engine.state.machine_settings import edit_endpoint
-from muster.engine.state.model import ClusterState
 from muster.engine.state.private_files import write_private
 from muster.stacks.transport import ssh_client
 
 
-def write_config(state: ClusterState, keys: ClusterKeys, folder: Path | None = None) -> Path:
+def write_config(fleet: Fleet, folder: Path | None = None) -> Path:
     """Writes an ssh_config with the key unsealed beside it. Hosts are called NAME-RANK, and the head also NAME."""
+    state, keys = fleet.state, fleet.keys
     folder = folder or _folder(state.lineage)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     escaped = str(folder).replace("%", "%%")
@@ -37,7 +38,7 @@ def write_config(state: ClusterState, keys: ClusterKeys, folder: Path | None = N
             "HostName": endpoint.address,
             "Port": endpoint.port,
             "User": endpoint.user,
-            "ProxyCommand": endpoint.proxy_command,
+            "ProxyCommand": shlex.join(fleet.tunnel_command(member)).replace("%", "%%") or endpoint.proxy_command,
             "IdentityFile": f'"{escaped}/key"',
             "IdentitiesOnly": "yes",
             "HostKeyAlias": member.id,

@@ -15,6 +15,7 @@ from muster.engine.nodes.connection import Connection, Exchange, NotRelayed
 from muster.engine.state.machine_settings import edit_endpoint
 from muster.engine.state.model import Member
 from muster.schemas.diagnostics import Diagnostic, MusterError, failure, note, warning
+from muster.stacks.errors import CloudError
 from muster.stacks.machines import Endpoint
 from muster.stacks.transport.link import ConnectionFailed, Link
 
@@ -220,9 +221,10 @@ class Router:
     def _dial(self, endpoint: Endpoint, login_timeout: float) -> Link:
         try:
             endpoint = edit_endpoint(endpoint, self._access.reveal)
+            tunnel = self._access.open_tunnel(self._member)
         except MusterError as problem:  # which must not keep a destroy from going on without the node
-            cause = problem.diagnostics[0]
-            raise ConnectionFailed(cause.summary, f"{cause.detail} {cause.fix}", final=True) from None
+            cause, may_pass = problem.diagnostics[0], isinstance(problem, CloudError) and problem.kind == "transient"
+            raise ConnectionFailed(cause.summary, f"{cause.detail} {cause.fix}", final=not may_pass) from None
         limits = (login_timeout, self._access.limits.silence)
         if endpoint.route:
             from muster.stacks.transport.openssh_connection import OpenSshConnection
@@ -230,4 +232,4 @@ class Router:
             return OpenSshConnection(endpoint.route, *limits)
         from muster.stacks.transport.fabric_connection import FabricConnection  # imports Fabric
 
-        return FabricConnection(endpoint, self._access.private_key, self.host_key, *limits)
+        return FabricConnection(endpoint, self._access.private_key, self.host_key, *limits, tunnel)

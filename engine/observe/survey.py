@@ -34,7 +34,7 @@ def survey(store: Store, stored: ClusterState, logins: Logins | None = None) -> 
     live = cluster.provisioner.observe(stored.identity)
     seen = observe(store, stored, logins, live)
     state = seen.state
-    findings = [*_power(cluster, state), *_job(state)]
+    findings = [*_power(cluster, stored, state), *_job(state)]
     diagnostics = [replace(diagnostic, severity="error") for diagnostic in seen.diagnostics]
     to_repair = list(_strays(cluster, state, live))
     is_settled = state.established and not state.in_progress  # or else the resources may rightly be half changed
@@ -100,13 +100,16 @@ def _check_hosts(
     return {}
 
 
-def _power(cluster: Cluster, state: ClusterState) -> Iterator[Deviation]:
+def _power(cluster: Cluster, stored: ClusterState, state: ClusterState) -> Iterator[Deviation]:
+    ids = {machine.key: machine.id for machine in stored.machines}
     watched = lost_disks(cluster, state) if state.autostopped else state.machines
     for machine in watched if state.established else ():
         address, wanted = machine.address(state.name), "stopped" if machine.standby else state.spec.power
         if machine.fault or not machine.id:
             is_spot = machine.fault == "preempted" or machine.shape.attributes.get("use_spot")
-            yield Deviation(address, "preempted" if is_spot else "terminated", wanted, machine.fault or "gone")
+            why = cluster.provisioner.why_lost(stored.identity, known) if (known := ids[machine.key]) else ""
+            actual = f"{machine.fault or 'gone'}. {why}" if why else machine.fault or "gone"
+            yield Deviation(address, "preempted" if is_spot else "terminated", wanted, actual)
         elif machine.power != wanted:
             yield Deviation(address, "stopped" if wanted == "running" else "started", wanted, machine.power)
 

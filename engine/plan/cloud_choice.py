@@ -75,7 +75,7 @@ def _usable(spec: ClusterSpec, clouds: list[Catalog]) -> list[Catalog]:
     usable, refusals = [], []
     for cloud in clouds:
         try:
-            raise_errors(cloud.propose(spec.on_cloud(cloud.name, cloud.store), None, None).diagnostics)
+            raise_errors(cloud.propose(cloud.resolve(spec), None, None).diagnostics)
             usable.append(cloud)
         except MusterError as refusal:
             refusals.append(refusal)

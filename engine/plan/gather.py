@@ -62,7 +62,7 @@ def plan_specs(
             found += origins.origin_problems(file, root, origin, state, store) if state else duplicates.problems(file)
             chosen = choose_cloud(file, state, open_catalog)
             found += unknown_clouds(file)
-            spec = file.spec.on_cloud(chosen.cloud.name, chosen.cloud.store)
+            spec = chosen.cloud.resolve(file.spec)
             raise_errors(guards.spec_problems(spec, file.path, chosen.cloud, store, is_named=is_named))
             alike = (spec.mounts, path.parent if origin.among_specs and path.name in beside(path.parent) else path)
             tree = trees[spec.name] = scanned[alike] = scanned.get(alike) or scan(spec, path, origin.among_specs)

@@ -171,6 +171,8 @@ def _repairs(state: ClusterState, drift: Drift, planned: list[CloudChange]) -> I
             yield CloudChange(address, kind, "delete", found[0].actual, {"id": found[0].value}, risks=("loses_disk",))
         elif kind == "bucket":
             yield CloudChange(address, kind, "create", "it has gone", None, {"name": found[0].value})
+        elif kind == "volume":
+            yield CloudChange(address, kind, "create", "it has gone, so an empty one takes its place", None, {})
         else:
             before, after = ({"found": [getattr(off, side) for off in found]} for side in ("actual", "expected"))
             yield CloudChange(address, kind, "update", "it has drifted", before, after)

@@ -17,9 +17,9 @@ class OutOfRetries(MusterError):
 
 
 def plan_recovery(state: ClusterState, cloud: Catalog, budget: int) -> ClusterPlan | Diagnostic | None:
-    """Plans from the live state. Returns a plan, or a note on why there is none, or None if it is not on spot."""
+    """Plans from the live state. Returns a plan, or a note on why there is none, or None if nothing preempts it."""
     job = state.job
-    if not (job and state.established and state.spec.may_use_spot):
+    if not (job and state.established and cloud.may_preempt(state.spec)):
         return None
     is_lost = job.status == "lost" or (job.status == "starting" and job.recoveries)
     if state.spec.power != "running" or state.autostopped or job.interrupted or not is_lost:

@@ -51,11 +51,13 @@ def dollars(amount: float | None) -> str:
 
 
 def offer_lines(report: reports.OffersReport) -> Iterator[str]:
-    rows: list[tuple[object, ...]] = [("CLOUD", "TYPE", "GPUS", "VCPUS", "GB", "REGION", "AN HOUR")]
+    rows: list[tuple[object, ...]] = [("CLOUD", "TYPE", "GPUS", "VCPUS", "GB", "REGION", "AN HOUR", "FREE GPUS")]
     for offer in report.offers:
         hardware = (gpus(offer.accelerators) or None, f"{offer.cpus:g}", f"{offer.memory:g}")
-        rows.append((offer.cloud, offer.instance_type, *hardware, offer.region, dollars(offer.hourly_cost)))
-    yield from table(rows)
+        terms = (offer.region, dollars(offer.hourly_cost), offer.free_gpus)
+        rows.append((offer.cloud, offer.instance_type, *hardware, *terms))
+    says_free = any(offer.free_gpus is not None for offer in report.offers)
+    yield from table(rows if says_free else [row[:-1] for row in rows])
 
 
 def job_line(job: reports.JobReport | None) -> str:

@@ -117,7 +117,7 @@ def _on_other_cloud(machine: Resources, file: RayFile, flags: Resources) -> Reso
 def _cloud_problems(file: RayFile, overrides: Overrides) -> Iterator[Diagnostic]:
     at = ("provider", "type")
     if file.provider not in _CLOUDS and (not overrides.cloud or not file.is_on_other_cloud):
-        fix = did_you_mean(file.provider, _CLOUDS) or "Pass --cloud aws or --cloud gcp, or try it with --cloud local."
+        fix = did_you_mean(file.provider, _CLOUDS) or "Pass --cloud with aws, gcp, kubernetes or local."
         yield error("Cloud not available", f"muster has no {file.provider}. It has aws, gcp and local.", fix, at=at)
     elif file.is_on_other_cloud and file.cloud == "ssh":
         fix = "Write provider: {type: local, head_ip: HOST, worker_ips: [HOST]}"

@@ -7,5 +7,6 @@ None of them holds a secret's value.
 from muster.schemas.spec.cluster import *  # noqa: F403
 from muster.schemas.spec.job import *  # noqa: F403
 from muster.schemas.spec.network import *  # noqa: F403
+from muster.schemas.spec.pods import *  # noqa: F403
 from muster.schemas.spec.storage import *  # noqa: F403
 from muster.schemas.spec.value import *  # noqa: F403

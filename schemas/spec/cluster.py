@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from muster.schemas import units
 from muster.schemas.spec.job import Container, Probe, ReadyCheck, Role, Script
 from muster.schemas.spec.network import Network, SshHost
-from muster.schemas.spec.storage import ANY_STORE, BucketMount, Checkout, Mount, outermost
+from muster.schemas.spec.pods import KUBERNETES, PodSettings
+from muster.schemas.spec.storage import ANY_STORE, BucketMount, Checkout, Mount, Volume, outermost
 from muster.schemas.spec.value import Value
 
 Power = Literal["running", "stopped"]
@@ -107,6 +108,8 @@ class ClusterSpec(Value, frozen=True):
     keeps_standby: bool = field(default=False, name="parks_removed")  # removed machines stop, for later use
     cloud_networks: dict[str, Network] = {}  # by cloud: takes the place of `network` if that one is chosen
     inferred_secrets: dict[str, str] = {}  # the credentials that were not listed as secrets, and where each came from
+    volumes: tuple[Volume, ...] = ()
+    kubernetes: PodSettings = PodSettings()
 
     @property
     def num_nodes(self) -> int:
@@ -147,7 +150,9 @@ class ClusterSpec(Value, frozen=True):
 
     def on_cloud(self, name: str, store: str) -> "ClusterSpec":
         """Resolves what depends on the cloud that was chosen."""
-        return replace(self.in_store(store), network=self.cloud_networks.get(name, self.network), cloud_networks={})
+        network = self.cloud_networks.get(name, self.network)
+        kubernetes = self.kubernetes if name == KUBERNETES else PodSettings()
+        return replace(self.in_store(store), network=network, cloud_networks={}, kubernetes=kubernetes)
 
     def in_store(self, store: str) -> "ClusterSpec":
         """Puts the buckets that name no store in this one."""

@@ -1,4 +1,4 @@
-"""The files, repositories and buckets that nodes get."""
+"""The files, repositories, buckets and volumes that nodes get."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -47,6 +47,19 @@ class BucketMount(Value, frozen=True):
     @property
     def is_writable(self) -> bool:
         return self.mode != "COPY" and not self.read_only
+
+
+class Volume(Value, frozen=True):
+    """A disk that outlives the nodes. One with a name outlives the cluster too, and is made only if it has a size."""
+
+    target: str
+    name: str | None = None
+    size: float | None = None  # GB
+    sub_path: str = ""
+    storage_class: str | None = None
+    access_mode: str | None = None
+    namespace: str | None = None
+    labels: dict[str, str] = {}
 
 
 def outermost(paths: Iterable[str]) -> list[str]:

@@ -8,17 +8,23 @@ from msgspec.structs import replace
 from muster.schemas import shared_keys, validation
 from muster.schemas.diagnostics import Diagnostic, collecting, dotted, error, no_effect
 from muster.schemas.document import Document, Field
+from muster.schemas.pod_settings import read_pod_settings
 from muster.schemas.settings import Settings
-from muster.schemas.spec import MAX_NODES, ClusterSpec, Group, Network, Overrides
+from muster.schemas.spec import KUBERNETES, MAX_NODES, ClusterSpec, Group, Network, Overrides, PodSettings
 from muster.schemas.task import hosts, unsupported
 from muster.schemas.task.mounts import WORKDIR, read_checkout, read_mounts
 from muster.schemas.task.resources import read_nodes
 from muster.schemas.task.service import read_probe
 from muster.schemas.task.variables import read_variables
+from muster.schemas.task.volumes import Declarations, with_volumes
 
 
 def read_task(
-    document: Document, overrides: Overrides, settings: Settings, has_container: bool = False
+    document: Document,
+    overrides: Overrides,
+    settings: Settings,
+    declarations: Declarations = dict,
+    has_container: bool = False,
 ) -> tuple[ClusterSpec, list[Diagnostic]]:
     """Returns the spec and its diagnostics. If any is an error, the spec must not be used."""
     root, problems = validation.check(document, "task.schema.json")
@@ -51,7 +57,9 @@ def read_task(
     with collecting(problems):
         spec = replace(spec, probe=read_probe(root["service"], spec, variables, problems))
     problems += unsupported.check_scripts(root, spec)
-    return replace(spec, cloud_networks=_cloud_networks(root, spec, problems)), problems
+    spec = with_volumes(spec, root["volumes"], variables, declarations, problems)
+    kubernetes = _pod_settings(root, spec, settings, problems)
+    return replace(spec, cloud_networks=_cloud_networks(root, spec, problems), kubernetes=kubernetes), problems
 
 
 def _groups(root: Field, overrides: Overrides, problems: list[Diagnostic]) -> tuple[Group, ...]:
@@ -77,6 +85,17 @@ def _name_from_file(file: str) -> str:
 def _config_setting(root: Field, part: str, key: str) -> Field:
     current, older = (section[part][key] for section in unsupported.config_sections(root))
     return current or older
+
+
+def _pod_settings(root: Field, spec: ClusterSpec, settings: Settings, problems: list[Diagnostic]) -> PodSettings:
+    """Returns muster.toml's settings for pods, with `config.kubernetes` on top."""
+    found = settings.kubernetes
+    is_meant = any((choice.cloud or settings.cloud) == KUBERNETES for choice in spec.choices)
+    for section in (config["kubernetes"] for config in reversed(unsupported.config_sections(root))):
+        found = read_pod_settings(section, found, problems if is_meant else [])
+        if section and not is_meant:
+            problems.append(no_effect(f"{dotted(section.path)}: It is for Kubernetes.", at=section.path))
+    return found
 
 
 def _cloud_networks(root: Field, spec: ClusterSpec, problems: list[Diagnostic]) -> dict[str, Network]:

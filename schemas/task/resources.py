@@ -10,8 +10,8 @@ from muster.schemas import units
 from muster.schemas.accelerators import by_memory, canonical_name
 from muster.schemas.diagnostics import Diagnostic, FieldPath, collecting, error, failure, no_effect, warning
 from muster.schemas.document import Field
-from muster.schemas.shared_keys import cloud_name
-from muster.schemas.spec import Container, Group, Overrides, Quantity, Resources
+from muster.schemas.shared_keys import cloud_name, standard_cloud_name
+from muster.schemas.spec import KUBERNETES, Container, Group, Overrides, Quantity, Resources
 
 MAX_CHOICES = 500
 _LOCATION_KEYS = ("cloud", "region", "zone")
@@ -78,13 +78,23 @@ def _merged(outer: _Section, entry: _Section) -> _Section:
     return {name: field for name, field in outer.items() if name not in shadowed} | entry
 
 
+def read_infra(infra: str, cloud: str = "", region: str = "", zone: str = "") -> tuple[str | None, ...]:
+    """Returns the cloud, the region and the zone. Kubernetes' region is a context, which keeps its case and slashes."""
+    first, _, rest = infra.strip("/").partition("/")
+    cloud = standard_cloud_name(cloud or first)
+    if cloud == KUBERNETES:
+        parts = (cloud, region or rest, zone)
+    else:
+        second, _, third = rest.partition("/")
+        parts = (cloud, (region or second).lower(), (zone or third).lower())
+    return tuple(None if part in ("", "*") else part for part in parts)
+
+
 def _read_choice(keys: _Section, section: Field, problems: list[Diagnostic]) -> Resources:
     def get(name: str) -> Field:
         return keys.get(name, Field(section.document, (*section.path, name), None))
 
-    parts = [*get("infra").text.strip("/").split("/", 2), "", ""]
-    typed = (get(key).text or part for key, part in zip(_LOCATION_KEYS, parts, strict=False))
-    cloud, region, zone = (None if text in ("", "*") else text.lower() for text in typed)
+    cloud, region, zone = read_infra(get("infra").text, *(get(key).text for key in _LOCATION_KEYS))
     if cloud:
         with collecting(problems):
             cloud_name(cloud, (get("cloud") or get("infra")).path)
@@ -235,7 +245,7 @@ def one_container(wanted: list[_Wanted], run_options: Field, problems: list[Diag
 
 def _is_container(image: Field, cloud: str | None) -> bool:
     """Whether the image is a container's. Kubernetes has no other kind, so its files may omit the prefix."""
-    is_bare = cloud in ("kubernetes", "k8s") and bool(image) and not image.text.startswith("skypilot:")
+    is_bare = cloud == KUBERNETES and bool(image) and not image.text.startswith("skypilot:")
     return is_bare or image.text.startswith(_PREFIX)
 
 

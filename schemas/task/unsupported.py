@@ -20,12 +20,12 @@ _IGNORED = {
     "spot_recovery": _SERVER,
     "priority": _SERVER,
     "priority_class": _SERVER,
-    "ephemeral_storage": "It is for Kubernetes.",
+    "ephemeral_storage": "To ask Kubernetes for it, set ephemeral-storage in pod_config.",
     "network_tier": "Nodes get the cloud's standard network.",
 }
 _REJECTED = {
-    "volumes": "muster has no volumes: use a larger disk_size.",
-    "volume_mounts": "muster has no volumes: use a larger disk_size.",
+    "volumes": "muster reads volumes only at the top level, as a mapping from paths.",
+    "volume_mounts": "It is internal to SkyPilot: write volumes instead.",
     "local_disk": "muster cannot choose machines by their instance storage: name an instance_type.",
 }
 _PER_STEP = ("NODE_RANK", "NODE_IPS", "NUM_GPUS_PER_NODE")
@@ -41,7 +41,7 @@ def check_keys(root: Field) -> Iterator[Diagnostic]:
     resources = root["resources"]
     for section in (root, resources, *resources["any_of"].items(), *resources["ordered"].items()):
         for key, field in section.entries().items():
-            if key == "network_tier" and str(field.value).lower() == "standard":
+            if (key == "network_tier" and str(field.value).lower() == "standard") or field.path == ("volumes",):
                 continue
             if field.value and key in _REJECTED:
                 yield error("Not supported", _REJECTED[key], f"Remove {dotted(field.path)}.", at=field.path)
@@ -76,6 +76,8 @@ def _check_config(root: Field) -> Iterator[Diagnostic]:
     for section in (current, older):
         yield from _reject_hook(section["hooks"])
         for part, field in section.entries().items():
+            if part == "kubernetes":
+                continue
             for inner in field.entries().values() if part in ("docker", "gcp") else [field]:
                 key = str(inner.path[-1])
                 if key not in ("hooks", "run_options", "vpc_name", "subnet_names"):

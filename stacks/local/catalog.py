@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from muster.schemas.diagnostics import Diagnostic, error, failure, note, warning
+from muster.schemas.diagnostics import Diagnostic, FieldPath, error, failure, note, warning
 from muster.schemas.spec import ClusterSpec, Network, Resources
+from muster.stacks import volumes
 from muster.stacks.local import sandbox
 from muster.stacks.machines import Shape, Site, differences
 from muster.stacks.provider import Candidate, Catalog, Effect, Proposal
@@ -25,6 +26,7 @@ class LocalCatalog(Catalog):
     can_confine: bool | None = None  # None until a new cluster needs to know, since finding out takes a process
     has_podman: bool = True
     name, title = "local", "Local"
+    has_volumes = True
 
     def nearest(self, wanted: Resources) -> str:
         return "The local cloud has no prices: it rehearses any request."
@@ -34,12 +36,12 @@ class LocalCatalog(Catalog):
         if not pinned and self.can_confine is None:
             self.can_confine = sandbox.works()
         confined = pinned[0] if pinned else bool(self.can_confine)
-        shapes = {group.name: _shape(group.choices[0], confined) for group in spec.groups}
+        shapes = {group.name: _shape(group.choices[0], confined, spec) for group in spec.groups}
         candidate = Candidate(current.site if current else Site("local"), shapes)
         diagnostics = list(_diagnostics(spec, confined, is_new=current is None))
         if any(group.container for group in spec.groups):
             diagnostics += _container_diagnostics(confined, self.has_podman, is_new=current is None)
-        return Proposal((candidate,), diagnostics=tuple(diagnostics))
+        return Proposal((candidate,), tuple(volumes.volume_resources(spec)), tuple(diagnostics))
 
     def effects(self, before: Shape, after: Shape) -> Mapping[str, Effect]:
         shrinks = after.disk_size < before.disk_size
@@ -47,7 +49,7 @@ class LocalCatalog(Catalog):
         def effect(name: str) -> Effect:
             if name in _REPLACING_FIELDS or (name == "disk_size" and shrinks):
                 return "replace"
-            return "restart" if name in RESTARTING_FIELDS else "update"
+            return "restart" if name in (*RESTARTING_FIELDS, "volumes") else "update"
 
         return {name: effect(name) for name in differences(before, after)}
 
@@ -63,7 +65,7 @@ def is_confined(shape: Shape) -> bool:
     return confined
 
 
-def _shape(wanted: Resources, confined: bool) -> Shape:
+def _shape(wanted: Resources, confined: bool, spec: ClusterSpec) -> Shape:
     optional = {
         "cpus": wanted.cpus and str(wanted.cpus),
         "memory": wanted.memory and str(wanted.memory),
@@ -71,6 +73,7 @@ def _shape(wanted: Resources, confined: bool) -> Shape:
         "image": next(iter(wanted.images.values()), None),
         "use_spot": wanted.use_spot,
         "labels": wanted.labels,
+        "volumes": volumes.mounts_attribute(spec),
     }
     attributes = {"confined": confined, "disk_size": wanted.disk_size or _DEFAULT_DISK_GB}
     attributes |= {name: value for name, value in optional.items() if value}  # type: ignore[misc]
@@ -104,10 +107,24 @@ def _diagnostics(spec: ClusterSpec, confined: bool, is_new: bool) -> Iterator[Di
     for bucket in spec.buckets:
         detail = f"Local nodes have no role with which to reach the bucket {bucket.name}."
         yield error("Not supported", detail, f"Mount a local folder at {bucket.target} instead.", at=("file_mounts",))
+    for volume in spec.volumes:
+        if not confined or any(group.container for group in spec.groups):
+            detail = "Local nodes mount volumes only in a root of their own, and not in a container."
+            yield error("Not supported", detail, "Rehearse without the volume or the image.", at=("volumes",))
+        elif _is_reserved(volume.target):
+            yield _on_system_folder(volume.target, ("volumes",))
     for mount in spec.mounts:
         if not confined and not mount.target.startswith("~"):
             detail = f"{mount.target} would be this machine's own, since nodes have no root of their own here."
             yield error("Mount outside the home", detail, "Use a target under ~/.", at=mount.field)
-        elif any(PurePosixPath(mount.target).is_relative_to(folder) for folder in sandbox.RESERVED):
-            detail = f"{mount.target} is in a folder that local nodes share with this machine, read-only."
-            yield error("Mount on a system folder", detail, "Use another target.", at=mount.field)
+        elif _is_reserved(mount.target):
+            yield _on_system_folder(mount.target, mount.field)
+
+
+def _is_reserved(target: str) -> bool:
+    return any(PurePosixPath(target).is_relative_to(folder) for folder in sandbox.RESERVED)
+
+
+def _on_system_folder(target: str, at: FieldPath) -> Diagnostic:
+    detail = f"{target} is in a folder that local nodes share with this machine, read-only."
+    return error("Mount on a system folder", detail, "Use another target.", at=at)

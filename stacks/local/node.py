@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,11 +66,11 @@ class LocalNode:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(script)
 
-    def start(self, public_key: str, confined: bool) -> None:
+    def start(self, public_key: str, confined: bool, volumes: Mapping[str, str] | None = None) -> None:
         self.stop()
         boot_id = uuid.uuid4().hex
         endpoint = _free_endpoint(sandbox.USER if confined else getpass.getuser())
-        command = self._prepare_boot(public_key, confined, endpoint, boot_id)
+        command = self._prepare_boot(public_key, confined, endpoint, boot_id, volumes or {})
         # sshd waits behind `read` until its pid is recorded, so that no crash can leave an unknown node running.
         with (self.folder / "sshd.log").open("wb") as log:
             process = subprocess.Popen(
@@ -102,7 +103,7 @@ class LocalNode:
 
     def delete(self) -> None:
         self.stop()
-        _remove_tree(self.folder)
+        remove_tree(self.folder)
         with contextlib.suppress(OSError):  # the last node takes the cluster's folder with it
             self.folder.parent.rmdir()
 
@@ -112,10 +113,12 @@ class LocalNode:
         except (FileNotFoundError, msgspec.DecodeError):  # a power cut can leave it empty
             return None
 
-    def _prepare_boot(self, public_key: str, confined: bool, endpoint: Endpoint, boot_id: str) -> list[str]:
+    def _prepare_boot(
+        self, public_key: str, confined: bool, endpoint: Endpoint, boot_id: str, volumes: Mapping[str, str]
+    ) -> list[str]:
         """Lays out the disk, and returns the command that boots it."""
         for name in ("tmp", "run"):  # as a real boot does
-            _remove_tree(self.root / name)
+            remove_tree(self.root / name)
         self.halt_marker.unlink(missing_ok=True)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         seen_root = Path("/") if confined else self.root
@@ -130,7 +133,7 @@ class LocalNode:
         init = self.root / INIT.lstrip("/")
         init.write_text(_INIT_TEXT)
         init.chmod(0o755)
-        return [*sandbox.command(self.root, self.folder.name, programs), INIT, *server]
+        return [*sandbox.command(self.root, self.folder.name, programs, volumes), INIT, *server]
 
 
 def _free_endpoint(user: str) -> Endpoint:
@@ -141,7 +144,7 @@ def _free_endpoint(user: str) -> Endpoint:
         return Endpoint(user, address, probe.getsockname()[1], address)
 
 
-def _remove_tree(folder: Path) -> None:
+def remove_tree(folder: Path) -> None:
     try:
         shutil.rmtree(folder)
     except FileNotFoundError:

@@ -1,6 +1,7 @@
 """The Pulumi provider of local nodes. The engine starts it as `pulumi-resource-musterlocal`."""
 
 import asyncio
+import json
 import sys
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class LocalProvider(rpc.Provider):
 
     async def update(self, request: rpc.UpdateRequest) -> rpc.UpdateResponse:
         if not request.preview:
-            restart = request.olds["hardware"] != request.news["hardware"]
+            restart = any(request.olds.get(name) != request.news.get(name) for name in ("hardware", "volumes"))
             await asyncio.to_thread(_converge, LocalNode(Path(request.resource_id)), request.news, restart)
         return rpc.UpdateResponse(request.news)
 
@@ -50,7 +51,8 @@ def _converge(node: LocalNode, wanted: Properties, restart: bool) -> None:
     if wanted["power"].value == "stopped":
         node.stop()
     elif restart or not node.endpoint():
-        node.start(str(wanted["publicKey"].value), bool(wanted["confined"].value))
+        volumes = json.loads(str(wanted["volumes"].value)) if "volumes" in wanted else {}
+        node.start(str(wanted["publicKey"].value), bool(wanted["confined"].value), volumes)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The local cloud's provisioner."""
 
+import hashlib
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +10,13 @@ import platformdirs
 from msgspec.structs import replace
 
 from muster.schemas.diagnostics import Diagnostic, counted, failure, note, warning
-from muster.stacks import toolchain
+from muster.schemas.spec import Volume
+from muster.stacks import toolchain, volumes
 from muster.stacks.boot_script import boot_script
 from muster.stacks.local import sandbox
 from muster.stacks.local.catalog import RESTARTING_FIELDS, is_confined, open_catalog
-from muster.stacks.local.node import LocalNode
-from muster.stacks.machines import Blueprint, Identity, LiveMachine, Site
+from muster.stacks.local.node import LocalNode, remove_tree
+from muster.stacks.machines import Blueprint, Identity, LiveMachine, Resource, Site
 from muster.stacks.pulumi.provisioner import Program, PulumiProvisioner
 
 _PACKAGE = "musterlocal"
@@ -49,10 +51,22 @@ class LocalProvisioner(PulumiProvisioner):
                     "shape": json.dumps(fields, sort_keys=True),
                     "bootScript": boot_script(blueprint, power_off) if power_off else "",
                 }
+                if folders := {
+                    v.target: str(_volume_folder(blueprint.cluster, v)) for v in volumes.mounts_of(machine.shape)
+                }:
+                    inputs["volumes"] = json.dumps(folders)
                 options = pulumi.ResourceOptions(ignore_changes=["bootScript"])  # only a new node needs it
                 pulumi.CustomResource(f"{_PACKAGE}:index:Node", machine.key, inputs, options)
 
         return Program(declare, plugins={_PACKAGE: [sys.executable, "-P", "-m", f"{__package__}.provider"]})
+
+    def complete(self, blueprint: Blueprint, discarded: Sequence[Resource]) -> bool:
+        own = _own_volumes(blueprint.cluster)
+        for resource in discarded:
+            remove_tree(own / _digest(resource.name))
+        if not (blueprint.machines or blueprint.resources):
+            remove_tree(own)
+        return False
 
     def observe(self, cluster: Identity) -> list[LiveMachine]:
         machines = []
@@ -91,6 +105,21 @@ def _all_clusters() -> Path:
 
 def _folder(cluster: Identity) -> Path:
     return Path(cluster.site.pins["folder"])
+
+
+def _own_volumes(cluster: Identity) -> Path:
+    return _folder(cluster).parent.with_name("local-volumes") / "own" / cluster.lineage
+
+
+def _volume_folder(cluster: Identity, volume: Volume) -> Path:
+    """Returns where a volume's files are. A named one that has none yet starts empty, since this is a rehearsal."""
+    if volume.name:
+        return _own_volumes(cluster).parent.with_name("named") / volume.name / volume.sub_path
+    return _own_volumes(cluster) / _digest(volumes.resource_name(volume))
+
+
+def _digest(resource_name: str) -> str:
+    return hashlib.sha256(resource_name.encode()).hexdigest()[:16]
 
 
 open_provisioner = LocalProvisioner

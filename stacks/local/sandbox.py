@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from muster.schemas.diagnostics import failure
@@ -49,8 +49,11 @@ def find_bash() -> Path:
     raise failure("No bash", "Local nodes use this machine's bash, and there is none on PATH.", "Install bash.")
 
 
-def command(root: Path, hostname: str, programs: Iterable[Path]) -> list[str]:
-    """Returns the start of a command line that runs inside `root`, where the programs' own folders are visible."""
+def command(root: Path, hostname: str, programs: Iterable[Path], volumes: Mapping[str, str]) -> list[str]:
+    """Returns the start of a command line that runs inside `root`, where the programs' own folders are visible.
+
+    `volumes` has a folder of this machine's for each path on the node.
+    """
     config, bash = root / CONFIG.lstrip("/"), find_bash()
     accounts = {
         "passwd": f"{USER}:x:1000:1000::{HOME}:{bash}\n",
@@ -66,6 +69,9 @@ def command(root: Path, hostname: str, programs: Iterable[Path]) -> list[str]:
         words += ["--ro-bind", str(config / name), f"/etc/{name}"]
     if Path("/etc/ssh").is_dir():
         words += ["--tmpfs", "/etc/ssh"]  # ssh refuses its files, whose owner has no name in here
+    for target, folder in volumes.items():
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        words += ["--bind", folder, HOME + target[1:] if target.startswith("~") else target]
     words += ["--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
     for gpu in sorted(Path("/dev").glob("nvidia*")):
         words += ["--dev-bind", str(gpu), str(gpu)]

@@ -17,6 +17,7 @@ class Offer(Struct, frozen=True):
     region: str
     spot: bool
     price: float | None  # None if unknown
+    free_gpus: int | None = None  # where the cloud says
 
     @property
     def ceiling(self) -> float:

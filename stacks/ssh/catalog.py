@@ -7,13 +7,13 @@ from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warni
 from muster.schemas.spec import ClusterSpec, Network, Resources
 from muster.stacks.machines import Shape, Site, differences
 from muster.stacks.provider import Candidate, Capabilities, Catalog, Effect, Proposal
+from muster.stacks.unused_keys import unused_keys
 
 _WHICH_HOME = ("host", "user", "port")
 # ssh puts names into a ProxyCommand's shell line as they are, and takes a leading dash for an option.
 _PLAIN = re.compile(r"[\w:][\w.:@-]*", re.ASCII)
 _USED = ("cloud", "host", "accelerators", "ssh_user", "ssh_proxy_command")
 _OWN_WARNING = ("ports", "idle_minutes", "autostop_down", "autostop_waits_for")
-_AS_WRITTEN = {"images": "image_id", "runtime_version": "accelerator_args"}
 
 
 class SshCatalog(Catalog):
@@ -68,7 +68,7 @@ def _shape(wanted: Resources, network: Network, rank: int) -> Shape:
 
 def _diagnostics(spec: ClusterSpec) -> Iterator[Diagnostic]:
     choices = [choice for choice in spec.choices if choice.host]
-    if unused := list(dict.fromkeys(key for choice in choices for key in _unused_keys(choice))):
+    if unused := list(dict.fromkeys(key for choice in choices for key in unused_keys(choice, *_USED, *_OWN_WARNING))):
         detail = f"Your own hosts are used as they are, whatever is asked by {listed(unused, most=len(unused))}."
         yield warning("Key has no effect", detail, at=("resources", unused[0]))
     if any(choice.ports for choice in choices):
@@ -77,17 +77,10 @@ def _diagnostics(spec: ClusterSpec) -> Iterator[Diagnostic]:
     if spec.autostop:
         detail = "muster never powers your own hosts off, so autostop does nothing."
         yield warning("Key has no effect", detail, at=("resources", "autostop"))
-    if unused := _unused_keys(spec.network):
+    if unused := unused_keys(spec.network, *_USED):
         detail = f"Your own hosts keep their network, whatever is asked by {listed(unused, most=len(unused))}."
         yield warning("Key has no effect", detail, at=("network", unused[0]))
     for bucket in spec.buckets:
         detail = f"muster cannot give your own hosts a role with which to reach the bucket {bucket.name}."
         fix = f"Fetch it to {bucket.target} in setup, with credentials from `secrets`."
         yield error("Not supported", detail, fix, at=("file_mounts",))
-
-
-def _unused_keys(section: Resources | Network) -> list[str]:
-    """Lists the keys that are set and not known to be used, so that one added later is not ignored in silence."""
-    unset = type(section)()
-    given = (name for name in section.__struct_fields__ if getattr(section, name) != getattr(unset, name))
-    return [_AS_WRITTEN.get(name, name) for name in given if name not in (*_USED, *_OWN_WARNING)]

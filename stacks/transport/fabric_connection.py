@@ -18,7 +18,7 @@ import paramiko
 from muster.stacks.machines import Endpoint
 from muster.stacks.transport.channel import ChannelSession, TimedSocket
 from muster.stacks.transport.eager_channel import EagerChannel
-from muster.stacks.transport.link import SILENCE_TIMEOUT, ConnectionFailed, dropped
+from muster.stacks.transport.link import SILENCE_TIMEOUT, ConnectionFailed, Tunnel, dropped
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
@@ -83,7 +83,13 @@ class _Proxy:
 
 class FabricConnection:
     def __init__(
-        self, endpoint: Endpoint, private_key: str, host_key: str | None, timeout: float, silence: int = SILENCE_TIMEOUT
+        self,
+        endpoint: Endpoint,
+        private_key: str,
+        host_key: str | None,
+        timeout: float,
+        silence: int = SILENCE_TIMEOUT,
+        tunnel: Tunnel | None = None,
     ) -> None:
         banner_timeout = max(5, min(timeout, silence))
         options = {
@@ -100,7 +106,7 @@ class FabricConnection:
         self._socket: TimedSocket | None = None
         self._place = (endpoint.address, endpoint.port)
         self._first: EagerChannel | None = None
-        self._proxy = _Proxy(endpoint) if endpoint.proxy_command else None
+        self._proxy = tunnel or (_Proxy(endpoint) if endpoint.proxy_command else None)
         policy = _PinnedKey(host_key)
         self._fabric.client.set_missing_host_key_policy(policy)
         try:

@@ -1,5 +1,6 @@
 """The protocols that both SSH clients implement: Fabric, and the user's own OpenSSH."""
 
+import socket
 from typing import Protocol
 
 SILENCE_TIMEOUT = 60
@@ -31,6 +32,16 @@ class Session(Protocol):
 
     def complaint(self, printed: bytes) -> bytes:
         """Returns what it `printed` with its errors, if it ended by itself, and nothing if the connection broke."""
+
+
+class Tunnel(Protocol):
+    """A way to a host's sshd, in place of a TCP connection."""
+
+    @property
+    def socket(self) -> socket.socket: ...
+
+    def close(self) -> str:
+        """Closes it, and returns its last complaint, if it had one. It may be called more than once."""
 
 
 class Link(Protocol):

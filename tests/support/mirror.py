@@ -14,7 +14,8 @@ import rattler
 from rattler.index import index_fs
 
 from muster.engine.agent import micromamba
-from muster.stacks import node_python, toolchain
+from muster.stacks import node_archives, node_python, toolchain
+from muster.stacks.kubernetes import openssh
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 MIRROR = Path(sys.prefix, "mirror").resolve()
@@ -77,7 +78,8 @@ def install_tools():
     environment = os.environ | {"XDG_CACHE_HOME": str(CACHE), "MUSTER_CONDA_CHANNEL": CHANNEL.as_uri(), "PATH": ""}
     script = (
         "from muster.stacks import node_python, toolchain\n"
-        f"toolchain.require('pulumi'); node_python.archive_for({MACHINE!r})"
+        "from muster.stacks.kubernetes import openssh\n"
+        f"toolchain.require('pulumi'); node_python.archive_for({MACHINE!r}); openssh.archive_for({MACHINE!r})"
     )
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
@@ -85,7 +87,8 @@ def install_tools():
 if __name__ == "__main__":
     shutil.rmtree(MIRROR, ignore_errors=True)
     mirror_channel(CHANNEL, toolchain.PACKAGES)
-    mirror_channel(CHANNEL, node_python.PACKAGES, node_python.platform_of(MACHINE))
+    for packages in (node_python.PACKAGES, openssh.PACKAGES):
+        mirror_channel(CHANNEL, packages, node_archives.platform_of(MACHINE))
     mirror_channel(NODE_CHANNEL, NODE_PACKAGES)
     for prefix in PROGRAMS:
         install(prefix)

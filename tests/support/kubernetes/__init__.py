@@ -1,1 +1,1 @@
-"""A real Kubernetes for the tests: its programs and images, the cluster, and a namespace with only the manual's Role."""
+"""A real Kubernetes for the tests: its programs and images, the cluster, and a namespace in it."""

@@ -1,0 +1,1 @@
+"""Nodes that are pods in one namespace."""

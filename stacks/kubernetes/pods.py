@@ -1,0 +1,185 @@
+"""A pod's manifest."""
+
+import functools
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from muster.schemas.pod_settings import merged
+from muster.stacks import volumes
+from muster.stacks.kubernetes import gpus, names
+from muster.stacks.kubernetes.names import FOLDER, Manifest
+from muster.stacks.machines import Blueprint, Identity, Shape, WantedMachine
+
+RESTRICTED_PIN = "restricted"
+"""Set once the namespace has refused a pod that runs as its image's own user."""
+UNHELD_SECONDS = 300  # for which a pod waits for its gang after the apply's last sign of life
+_ADMITTED_SECONDS = 3600  # for which a pod that a queue has admitted waits for an apply
+_DEFAULT_TIMEOUT = 600
+_USER = 1000
+_GRACE_SECONDS = 30
+# The link gives process 1 a name that a job's `pkill bash` passes by. Making it also fails if the container restarts.
+_START = f'ln -s "$BASH" {FOLDER}/init && echo "$MUSTER_INIT" >{FOLDER}/init.sh && exec {FOLDER}/init {FOLDER}/init.sh'
+_KEEP_THE_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
+_KUEUE = "kueue.x-k8s.io"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def timeout_of(shape: Shape) -> float:
+    """Returns the seconds for which a new pod may wait for a node."""
+    timeout = shape.attributes.get("provision_timeout", -1 if "queue" in shape.attributes else _DEFAULT_TIMEOUT)
+    return math.inf if timeout < 0 else float(timeout)
+
+
+def is_left_in_queue(shape: Shape) -> bool:
+    """Whether an apply need not watch over it, since a queue admits its whole gang at once, however late."""
+    return "queue" in shape.attributes and timeout_of(shape) == math.inf
+
+
+def gpu_pin(name: str) -> str:
+    """Names the pin that holds the labels' values for this GPU, as the nodes spell them."""
+    return f"gpu[{name}]"
+
+
+def changeable_part(cluster: Identity, machine: WantedMachine) -> Manifest:
+    """Returns the part of the manifest that can change while the pod runs."""
+    given = machine.shape.attributes
+    host = names.host_name(cluster, names.slot_of(machine.key))
+    labels = given.get("labels", {}) | names.own_labels(cluster) | {names.HOST_LABEL: host}
+    annotations = _KEEP_THE_NODE | given.get("annotations", {}) | {names.KEY_ANNOTATION: machine.key}
+    return {"metadata": {"labels": labels, "annotations": annotations}}
+
+
+def manifest(blueprint: Blueprint, machine: WantedMachine) -> Manifest:
+    cluster, shape, namespace = blueprint.cluster, machine.shape, blueprint.cluster.site.pins["namespace"]
+    account = shape.attributes.get("service_account")
+    own = shape.attributes.get("pod_spec", {})
+    spec: Manifest = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "hostname": names.host_name(cluster, names.slot_of(machine.key)),
+        "subdomain": names.prefix(cluster),
+        "dnsConfig": {"searches": [f"{names.prefix(cluster)}.{namespace}.svc.cluster.local"]},
+        "dnsPolicy": "ClusterFirstWithHostNet" if own.get("hostNetwork") else None,
+        "serviceAccountName": account,
+        "automountServiceAccountToken": None if account or own.get("serviceAccountName") else False,
+        "enableServiceLinks": False,  # a Service called vllm would set VLLM_PORT
+        "containers": [_container(blueprint, shape)],
+        "tolerations": [{"key": gpus.resource_for(name), "operator": "Exists"} for name in shape.accelerators],
+    }
+    for part in (_storage(blueprint, shape), _security(cluster), own):
+        spec = merged(spec, part)
+    main, *others = spec["containers"]
+    # Beside the node they would keep the pod, and its GPUs, after an autostop.
+    sidecars = [container | {"restartPolicy": "Always"} for container in others]
+    spec = merged(spec | {"containers": [main | {"name": names.CONTAINER}]}, {"initContainers": sidecars})
+    fixed = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": names.pod_name(cluster, machine.key)}}
+    pod = merged(fixed | {"spec": _on_gpu_nodes(spec, cluster, shape)}, changeable_part(cluster, machine))
+    whole: Manifest = merged(pod, _place_in_queue(blueprint, machine))
+    return whole
+
+
+def _container(blueprint: Blueprint, shape: Shape) -> Manifest:
+    given, cluster = shape.attributes, blueprint.cluster
+    counts = {gpus.resource_for(name): str(count) for name, count in shape.accelerators.items()}
+
+    def amounts(factor: float) -> dict[str, str]:
+        cpus, memory = given["cpus"] * factor, given["memory"] * factor
+        return {"cpu": f"{math.ceil(cpus * 1000)}m", "memory": f"{math.ceil(memory * 1024)}Mi"}
+
+    in_home = (volume.target for volume in volumes.mounts_of(shape) if volume.target.startswith("~"))
+    variables = {
+        "MUSTER_INIT": _init_script(),
+        "MUSTER_INIT_KEY": blueprint.public_key,
+        "MUSTER_INIT_PORT": str(names.ssh_port(cluster)),
+        "MUSTER_INIT_UNHELD": str(_ADMITTED_SECONDS if is_left_in_queue(shape) else UNHELD_SECONDS),
+        "MUSTER_INIT_UNCONFIGURED": str(60 * blueprint.unconfigured_minutes),
+        "MUSTER_INIT_LINKS": "\n".join(target.removeprefix("~/") for target in in_home),
+    }
+    return {
+        "name": names.CONTAINER,
+        "image": given["image"],
+        "command": ["bash", "--norc", "-c", _literal(_START)],
+        "env": [{"name": name, "value": _literal(value)} for name, value in variables.items()],
+        "ports": [{"containerPort": names.ssh_port(cluster)}],
+        "resources": {
+            "requests": amounts(1) | counts,
+            "limits": (amounts(given["limit_factor"]) if "limit_factor" in given else {}) | counts,
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+@functools.cache
+def _init_script() -> str:
+    return Path(__file__).with_name("init.sh").read_text(encoding="utf-8")
+
+
+def _literal(text: str) -> str:
+    """Keeps Kubernetes from filling in `$(NAME)`."""
+    return text.replace("$", "$$")
+
+
+def _storage(blueprint: Blueprint, shape: Shape) -> Manifest:
+    """Returns the volumes and their mounts. Only the image knows its home, so process 1 links those that are in it."""
+    sources: dict[str, Any] = {
+        "muster": {"emptyDir": {}},
+        "muster-sshd": {"emptyDir": {}},
+        "muster-shm": {"emptyDir": {"medium": "Memory"}},
+    }
+    paths = zip(sources, (FOLDER, "/var/empty", "/dev/shm"), strict=True)
+    mounts = [{"name": name, "mountPath": path} for name, path in paths]
+    for volume in volumes.mounts_of(shape):
+        claim = names.claim_name(blueprint.cluster, volume)
+        name = names.dns_label(f"claim-{claim}", 63)
+        sources[name] = {"persistentVolumeClaim": {"claimName": claim}}
+        path = f"{FOLDER}/volumes{volume.target[1:]}" if volume.target.startswith("~") else volume.target
+        mounts.append({"name": name, "mountPath": path, "subPath": volume.sub_path})
+    listed = [{"name": name, **source} for name, source in sources.items()]
+    part: Manifest = {"volumes": listed, "containers": [{"volumeMounts": mounts}]}
+    # The group lets any user write. It would also be given an adopted claim's files, which are not ours to change.
+    claims = [resource for resource in blueprint.resources if resource.type == "volume"]
+    if claims and not any(map(volumes.is_adopted, claims)):
+        part["securityContext"] = {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
+    return part
+
+
+def _security(cluster: Identity) -> Manifest:
+    if RESTRICTED_PIN not in cluster.site.pins:
+        # As root, sshd confines itself with chroot, which CRI-O does not allow by default.
+        return {"containers": [{"securityContext": {"capabilities": {"add": ["SYS_CHROOT"]}}}]}
+    user = {"runAsNonRoot": True, "runAsUser": _USER, "runAsGroup": _USER}
+    rights = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    return {
+        "securityContext": user | {"seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [{"securityContext": rights}],
+    }
+
+
+def _on_gpu_nodes(spec: Manifest, cluster: Identity, shape: Shape) -> Manifest:
+    """Holds the pod to nodes with its GPU under any label, within the terms that pod_config has."""
+    if not (name := next(iter(shape.accelerators), None)):
+        return spec
+    pinned = cluster.site.pins.get(gpu_pin(name))
+    values: Mapping[str, list[str]] = json.loads(pinned) if pinned else gpus.label_values(name)
+    affinity = spec.get("affinity") or {}
+    for_nodes = affinity.get("nodeAffinity") or {}
+    terms = [
+        merged(term, {"matchExpressions": [{"key": label, "operator": "In", "values": spellings}]})
+        for term in (for_nodes.get(_REQUIRED) or {}).get("nodeSelectorTerms") or [{}]
+        for label, spellings in values.items()
+    ]
+    return spec | {"affinity": affinity | {"nodeAffinity": for_nodes | {_REQUIRED: {"nodeSelectorTerms": terms}}}}
+
+
+def _place_in_queue(blueprint: Blueprint, machine: WantedMachine) -> Manifest:
+    """Makes the pods that one apply adds a group, which Kueue admits whole."""
+    if not (queue := machine.shape.attributes.get("queue")):
+        return {}
+    group = f"{names.prefix(blueprint.cluster)}-{machine.key.rpartition('-')[2]}"
+    count = sum(not each.id for each in blueprint.machines)
+    labels = {f"{_KUEUE}/queue-name": queue, f"{_KUEUE}/pod-group-name": group}
+    annotations = {f"{_KUEUE}/pod-group-total-count": str(count), f"{_KUEUE}/retriable-in-group": "false"}
+    return {"metadata": {"labels": labels, "annotations": annotations}}
