@@ -6,7 +6,8 @@ DEMO := cd examples/hello && $(BIN)/muster
 # Or each of pytest's workers would compile every test again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test-unit test test-slow torture test-cloud test-rootful test-rigs lint bench lock schemas
+.PHONY: install demo test-unit test test-slow torture test-cloud test-rootful test-rigs test-vm test-kubernetes
+.PHONY: lint bench lock schemas
 
 install: .venv/installed
 
@@ -22,7 +23,8 @@ install: .venv/installed
 	touch $@
 
 # Everything that the tests would download, so that they need nothing but loopback.
-.venv/mirror/complete: .venv/installed tests/support/mirror.py stacks/toolchain.py stacks/node_python.py
+.venv/mirror/complete: .venv/installed tests/support/mirror.py stacks/toolchain.py stacks/node_python.py \
+		stacks/node_archives.py stacks/kubernetes/openssh.py
 	$(BIN)/python -m tests.support.mirror
 	touch $@
 
@@ -59,22 +61,38 @@ test-rootful: .venv/mirror/complete
 	$(BIN)/python -m tests.support.vm_image
 	touch $@
 
-test-rigs: .venv/mirror/complete .venv/rig/complete
-	$(BIN)/pytest -n 2 --dist loadgroup --also rig -m rig tests/rigs $(ARGS)
+# Kubernetes, a container runtime and the tests' images. Building them needs apt.
+.venv/kubernetes/complete: tests/support/kubernetes/build.py .venv/mirror/complete
+	$(BIN)/python -m tests.support.kubernetes.build
+	touch $@
+
+test-rigs: test-vm test-kubernetes
+
+test-vm: .venv/mirror/complete .venv/rig/complete
+	$(BIN)/pytest -n 2 --dist loadgroup --also rig -m rig tests/rigs/*.py $(ARGS)
+
+# With KUBECONFIG set, the tests use that cluster, whose nodes cannot reach a registry on this machine's loopback.
+KUBERNETES_TESTS = $(BIN)/pytest -n 4 --dist loadgroup --also rig -m rig tests/rigs/kubernetes $(ARGS)
+test-kubernetes: .venv/kubernetes/complete
+ifdef KUBECONFIG
+	$(KUBERNETES_TESTS) --ignore tests/rigs/kubernetes/test_registry.py
+else
+	tests/support/kubernetes/cluster.sh .venv/kubernetes $(KUBERNETES_TESTS)
+endif
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck --shell bash engine/agent/*.sh
+	$(BIN)/shellcheck --shell bash engine/agent/*.sh stacks/kubernetes/*.sh tests/support/kubernetes/*.sh
 
 .venv/peers/complete: .venv/installed benchmarks/peers.py
 	$(BIN)/python -m benchmarks.peers
 	touch $@
 
 # ARGS="planning editing" picks some.
-bench: .venv/mirror/complete .venv/peers/complete
+bench: .venv/kubernetes/complete .venv/peers/complete
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lock:

@@ -54,7 +54,7 @@ runs:
         if [[ ! -x $venv/bin/muster ]]; then
           "$PYTHON" -I -m venv "$venv"
           "$venv/bin/python" -I -m pip install --quiet "$(grep -o '^uv==[^ ]*' requirements.lock)"
-          "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --constraint requirements.lock '.[aws,gcp]'
+          "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --constraint requirements.lock '.[aws,gcp,kubernetes]'
         fi
         # Later steps get muster on their PATH, and keep their own python.
         mkdir -p "$RUNNER_TEMP/muster-bin"

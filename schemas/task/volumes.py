@@ -60,18 +60,25 @@ def with_volumes(
 ) -> ClusterSpec:
     """Adds the volumes. One whose file names a context takes the cluster there."""
     volumes: list[Volume] = []
+    taken = {mount.target for mount in spec.mounts} | {bucket.target for bucket in spec.buckets}
     for key, field in section.entries().items():
         with collecting(problems):
             volume = _read_volume(key, field, variables, problems)
-            taken = [other.target for other in (*spec.mounts, *spec.buckets, *volumes)]  # type: ignore[attr-defined]
-            if volume.target in taken:
+            if volume.target in taken or any(other.target == volume.target for other in volumes):
                 detail = f"Another mount already fills {volume.target}."
                 raise failure("Two mounts, one target", detail, "Give each its own target.", at=field.path)
             if volume.name and not volume.size and (found := declared().get(volume.name)):
                 volume = replace(found.volume, target=volume.target, sub_path=volume.sub_path)
                 spec = _in_context(spec, found, field) if found.context else spec
+            if volume.name and any(_is_other_kind(other, volume) for other in volumes):
+                detail = f"The volume {volume.name} is described in two ways."
+                raise failure("Conflicting keys", detail, "Describe it once, in a volume file.", at=field.path)
             volumes.append(volume)
     return replace(spec, volumes=tuple(sorted(volumes, key=lambda volume: volume.target)))
+
+
+def _is_other_kind(one: Volume, other: Volume) -> bool:
+    return one.name == other.name and replace(one, target=other.target, sub_path=other.sub_path) != other
 
 
 def _read_volume(key: str, field: Field, variables: Variables, problems: list[Diagnostic]) -> Volume:

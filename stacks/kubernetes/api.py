@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 import httpx2
+from lightkube import ConfigError
 
 from muster.schemas.diagnostics import error
 from muster.stacks.errors import CloudError, ErrorKind, NoAccess
@@ -112,6 +113,8 @@ class Api:
                 if response.status_code == httpx2.codes.SWITCHING_PROTOCOLS:
                     return response
                 response.read()
+            except ConfigError as problem:
+                raise NoAccess(error("Unusable kubeconfig", f"{problem}.", "Try `kubectl get pods`.")) from None
             except httpx2.RequestError as problem:
                 raise self._unreachable(problem) from None
             if response.is_success:

@@ -9,7 +9,7 @@ from muster.stacks.kubernetes.names import Manifest
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_ERRORS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff")
 # The kubelet tries a pull again, and after these it may well succeed.
-_PASSING = re.compile(r"(?i)QPS exceeded|too ?many ?requests|time(d )?out|connection reset|unexpected EOF|\b50[0-4] ")
+_PASSING = re.compile(r"(?i)QPS exceeded|too ?many ?requests|time(d )?out|connection reset|unexpected EOF|\b50[0234] ")
 _IMAGE_FIX = "Use an image with bash, tar, gzip and glibc, as those based on Debian or Ubuntu are."
 _MEMORY_FIX = "Raise resources.memory. What is in /dev/shm counts too."
 

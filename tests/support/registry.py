@@ -125,7 +125,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", _MANIFEST if status == 200 else "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
 
     def log_message(self, *_):
         pass

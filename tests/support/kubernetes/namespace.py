@@ -33,6 +33,7 @@ class Namespace:
     def __init__(self, folder):
         assert "KUBECONFIG" in os.environ, "Run these through `make test-kubernetes`."
         self.name, self._folder = f"muster-test-{uuid.uuid4().hex[:8]}", folder
+        self._administrator = dict(os.environ)
         self._outside = []  # what this has made that belongs to no namespace
         account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "user"}}
         self("create", "namespace", self.name)
@@ -51,7 +52,9 @@ class Namespace:
 
     def __call__(self, *words, stdin=None):
         command = [TOOLS / "conda/bin/kubectl", f"--cache-dir={self._folder}/kubectl", "-n", self.name, *words]
-        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=300)
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, text=True, timeout=300, env=self._administrator
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 
