@@ -45,13 +45,13 @@ class Access:
     limits: Limits
     is_running: Callable[[Member], bool]
     console: Callable[[Member], str]
-    why_lost: Callable[[Member], str]
-    open_tunnel: Callable[[Member], Tunnel | None]
     logins: Logins
     inferred_secrets: tuple[str, ...] = ()
     on_login: Callable[[Member], None] | None = None  # called before anything is sent
     reveal: Edit = lambda key, text: text  # gives a proxy command its credentials
     tell: Callable[[Diagnostic], None] = lambda notice: None
+    why_lost: Callable[[Member], str] = lambda member: ""
+    open_tunnel: Callable[[Member], Tunnel | None] = lambda member: None
     sources: dict[str, Source] = field(default_factory=dict)
     handshakes: tasks.Lock = field(default_factory=lambda: tasks.Lock(PARALLEL))
     closed: tasks.Event = field(default_factory=tasks.Event)

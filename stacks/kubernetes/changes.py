@@ -22,19 +22,20 @@ def create(api: Api, plural: str, manifest: Manifest, changeable: Manifest) -> M
     name, lineage = manifest["metadata"]["name"], manifest["metadata"]["labels"].get(names.LINEAGE_LABEL)
     retrying = retry.Retry(Refusal, retry.exponential(0.5, 2), lambda found: found.kind == "quota", timeout=_QUOTA_LAG)
     while True:
-        try:
-            return retrying(api.create, plural, manifest)
-        except Refusal as refusal:
-            if refusal.code != _CONFLICT:
-                raise
-            if not (found := api.get(plural, name)):
-                continue
-            if lineage not in (None, found["metadata"].get("labels", {}).get(names.LINEAGE_LABEL)):
-                raise
-        if not found["metadata"].get("deletionTimestamp"):
+        if not (found := api.get(plural, name)):  # asked first, since a full quota would hide that it exists
+            try:
+                return retrying(api.create, plural, manifest)
+            except Refusal as refusal:
+                if refusal.code != _CONFLICT or "already exists" not in refusal.message:
+                    raise
+        elif lineage not in (None, found["metadata"].get("labels", {}).get(names.LINEAGE_LABEL)):
+            raise CloudError("permanent", error("Name taken", f"{plural}/{name} is not this cluster's.", "Delete it."))
+        elif found["metadata"].get("deletionTimestamp"):
+            _await_removal(api, plural, [found])
+            retry.sleep(0.2)
+        else:
             amend(api, plural, found, changeable)
             return found
-        _await_removal(api, plural, [found])
 
 
 def amend(api: Api, plural: str, found: Manifest, patch: Manifest, *, dry_run: bool = False) -> None:
@@ -87,5 +88,5 @@ def _await_removal(api: Api, plural: str, going: list[Manifest]) -> None:
             return
     left = [each["metadata"]["name"] for each in going if is_left(each)]
     detail = f"{listed(left)} was deleted, and is still there: a node may be down, or something else holds it."
-    fix = f"See `kubectl describe {plural} {' '.join(left[:1])}`, and run the command again."
+    fix = "See why with `kubectl describe`. Once a pod's node is surely off, use `kubectl delete --force`."
     raise CloudError("permanent", error("Still being deleted", detail, fix))

@@ -9,6 +9,7 @@ from muster.stacks.kubernetes import inventory, names, pods
 from muster.stacks.kubernetes.api import Api
 from muster.stacks.kubernetes.names import Manifest
 from muster.stacks.kubernetes.objects import CLAIMS, SERVICES, wanted_objects
+from muster.stacks.kubernetes.quantities import GB, asked_by
 from muster.stacks.machines import Blueprint, Deviation
 
 
@@ -18,6 +19,9 @@ def deviations(api: Api, blueprint: Blueprint) -> Iterator[Deviation]:
     for machine in blueprint.machines:
         if pod := live.get(machine.id or ""):
             yield from _in_metadata(machine.key, pods.changeable_part(cluster, machine), pod)
+            # Until its spec is edited, any difference is the work of the cluster's own admission.
+            if pod["metadata"].get("generation", 1) > 1:
+                yield from _in_pod(machine.key, pods.manifest(blueprint, machine), pod)
     for wanted in wanted_objects(blueprint):
         if wanted.plural == SERVICES:
             if found := api.get(SERVICES, wanted.name):
@@ -38,6 +42,19 @@ def deviations(api: Api, blueprint: Blueprint) -> Iterator[Deviation]:
 def _in_metadata(subject: str, wanted: Manifest, found: Manifest) -> Iterator[Deviation]:
     for part in ("labels", "annotations"):
         yield from tag_deviations(subject, wanted["metadata"][part], found["metadata"].get(part, {}))
+
+
+def _in_pod(subject: str, wanted: Manifest, found: Manifest) -> Iterator[Deviation]:
+    """Finds what can end a job later: a deadline, and less CPU or memory."""
+    advice = "muster cannot undo that in place, so pass --replace when the job can restart."
+    seconds = found["spec"].get("activeDeadlineSeconds")
+    if seconds != wanted["spec"].get("activeDeadlineSeconds") and seconds:
+        yield Deviation(subject, "edited", "no such deadline", f"a deadline of {seconds} s", advice=advice)
+    asked, has = (asked_by(pod, "requests") for pod in (wanted, found))
+    for name in (name for name in ("cpu", "memory") if has[name] < asked[name]):
+        sizes = (f"{amounts[name] / 1000 / (GB if name == 'memory' else 1):g}" for amounts in (asked, has))
+        expected, actual = (f"{name} {size}" for size in sizes)
+        yield Deviation(subject, "resized", expected, actual, advice=advice)
 
 
 def _in_service(subject: str, wanted: Manifest, found: Manifest) -> Iterator[Deviation]:

@@ -9,7 +9,7 @@ import threading
 from muster.schemas.diagnostics import MusterError, error
 from muster.stacks.errors import CloudError
 from muster.stacks.kubernetes import openssh, sites
-from muster.stacks.kubernetes.api import Api
+from muster.stacks.kubernetes.api import Api, Refusal
 from muster.stacks.kubernetes.exec_stream import ExecStream
 from muster.stacks.kubernetes.names import FOLDER
 
@@ -29,7 +29,12 @@ _PROCESSORS = {"powerpc64le": "ppc64le"}  # where bash and uname differ
 
 def open_tunnel(api: Api, pod: str) -> ExecStream:
     """Starts an sshd for one login. A pod that a queue has admitted gets its sshd here."""
-    stream = ExecStream(api, pod, _SERVE)
+    try:
+        stream = ExecStream(api, pod, _SERVE)
+    except Refusal as refusal:
+        if refusal.code in (400, 404):  # the pod has ended or gone, which the next look at the cluster shows
+            raise CloudError("transient", *refusal.diagnostics) from None
+        raise
     stream.socket.settimeout(_SILENCE)
     with contextlib.suppress(OSError):  # which the login then meets, and explains
         if stream.socket.recv(1, socket.MSG_PEEK) == b"\n":

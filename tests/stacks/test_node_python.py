@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from muster.engine.agent import installation
 from muster.schemas.diagnostics import MusterError
 from muster.stacks.node_python import archive_for
+from muster.stacks.transport.openssh_connection import ProgramSession
 from tests.support.mirror import CACHE, CHANNEL, MACHINE
 
 # Loads every compiled module and what an agent needs, and prints the libraries that came from outside the archive.
@@ -92,3 +94,18 @@ def test_an_unknown_processor_is_named(cache):
         archive_for("riscv64")
     (problem,) = raised.value.diagnostics
     assert '"riscv64"' in problem.detail and "Install python3" in problem.fix and "aarch64" in problem.fix
+
+
+def test_a_second_login_that_sends_it_keeps_the_one_in_use_and_replaces_a_broken_one(tmp_path, monkeypatch):
+    def start(command):
+        return ProgramSession(["env", f"HOME={tmp_path}", "bash", "-c", command])
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(CACHE))
+    sent = tmp_path / "node/agent/python"
+    installation.install(start, "node", 60, archive_for(MACHINE))
+    (sent / "mark").touch()
+    installation.install(start, "node", 60, archive_for(MACHINE))
+    assert (sent / "mark").exists()
+    (sent / "bin/python3").unlink()
+    installation.install(start, "node", 60, archive_for(MACHINE))
+    assert (sent / "bin/python3").exists() and not (sent / "mark").exists()

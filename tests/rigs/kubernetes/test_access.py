@@ -42,8 +42,8 @@ def test_two_states_with_one_name_in_one_namespace_never_touch_each_other(lab, k
 
 def test_an_exec_login_and_a_pods_own_account_reach_the_cluster_and_another_namespace_is_refused(lab, k):
     answer = {"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": k.token}}
-    script = f"#!/bin/sh\n[ \"$1 $TEAM\" = 'token vision' ] && [ \"$KUBERNETES_EXEC_INFO\" ] && echo '{json.dumps(answer)}'\n"
-    lab.write("kube/login", script, mode=0o700)
+    is_asked = '[ "$1 $TEAM" = "token vision" ] && [ "$KUBERNETES_EXEC_INFO" ]'
+    lab.write("kube/login", f"#!/bin/sh\n{is_asked} && echo '{json.dumps(answer)}'\n", mode=0o700)
     login = {"apiVersion": answer["apiVersion"], "command": "./login", "args": ["token"]}
     users = [{"name": "user", "user": {"exec": login | {"env": [{"name": "TEAM", "value": "vision"}]}}}]
     lab.write("kube/users", yaml.safe_dump({"users": users}))

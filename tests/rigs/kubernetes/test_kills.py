@@ -40,8 +40,8 @@ def test_after_a_kill_nothing_is_leaked(lab, k, monkeypatch, count, seed):
     while struck.total() < count:
         for number, (name, (command, nodes, own, span)) in enumerate(STEPS.items()):
             if command == APPLY:
-                volumes = {f"/v{n}": {"size": 1, "config": k.provide_volumes()} for n in range(own)}
-                k.provide_volumes()  # for a claim that a kill has made to no use
+                config = k.provide_volumes(2) | {"access_mode": "ReadWriteMany"}  # a kill may waste one
+                volumes = {f"/v{n}": {"size": 1, "config": config} for n in range(own)}
                 run = f"echo {number} $MUSTER_NODE_RANK >>/v0/starts"
                 lab.spec(resources=resources(ports=8000), num_nodes=nodes, volumes=volumes, run=run)
             kind, moment = next(kinds), chance.randint(1, span)

@@ -74,6 +74,11 @@ def test_drift_finds_others_edits_and_a_repair_undoes_them(lab, k):
     labels = k.pods()["train-0"]["metadata"]["labels"]
     assert k.pod("train-0") == kept and (labels["team"], labels["added"]) == ("vision", "by-others")
 
+    k("patch", "pod", kept, "-p", '{"spec": {"activeDeadlineSeconds": 9999}}')
+    smaller = '{"spec": {"containers": [{"name": "node", "resources": {"requests": {"cpu": "5m"}}}]}}'
+    k("patch", "pod", k.pod("train-1"), "--subresource=resize", "-p", smaller)
+    assert lab.findings() == {("train.node[0]", "edited"), ("train.node[1]", "resized")}
+
     # A job must not start again from nothing, on a new and empty volume.
     k("delete", "pods,persistentvolumeclaims", "--all")
     assert "Someone has deleted the claim of train.volume[/data]" in lab.apply(code=1).err
