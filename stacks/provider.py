@@ -60,7 +60,7 @@ class Catalog(ABC):
     name: str
     title: str  # as scripts see it in SKYPILOT_CLUSTER_INFO
     store: str = ANY_STORE  # the scheme of its buckets' addresses
-    is_billed = False  # if not, it is never chosen unasked, and `status` always looks at it
+    is_billed = False  # its machines outlast this one. If not, it is never chosen unasked, and `status` looks at it
     has_volumes = False
     has_live_offers = False  # `offers` asks its provisioner
 

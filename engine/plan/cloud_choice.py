@@ -48,12 +48,12 @@ def choose_cloud(file: SpecFile, state: ClusterState | None, open_catalog: Calla
     if state:
         return CloudChoice(open_catalog(state.cloud))
     raise_errors(unknown_clouds(file))
-    defaults = [file.settings.cloud] if file.settings.cloud else registry.priced_names()
+    defaults = [file.settings.cloud] if file.settings.cloud else _default_clouds(file.spec, open_catalog)
     allowed = dict.fromkeys(name for cloud in named for name in ([cloud] if cloud else defaults))
     priced = [name for name in allowed if name in registry.priced_names()]
     first = next((name for name in allowed if name in registry.cloud_names()), next(iter(allowed)))
     if len(priced) < 2 or first not in priced:
-        return CloudChoice(open_catalog(first))
+        return CloudChoice(open_catalog(first), tuple(name for name in priced if name != first))
     usable = _usable(file.spec, [open_catalog(name) for name in priced])
     best, *others = sorted(usable, key=lambda cloud: _rank(file.spec, cloud))
     if not others:
@@ -63,6 +63,13 @@ def choose_cloud(file: SpecFile, state: ClusterState | None, open_catalog: Calla
     detail = f"{best.title} {reason} for this, and {' and '.join(cloud.title for cloud in others)} would also do."
     names = tuple(cloud.name for cloud in others)
     return CloudChoice(best, names, (note("Cloud chosen", detail, how_to_choose(names), at=("resources",)),))
+
+
+def _default_clouds(spec: ClusterSpec, open_catalog: Callable[[str], Catalog]) -> list[str]:
+    """Returns those that a spec which names none may go to. As in SkyPilot, volumes imply a cloud that has them."""
+    if not spec.volumes:
+        return registry.priced_names()
+    return [cloud.name for cloud in map(open_catalog, registry.cloud_names()) if cloud.has_volumes and cloud.is_billed]
 
 
 def how_to_choose(others: tuple[str, ...]) -> str:

@@ -71,3 +71,8 @@ def test_a_cloud_without_volumes_refuses_them(here, cloud):
     (here / "train.yaml").write_text("volumes: {/a: {size: 1}}")
     with pytest.raises(muster.MusterError, match=f"no volumes on {cloud}"):
         muster.plan_paths("train.yaml", cloud=cloud, state="store")
+
+
+def test_volumes_imply_kubernetes(here):
+    (here / "train.yaml").write_text("volumes: {/a: data}")
+    assert muster.plan_paths("train.yaml", state="store").clusters[0].cloud == "kubernetes"

@@ -202,3 +202,10 @@ def test_the_teams_settings_for_pods_are_not_stored_with_another_clouds_cluster(
     before = plan({"infra": "aws"}).clusters[0].spec
     (here / "muster.toml").write_text("[kubernetes]\nprovision_timeout = 5\n")
     assert plan({"infra": "aws"}).clusters[0].spec == before
+
+
+def test_without_a_kubeconfig_apply_points_to_the_other_alternative():
+    made = plan({"infra": None, "ordered": [{"infra": "k8s"}, {"infra": "aws"}]})
+    with pytest.raises(muster.MusterError, match="No Kubernetes context") as refusal:
+        muster.apply(made)
+    assert any("pass --cloud aws" in found.fix for found in refusal.value.diagnostics)
