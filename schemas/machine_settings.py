@@ -64,11 +64,13 @@ def edit_fields(fields: Mapping[str, Any], edit: Edit) -> dict[str, Any]:
 
 
 def _edit_manifest(value: Any, edit: Edit, key: str = "") -> Any:
-    """Edits the variables and commands in part of a pod's manifest. A variable's value goes by its name."""
+    """Edits the commands, variables and drivers' options in part of a pod's manifest. The last two go by name."""
     if isinstance(value, list):
         return [_edit_manifest(item, edit, key) for item in value]
     if not isinstance(value, dict):
         return edit(key, value) if isinstance(value, str) and key in ("command", "args") else value
+    if key in ("volumeAttributes", "options"):
+        return {name: edit(name, text) if isinstance(text, str) else text for name, text in value.items()}
     if key == "env" and isinstance(value.get("value"), str):
         return value | {"value": edit(str(value.get("name")), value["value"])}
     return {name: _edit_manifest(inner, edit, name) for name, inner in value.items()}

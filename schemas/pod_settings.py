@@ -5,8 +5,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from muster.schemas.accelerators import canonical_name
-from muster.schemas.diagnostics import Diagnostic, collecting, dotted, no_effect
+from muster.schemas.diagnostics import Diagnostic, collecting, dotted, error, no_effect
 from muster.schemas.document import Field
+from muster.schemas.placeholders import with_placeholders
 from muster.schemas.spec import PodSettings
 
 _READ = {
@@ -20,7 +21,8 @@ _READ = {
     "pricing": ("accelerators",),
 }
 _NO_ACCOUNT = ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT", "NO_UPLOAD")  # SkyPilot's words, which name no account
-_MAPS_OF_TEXT = ("labels", "annotations", "nodeSelector", "matchLabels")
+_MAPS_OF_TEXT = ("labels", "annotations", "nodeSelector", "matchLabels", "volumeAttributes")
+_IDS = ("runAsUser", "runAsGroup", "fsGroup")
 _LISTS_BY_KEY = {"volumeMounts": "mountPath"} | dict.fromkeys(("env", "volumes", "initContainers"), "name")
 
 
@@ -30,6 +32,11 @@ def read_pod_settings(section: Field, base: PodSettings, problems: list[Diagnost
         for key, field in (section[name] if name else section).entries().items():
             if field and key not in known:
                 problems.append(no_effect(f"{dotted(field.path)}: muster does not read it.", at=field.path))
+    for metadata in (section["custom_metadata"], section["pod_config"]["metadata"]):
+        for field in metadata["annotations"].entries().values():
+            if with_placeholders(field.text, {}) != field.text:
+                detail = f"{dotted(field.path)} holds a credential, which all who can list pods would see."
+                problems.append(error("Credential in an annotation", detail, "Put it in a Secret.", at=field.path))
     prices = dict(base.gpu_prices)
     for name, price in section["pricing"]["accelerators"].entries().items():
         with collecting(problems):
@@ -63,13 +70,15 @@ def texts(section: Field) -> dict[str, str]:
 def _plain(field: Field) -> Any:
     """Returns the value as JSON. What Kubernetes takes only as text stays as it was typed."""
     if isinstance(field.value, dict):
-        if field.path[-1] in _MAPS_OF_TEXT:
-            return texts(field)
-        return {key: _plain(inner) for key, inner in field.entries().items()}
+        # An empty key is absent, but for the ids that a cluster may insist on choosing itself.
+        return {key: _plain(inner) for key, inner in field.entries().items() if inner or key in _IDS or _is_text(inner)}
     if isinstance(field.value, list):
         return [_plain(item) for item in field.items()]
-    is_typed = isinstance(field.value, int | float | None) and field.path[-1] != "value"
-    return field.value if is_typed else field.text
+    return field.value if isinstance(field.value, int | float | None) and not _is_text(field) else field.text
+
+
+def _is_text(field: Field) -> bool:
+    return field.path[-1] == "value" or field.path[-2] in _MAPS_OF_TEXT
 
 
 def merged(base: Any, patch: Any, key: str = "") -> Any:

@@ -6,7 +6,7 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Mapping
+from typing import Mapping, Sequence
 
 from . import footprint, programs
 from .context import NODE
@@ -118,24 +118,54 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 @remote
-def check_out(folder: str, commit: str, spared: list[str], mounts: list[str]) -> None:
-    """Files that git does not track stay, and so do the spared ones and the mounts. Paths are from the folder."""
+def check_out(folder: str, commit: str, spared: list[str], mounts: list[str], volumes: Sequence[str] = ()) -> None:
+    """Files that git does not track stay, as do the spared ones, mounts and volumes. Paths are from the folder."""
     git = _Git(folder)
     aside = git.folder / ".git/muster-mounts"  # where a try that was cut off finds them again
     with locked(NODE / "checkout.lock"):  # a call whose connection dropped may still be at work
         if git.resolve("HEAD"):
             git.run("reset", "-q")  # what was only staged would go
-        git.run("update-index", "--force-remove", "-z", "--stdin", stdin=os.fsencode("\0".join([*spared, ""])))
+        _update_index(git, "--force-remove", [*spared, *_hidden(git, volumes)])
+        mounts = [mount for mount in mounts if not _overlaps(mount, volumes)]  # which cannot be moved
         for mount in mounts:
             if os.path.lexists(git.folder / mount) and not os.path.lexists(aside / mount):
                 _move(git.folder / mount, aside / mount)
         try:
-            git.run("checkout", "-q", "--force", "--detach", commit)
+            if volumes:
+                _check_out_around(git, commit, volumes)
+            else:
+                git.run("checkout", "-q", "--force", "--detach", commit)
         finally:
             for mount in mounts:
                 if os.path.lexists(aside / mount):
                     _move(aside / mount, git.folder / mount)
         git.run("config", _MARK, "done")
+
+
+def _check_out_around(git: _Git, commit: str, volumes: Sequence[str]) -> None:
+    """Checks out all but what the volumes hide. A sparse checkout would delete their files that the commit has too."""
+    index = NODE / "index.without-volumes"
+    draft = _Git(str(git.folder), {"GIT_INDEX_FILE": str(index)})
+    draft.run("read-tree", commit)
+    hidden = _hidden(draft, volumes)
+    _update_index(draft, "--force-remove", hidden)
+    git.run("read-tree", "--reset", "-u", draft.run("write-tree").text.strip())
+    index.unlink()
+    git.run("update-ref", "--no-deref", "HEAD", commit)
+    git.run("reset", "-q")
+    _update_index(git, "--skip-worktree", hidden)  # so that `git status` is clean
+
+
+def _hidden(git: _Git, volumes: Sequence[str]) -> list[str]:
+    return [name for name in git.names("ls-files") if _overlaps(name, volumes)] if volumes else []
+
+
+def _overlaps(path: str, volumes: Sequence[str]) -> bool:
+    return any(f"{path}/".startswith(f"{volume}/") or volume.startswith(f"{path}/") for volume in volumes)
+
+
+def _update_index(git: _Git, option: str, names: list[str]) -> None:
+    git.run("update-index", option, "-z", "--stdin", stdin=os.fsencode("\0".join([*names, ""])))
 
 
 def _move(source: Path, target: Path) -> None:

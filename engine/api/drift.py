@@ -85,8 +85,10 @@ def _idle_warnings(found: Observed) -> Iterator[Diagnostic]:
     if state.autostopped:
         yield note("Stopped by autostop", f"{state.name} was idle. The next change starts it again.")
         if state.job and state.job.status == "ended":
-            detail = f"Only the disks of {state.name} know how its job ended."
-            yield warning("Outcome unknown", detail, "Start it to see.")
+            detail, fix = f"Only the disks of {state.name} know how its job ended.", "Start it to see."
+            if not any(machine.id for machine in state.machines):
+                detail, fix = f"The machines of {state.name} went before muster saw how its job ended.", ""
+            yield warning("Outcome unknown", detail, fix)
     elif found.idle_seconds and state.hourly_cost != 0 and not state.spec.autostop:
         cost = "an unknown price" if state.hourly_cost is None else f"${state.hourly_cost:,.2f} an hour"
         hours, minutes = divmod(found.idle_seconds // 60, 60)

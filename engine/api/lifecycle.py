@@ -134,6 +134,8 @@ def recover(
             if not isinstance(plan := prepare(name, report), Plan):
                 return plan
             applying.run_plan(plan, Options(detach=True, keep_unreachable=keep_unreachable, logins=logins), report)
+        if any(machine.pending for machine in store.require(name).machines):
+            return [note("Not recovered yet", f"{name} waits in a queue. The next `recover` takes it up.")]
         return [note("Recovered", f"The job of {name} is running again.")]
 
     with logins, bills.reported_on_failure(store, preemptible):

@@ -166,7 +166,8 @@ class ClusterApply:
     def _stage_spec(self) -> None:
         """Makes the plan's spec current, with who applied which commit. It is written with the steps' intent."""
         plan, transaction = self.plan, self._transaction
-        if plan.recovers and (job := transaction.state.job):  # which uses up a try once it has machines
+        has_machines = not any(machine.pending for machine in transaction.state.machines)
+        if plan.recovers and has_machines and (job := transaction.state.job):  # only then is a try used up
             transaction.save_job(replace(job, recoveries=job.recoveries + 1))
         state = self._state_as_planned()
         if plan.mode == "apply" and self._spec_path and not plan.recovers:

@@ -24,7 +24,7 @@ def scan(spec: ClusterSpec, spec_path: Path | None, among_specs: bool = False) -
     specs += specs_in(specs[0].parent) if specs and among_specs else []
     for mount in spec.mounts:
         try:
-            _Scanner(tree, mount, set(map(str, specs)), spec.mounts).run()
+            _Scanner(tree, mount, set(map(str, specs)), spec).run()
         except UnicodeEncodeError:
             detail, fix = f"This locale cannot encode {mount.source}.", "Set LANG=C.UTF-8."
             tree.diagnostics.append(error("Cannot read a file to sync", detail, fix, at=mount.field))
@@ -38,10 +38,11 @@ def scan(spec: ClusterSpec, spec_path: Path | None, among_specs: bool = False) -
 
 
 class _Scanner:
-    def __init__(self, tree: FileTree, mount: Mount, spec_files: set[str], mounts: Collection[Mount]) -> None:
+    def __init__(self, tree: FileTree, mount: Mount, spec_files: set[str], spec: ClusterSpec) -> None:
         self._tree, self._mount, self._report = tree, mount, tree.diagnostics.append
         self._source = Path(os.path.expanduser(mount.source))  # noqa: PTH111 (Path's raises for an unknown user)
-        self._credentials = CredentialFiles(mount, mounts)
+        self._credentials = CredentialFiles(mount, spec.mounts)
+        self._volumes = [volume.target for volume in spec.volumes]
         self._spec_files = spec_files
         self._own_output: dict[int, int] = {}  # devices, by inode
         for descriptor in (1, 2):  # `muster plan > plan.txt` must not sync what it is writing
@@ -132,6 +133,11 @@ class _Scanner:
     def _left_out(self, rules: IgnoreRules, prefix: str, names: Collection[str], folders: Collection[str]) -> set[str]:
         unwanted = rules.left_out(prefix, names, folders)
         unwanted.update(self._reject_non_utf8(prefix, set(names) - unwanted if unwanted else names))
+        for target in self._volumes:
+            if (name := target.removeprefix(f"{self._mount.target}/{prefix}")) in names and name not in unwanted:
+                unwanted.add(name)
+                detail = f"A volume is mounted in the place of {prefix}{name}, which is not sent."
+                self._report(note("Hidden by a volume", detail, at=self._mount.field))
         return unwanted
 
     def _withhold(self, base: str, prefix: str, name: str) -> None:

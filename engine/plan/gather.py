@@ -64,7 +64,8 @@ def plan_specs(
             found += unknown_clouds(file)
             spec = chosen.cloud.resolve(file.spec)
             raise_errors(guards.spec_problems(spec, file.path, chosen.cloud, store, is_named=is_named))
-            alike = (spec.mounts, path.parent if origin.among_specs and path.name in beside(path.parent) else path)
+            place = path.parent if origin.among_specs and path.name in beside(path.parent) else path
+            alike = (spec.mounts, tuple(volume.target for volume in spec.volumes), place)
             tree = trees[spec.name] = scanned[alike] = scanned.get(alike) or scan(spec, path, origin.among_specs)
             found += [*tree.diagnostics, *chosen.diagnostics]
             # `node[2]` will do when there is one cluster.

@@ -33,7 +33,7 @@ def plan_recovery(state: ClusterState, cloud: Catalog, budget: int) -> ClusterPl
         return plan
     elsewhere = []
     with contextlib.suppress(MusterError):  # the spec may have changed since, so the candidates are worked out again
-        reviewed = {candidate.outline for candidate in state.reviewed}
+        reviewed = {candidate.outline for candidate in state.reviewed} - {plan.candidates[0].outline}
         elsewhere = [found for found in cloud.propose(state.spec, None, None).candidates if found.outline in reviewed]
     pins = cloud.portable_pins(state.site)
     elsewhere = [replace(found, site=replace(found.site, pins=pins)) for found in elsewhere]

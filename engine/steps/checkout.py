@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def checkout_fingerprint(spec: ClusterSpec) -> str:
     """Hashes the repository and the mounts inside it, since one that goes uncovers what the repository has there."""
-    return fingerprint([spec.checkout, spec.inner_mounts])
+    return fingerprint([spec.checkout, spec.inner_mounts + spec.inner_volumes])
 
 
 class Checkout(Step):
@@ -62,7 +62,7 @@ class Checkout(Step):
             overwrites.move_aside(node, replaced)
             folder = node.facts.absolute(spec.script_folder)
             spared = sorted(path.removeprefix(f"{folder}/") for path in kept)
-            node.call(checkout.check_out, folder, commit, spared, list(spec.inner_mounts))
+            node.call(checkout.check_out, folder, commit, spared, list(spec.inner_mounts), spec.inner_volumes)
             overwrites.record(node, kept=kept)
             host.record = replace(host.record, checkout=checkout_fingerprint(spec))
 
@@ -85,7 +85,7 @@ def changed_files(node: Node, spec: ClusterSpec, commit: str, mounts: Iterable[s
     """Returns the files changed on the node that checking out the commit would replace, and those it would remove."""
     (old, changed), (new, differing) = _compare(node, spec, "HEAD", commit)
     folder = node.facts.absolute(spec.script_folder)
-    mounted = tuple(f"{folder}/{mount}/" for mount in mounts)
+    mounted = tuple(f"{folder}/{mount}/" for mount in (*mounts, *spec.inner_volumes))
     replaced = {path for path in differing - (old - changed) if not f"{path}/".startswith(mounted)}
     return replaced, (changed & old) - new - replaced
 

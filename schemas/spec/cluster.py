@@ -135,6 +135,11 @@ class ClusterSpec(Value, frozen=True):
         return outermost(m.target.removeprefix(folder) for m in self.mounts if m.target.startswith(folder))
 
     @property
+    def inner_volumes(self) -> list[str]:
+        folder = f"{self.script_folder}/"
+        return [volume.target.removeprefix(folder) for volume in self.volumes if volume.target.startswith(folder)]
+
+    @property
     def own_buckets(self) -> list[BucketMount]:
         """The buckets that nodes reach through their role."""
         return [bucket for bucket in self.buckets if not bucket.is_public]

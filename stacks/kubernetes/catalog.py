@@ -78,8 +78,8 @@ class KubernetesCatalog(Catalog):
         return Capabilities(why_no_stop="A pod cannot stop: its files would go with it.", starts_as_gang=True)
 
     def portable_pins(self, site: Site) -> dict[str, str]:
-        """Keeps them all, since a cluster's volumes hold it to its namespace."""
-        return site.pins
+        """Keeps them all if volumes hold the cluster to its namespace."""
+        return {} if site.pins.get(names.CLAIMS_PIN) == "none" else site.pins
 
     def power_off_command(self, shape: Shape) -> str | None:
         return f'kill -USR1 "$(<{names.FOLDER}/pid)"'
@@ -107,9 +107,10 @@ def _shape(wanted: Resources, spec: ClusterSpec, default_image: str) -> Shape:
     if wanted.memory:
         memory = wanted.memory.amount * (cpus if wanted.memory.per_cpu else 1)
     metadata = settings.pod_config.get("metadata") or {}
+    node: names.Manifest = next(iter(settings.pod_config.get("spec", {}).get("containers", ())), {})
     price = settings.gpu_prices.get(next(iter(wanted.accelerators), ""))
     given: dict[str, Any] = {
-        "image": _image_of(wanted) or default_image,
+        "image": str(node.get("image") or "") or _image_of(wanted) or default_image,
         "cpus": _plain_number(cpus),
         "memory": _plain_number(memory),
         "limit_factor": settings.limit_factor,

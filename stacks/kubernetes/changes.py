@@ -41,7 +41,7 @@ def create(api: Api, plural: str, manifest: Manifest, changeable: Manifest) -> M
 def amend(api: Api, plural: str, found: Manifest, patch: Manifest, *, dry_run: bool = False) -> None:
     """Patches an object. A claim only grows, and one that muster did not make stays as it is."""
     if plural == CLAIMS:
-        if found["metadata"].get("labels", {}).get(names.MANAGER_LABEL) != names.MANAGER:
+        if not names.is_made_by_muster(found):
             return
         if _size(patch) <= _size(found):
             patch = {"metadata": patch["metadata"]}

@@ -1,6 +1,6 @@
 """Checks a cluster's volumes before anything is made, and deletes the claims that go with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from muster.schemas.diagnostics import Diagnostic, did_you_mean, failure, listed, warning
 from muster.stacks import volumes
@@ -15,30 +15,47 @@ _SKYPILOT_LABEL = "skypilot-name"  # SkyPilot's claims have longer names than th
 _SHARED_MODES = {"ReadWriteMany", "ReadOnlyMany"}
 
 
-def find_named(api: Api, blueprint: Blueprint) -> dict[str, str]:
-    """Returns a pin for each named volume whose claim is called otherwise. Raises if an adopted one is missing."""
-    named = [each for each in blueprint.resources if each.type == "volume" and each.on_delete == "keep"]
+def find_pins(api: Api, blueprint: Blueprint, warn: Warn) -> dict[str, str]:
+    """Looks at the named volumes' claims, and returns the pins that manifests need. Raises if one cannot be used."""
+    every = [resource for resource in blueprint.resources if resource.type == "volume"]
+    named = [volume for volume in every if volume.on_delete == "keep"]
     existing = {claim["metadata"]["name"]: claim for claim in api.find(CLAIMS)} if named else {}
-    pins = {}
+    mode = "ReadWriteMany" if len(blueprint.machines) > 1 else "ReadWriteOnce"
+    pins = {names.MODE_PIN: mode, names.CLAIMS_PIN: "ours" if every else "none"}
     for volume in named:
         name, namespace = volume.attributes["name"], volume.attributes.get("namespace", api.namespace)
         if namespace != api.namespace:
             detail = f"{name} is in the namespace {namespace}, and the pods would be in {api.namespace}."
             raise failure("Volume in another namespace", detail, "Use a context with that namespace.")
-        if names.claim_name(blueprint.cluster, volume.name) in existing:
-            continue
-        labelled = [
-            n for n, claim in existing.items() if claim["metadata"].get("labels", {}).get(_SKYPILOT_LABEL) == name
-        ]
-        if len(labelled) > 1:
-            detail = f"{listed(labelled)} are all SkyPilot's volume {name}."
-            raise failure("Which volume?", detail, "Write the claim's own name in `volumes`.")
-        if labelled:
-            pins[volume.name] = labelled[0]
+        claim = existing.get(names.claim_name(blueprint.cluster, volume.name)) or _made_by_skypilot(name, existing)
+        if claim:
+            pins[volume.name] = claim["metadata"]["name"]
+            _compare(volume, claim, warn)
+            if not names.is_made_by_muster(claim):
+                pins[names.CLAIMS_PIN] = "others"
         elif volumes.is_adopted(volume):
             fix = did_you_mean(name, existing) or "To have it made, put a volume file with its size beside the spec."
             raise failure("No such volume", f"The namespace {api.namespace} has no claim called {name}.", fix)
     return pins
+
+
+def _made_by_skypilot(name: str, claims: Mapping[str, Manifest]) -> Manifest | None:
+    found = [key for key, claim in claims.items() if claim["metadata"].get("labels", {}).get(_SKYPILOT_LABEL) == name]
+    if len(found) > 1:
+        detail = f"{listed(found)} are all SkyPilot's volume {name}."
+        raise failure("Which volume?", detail, "Write the claim's own name in `volumes`.")
+    return claims[found[0]] if found else None
+
+
+def _compare(volume: Resource, claim: Manifest, warn: Warn) -> None:
+    """Says if a claim is not what was declared. One that has no volume yet would be waited for in vain."""
+    name, given = claim["metadata"]["name"], volume.attributes
+    kind, modes = claim["spec"].get("storageClassName"), claim["spec"].get("accessModes", ())
+    if given.get("storage_class", kind) != kind or given.get("access_mode", next(iter(modes))) not in modes:
+        detail = f"The claim {name} exists, with the class {kind} and the mode {listed(modes)}. Those cannot change."
+        if claim.get("status", {}).get("phase") == "Pending":
+            raise failure("The volume differs", detail, f"It holds nothing yet: `kubectl delete pvc {name}`.")
+        warn(warning("The volume differs", detail, "It is used as it is."))
 
 
 def check_sharing(claim: Manifest, nodes: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from muster.schemas.diagnostics import listed
 from muster.stacks import volumes
 from muster.stacks.drift import tag_deviations
-from muster.stacks.kubernetes import inventory, names, pods
+from muster.stacks.kubernetes import inventory, names, pod_status, pods
 from muster.stacks.kubernetes.api import Api
 from muster.stacks.kubernetes.names import Manifest
 from muster.stacks.kubernetes.objects import CLAIMS, SERVICES, wanted_objects
@@ -22,6 +22,10 @@ def deviations(api: Api, blueprint: Blueprint) -> Iterator[Deviation]:
             # Until its spec is edited, any difference is the work of the cluster's own admission.
             if pod["metadata"].get("generation", 1) > 1:
                 yield from _in_pod(machine.key, pods.manifest(blueprint, machine), pod)
+    for pod in filter(pod_status.has_autostopped, live.values()):
+        if not pod_status.has_ended(pod) and len(pod["spec"]["containers"]) > 1:
+            name, actual = pod["metadata"]["name"], "an autostopped pod whose GPUs an added container keeps"
+            yield Deviation(f"stray[{name}]", "stray", "nothing", actual, advice=f"Run `kubectl delete pod {name}`.")
     for wanted in wanted_objects(blueprint):
         if wanted.plural == SERVICES:
             if found := api.get(SERVICES, wanted.name):

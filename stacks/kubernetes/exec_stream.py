@@ -28,7 +28,7 @@ class ExecStream:
 
     def __init__(self, api: Api, pod: str, script: str) -> None:
         query = [("container", names.CONTAINER), *((stream, "true") for stream in ("stdin", "stdout", "stderr"))]
-        query += (("command", word) for word in ("bash", "--norc", "-c", script))
+        query += (("command", word) for word in ("bash", "-pc", script))
         headers = {
             "Connection": "Upgrade",
             "Upgrade": "websocket",

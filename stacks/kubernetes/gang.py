@@ -1,5 +1,6 @@
 """Waits until all new pods run, and gives each its sshd. On any error the engine removes them all."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +48,8 @@ def start(api: Api, cluster: Identity, machines: Sequence[WantedMachine], operat
             held_at = elapsed
             _on_each(api, tunnel.hold, (pod for address, pod in found.items() if address not in waiting))
     try:
-        _on_each(api, tunnel.install_sshd, found.values())
+        further = pods.UNCONFIGURED_SECONDS - pods.UNHELD_SECONDS  # since uploads may come before the first login
+        _on_each(api, functools.partial(tunnel.install_sshd, hold_seconds=further), found.values())
     except CloudError:
         operation.pause(_QUIET_SECONDS)  # a pod that has just ended knows better why
         _sound_pods(api, cluster, machines)
@@ -75,13 +77,17 @@ def _sound_pods(api: Api, cluster: Identity, machines: Sequence[WantedMachine]) 
 def _reasons(api: Api, waiting: dict[str, Manifest]) -> tuple[list[str], bool]:
     """Returns a line for each reason to wait, and whether any is more than a pull or a start under way."""
     addresses: dict[str, list[str]] = {}
+    under_way: dict[str, list[str]] = {}
     starting = []
     for address, pod in waiting.items():
         if reason := pod_status.why_waiting(pod):
             addresses.setdefault(reason, []).append(address)
+        elif name := pod_status.running_init_container(pod):
+            under_way.setdefault(f"its init container {name} is running", []).append(address)
         else:
             starting.append(address)
     is_stuck = bool(addresses)
+    addresses |= under_way
     if starting and (events := inventory.events_of(api, names.id_of(waiting[starting[0]]))):  # one speaks for all
         last = events[-1]
         if last.get("type") == "Warning" and last.get("reason") != "FailedScheduling":

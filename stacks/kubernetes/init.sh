@@ -1,9 +1,9 @@
 # A pod's first process. It hands the image's variables on to logins, keeps sshd running, and ends the pod.
 # It exits 0 only for autostop. What it prints before any other end is shown as the cause.
+# It runs with -p, as every command that muster starts here does, so that bash does not read the image's BASH_ENV.
 # shellcheck shell=bash
 own=/.muster
-key=$MUSTER_INIT_KEY port=$MUSTER_INIT_PORT links=$MUSTER_INIT_LINKS
-unheld=$MUSTER_INIT_UNHELD unconfigured=$MUSTER_INIT_UNCONFIGURED
+key=$MUSTER_INIT_KEY port=$MUSTER_INIT_PORT links=$MUSTER_INIT_LINKS node=$MUSTER_INIT_NODE unheld=$MUSTER_INIT_UNHELD
 unset "${!MUSTER_INIT@}"
 
 fail() {
@@ -25,7 +25,8 @@ make_home() {
     [[ $HOME && $HOME != / && -d $HOME && -w $HOME ]] || HOME=$own/home
     mkdir -p "$HOME" || exit
     while IFS= read -r link; do
-        [[ ! $link ]] || { mkdir -p "$HOME/$link" && rmdir "$HOME/$link" && ln -s "$own/volumes/$link" "$HOME/$link"; } ||
+        [[ $link && ! $HOME/$link -ef $own/home/$link ]] || continue
+        { mkdir -p "$HOME/$link" && rmdir "$HOME/$link" && ln -s "$own/home/$link" "$HOME/$link"; } ||
             fail "The image already has files at ~/$link, where a volume is to be."
     done <<<"$links"
 }
@@ -37,29 +38,33 @@ write_accounts() {
     echo "muster:x:${GROUPS[0]}:" >$own/group
     accounts="LD_PRELOAD=$own/ssh/lib/libnss_wrapper.so NSS_WRAPPER_PASSWD=$own/passwd NSS_WRAPPER_GROUP=$own/group"
     for program in bin/ssh bin/scp bin/ssh-keygen sshd; do
-        printf '#!%s\n%s exec %s "$@"\n' "$bash" "$accounts" "$own/ssh/bin/${program#bin/}" >$own/$program
+        printf '#!%s -p\n%s exec %s "$@"\n' "$bash" "$accounts" "$own/ssh/bin/${program#bin/}" >$own/$program
     done
 }
 
-# sshd drops all variables, so each login's shell gets them again.
-write_login() {
-    (
-        if ! USER=$(id -un 2>/dev/null); then
-            USER=muster
-            eval "export ${accounts/=/=${LD_PRELOAD:+${LD_PRELOAD// /:}:}}"
-        fi
-        # GKE mounts the driver there, and leaves it to the image to look.
-        [[ ! -d /usr/local/nvidia/lib64 ]] || export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 \
-            PATH=$PATH:/usr/local/nvidia/bin
-        export HOME USER LOGNAME=$USER SHELL=$bash PATH=$own/bin:$PATH MUSTER_KEEPS_PATH=1 LANG=${LANG:-C.UTF-8}
-        unset PWD OLDPWD SHLVL TERM
-        printf '#!%s\n%s\nexec %s "$@"\n' "$bash" "$(export -p)" "$bash" >$own/login
-    )
-    # Scripts say sudo, which root's images seldom have. Its options are dropped.
+# Prints the shell of all logins, since sshd drops the variables. BASH_ENV counts once, as what it prints would
+# spoil every command's output.
+print_login() (
+    # shellcheck source=/dev/null
+    [[ ! $1 ]] || . "$1" </dev/null &>/dev/null
+    if ! USER=$(id -un 2>/dev/null); then
+        USER=muster
+        eval "export ${accounts/=/=${LD_PRELOAD:+${LD_PRELOAD// /:}:}}"
+    fi
+    if [[ -d /usr/local/nvidia/lib64 ]]; then # where GKE mounts the driver, and leaves it to the image to look
+        export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
+        PATH=$PATH:/usr/local/nvidia/bin
+    fi
+    export HOME USER LOGNAME=$USER SHELL=$bash PATH=$own/bin:$PATH MUSTER_KEEPS_PATH=1 LANG=${LANG:-C.UTF-8}
+    unset PWD OLDPWD SHLVL TERM BASH_ENV
+    printf '#!%s\n%s\nexec %s "$@"\n' "$bash" "$(export -p)" "$bash"
+)
+
+# Scripts say sudo, which root's images seldom have.
+print_sudo() {
     # shellcheck disable=SC2016
-    ((UID)) || type -P sudo >/dev/null ||
-        printf '#!%s\n%s\n' "$bash" '[[ $1 != -[ugi] ]] || { echo "sudo $1 needs sudo in the image" >&2; exit 1; }
-            while [[ $1 == -* ]]; do shift; done; exec env -- "$@"' >$own/bin/sudo
+    printf '%s\n' "#!$bash" '[[ $1 != -[ugi] ]] || { echo "sudo $1 needs sudo in the image" >&2; exit 1; }' \
+        'while [[ $1 == -* ]]; do shift; done' 'exec env -- "$@"'
 }
 
 write_sshd_settings() {
@@ -71,45 +76,52 @@ write_sshd_settings() {
     ((UID)) || chmod 755 /var/empty
 }
 
+# signal_others SIGNAL: fails if this container has no other process. It may share its process ids with others.
+signal_others() {
+    local process others=()
+    (($$ == 1)) && others=(-1)
+    (($$ == 1)) || for process in /proc/[0-9]*; do
+        [[ $process == /proc/$$ || ! $process/ns/mnt -ef /proc/self/ns/mnt ]] || others+=("${process#/proc/}")
+    done
+    kill "-$1" "${others[@]}" 2>/dev/null
+}
+
 # finish STATUS [SECONDS]: signals all at once, as a shutdown does, and waits while a job saves its work.
 finish() {
     trap '' TERM USR1
     : >$own/ending
     SECONDS=0
-    # With the host's or the pod's process ids this is not process 1, and -1 would be more than this container.
-    if (($$ == 1)) && kill -TERM -1 2>/dev/null; then
-        while kill -0 -1 2>/dev/null && ((SECONDS < ${2:-1000000})); do sleep 0.05; done
-    fi
+    signal_others TERM
+    while signal_others 0 && ((SECONDS < ${2:-1000000})); do sleep 0.05; done
     exit "$1"
 }
 
-keep_watch() {
+# Until muster has configured the node, it holds nothing but GPUs, and nothing else would end it.
+check_hold() {
     local held now
-    if [[ ! -e $own/ready ]]; then
-        printf -v now '%(%s)T' -1
-        ! read -r held <$own/held || ((now - held < unheld)) || fail "No apply came back for it, so it gave its place up."
-        return
-    fi
-    kill -0 "$sshd" 2>/dev/null || { $own/sshd -D -e -f $own/sshd_config & sshd=$!; }
-    ! compgen -G "$HOME/.muster/*/*/env" >/dev/null || unconfigured=0
-    ((unconfigured == 0 || SECONDS < unconfigured)) || finish 0 30
+    compgen -G "$HOME/.muster/$node-*/env" >/dev/null && is_configured=1 && return
+    printf -v now '%(%s)T' -1
+    ! read -r held <$own/held || ((now - held < unheld)) || fail "No apply came back for it, so it gave its place up."
 }
 
 trap 'finish 143' TERM
 trap 'finish 0 30' USR1
 trap : USR2 # which only ends the wait below
-bash=$(type -P bash) sshd=''
+bash=$(type -P bash) sshd='' is_configured=''
 check_image
 mkdir $own/bin || exit
 make_home
 write_accounts
-write_login
+print_login "$BASH_ENV" >$own/login
+[[ -s $own/login ]] || print_login '' >$own/login # that file has ended the shell
+((UID)) || type -P sudo >/dev/null || print_sudo >$own/bin/sudo
 write_sshd_settings
 chmod 755 $own/bin/* $own/sshd $own/login
 printf '%(%s)T\n' -1 >$own/held
 echo $$ >$own/pid
 while true; do
-    keep_watch
+    [[ $is_configured ]] || check_hold
+    [[ ! -e $own/ready ]] || kill -0 "$sshd" 2>/dev/null || { $own/sshd -D -e -f $own/sshd_config & sshd=$!; }
     sleep 5 &
     wait $!
 done

@@ -68,6 +68,8 @@ def why_lost(api: Api, pod_id: str) -> str:
     for reason, fault in (("Preempted", "preempted"), ("Evicted", "evicted"), ("TaintManagerEviction", "evicted")):
         if reason in said:
             return f"The pod was {fault}: {said[reason]}"
+    if "NodeNotReady" in said:
+        return "The pod went with its node."
     return "The pod was evicted or deleted." if "Killing" in said else ""
 
 

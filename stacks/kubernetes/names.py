@@ -17,6 +17,10 @@ CONTAINER = "node"
 LOGIN = "muster"
 FOLDER = "/.muster"
 """muster's own folder in a pod. The scripts beside this file spell it out."""
+# What the preflight pins, beside the namespace and the names of adopted claims.
+RESTRICTED_PIN = "restricted"  # set once the namespace has refused a pod that runs as its image's own user
+CLAIMS_PIN = "claims"  # "none"; "ours" if muster made them all; or else "others"
+MODE_PIN = "access_mode"  # for new claims. Pulumi may make one while the pods that will share it are left out.
 _LOWEST_PORT, _PORTS = 20000, 9000  # below those of NodePorts and of outgoing connections
 
 
@@ -54,6 +58,11 @@ def claim_name(cluster: Identity, volume: Volume | str) -> str:
     return cluster.site.pins.get(name, inner)
 
 
+def gpu_pin(name: str) -> str:
+    """Names the pin that holds the labels' values for this GPU, as the nodes spell them."""
+    return f"gpu[{name}]"
+
+
 def ssh_port(cluster: Identity) -> int:
     """Differs between clusters, since pods on the host's network share its ports."""
     return _LOWEST_PORT + int(hashlib.sha256(cluster.lineage.encode()).hexdigest(), 16) % _PORTS
@@ -61,6 +70,10 @@ def ssh_port(cluster: Identity) -> int:
 
 def own_labels(cluster: Identity) -> dict[str, str]:
     return {MANAGER_LABEL: MANAGER, LINEAGE_LABEL: cluster.lineage, CLUSTER_LABEL: dns_label(cluster.name, 63)}
+
+
+def is_made_by_muster(found: Manifest) -> bool:
+    return bool(found["metadata"].get("labels", {}).get(MANAGER_LABEL) == MANAGER)
 
 
 def selector(cluster: Identity) -> str:

@@ -41,14 +41,14 @@ def _has(node: Manifest, accelerators: Mapping[str, int]) -> bool:
     )
 
 
-def check_gpus(nodes: list[Manifest], shape: Shape, warn: Callable[[Diagnostic], None]) -> None:
-    """Raises if no node could ever hold the pod, unless the spec is ready to wait for an autoscaler or a queue."""
+def check_gpus(nodes: list[Manifest], shape: Shape, warn: Callable[[Diagnostic], None], *, had_them: bool) -> None:
+    """Raises if no node could hold the pod, unless one may come: the spec is ready to wait, or the cluster had one."""
     if any(_has(node, shape.accelerators) for node in nodes):
         return
     ((name, count),) = shape.accelerators.items()
     kinds = sorted({f"{model}:{number:g}" for node in nodes for model, number in _gpus_on(node).items()})
     detail = f"No node has {name}:{count}. The nodes have {listed(kinds, most=10) or 'no GPUs'}."
-    if shape.attributes.keys() & {"provision_timeout", "queue"}:
+    if had_them or shape.attributes.keys() & {"provision_timeout", "queue"}:
         warn(warning("No node has these GPUs", detail, "muster waits, in case an autoscaler adds one."))
         return
     fix = "If an autoscaler will add one, set config.kubernetes.provision_timeout."

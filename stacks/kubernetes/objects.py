@@ -32,7 +32,7 @@ def wanted_objects(blueprint: Blueprint) -> Iterator[Wanted]:
         if resource.type == "service":
             yield _service(blueprint.cluster, resource)
         elif not volumes.is_adopted(resource):
-            yield _claim(blueprint, resource)
+            yield _claim(blueprint.cluster, resource)
     for machine in blueprint.machines:
         changeable = pods.changeable_part(blueprint.cluster, machine)
         yield Wanted(machine.key, PODS, pods.manifest(blueprint, machine), changeable)
@@ -61,13 +61,13 @@ def _service(cluster: Identity, resource: Resource) -> Wanted:
     return Wanted(resource.name, SERVICES, merged(fixed, changeable), changeable)
 
 
-def _claim(blueprint: Blueprint, resource: Resource) -> Wanted:
+def _claim(cluster: Identity, resource: Resource) -> Wanted:
     """Returns a claim. A named one has no lineage, so that nothing which cleans up after a cluster can find it."""
-    cluster, given = blueprint.cluster, resource.attributes
+    given = resource.attributes
     labels = {names.MANAGER_LABEL: names.MANAGER} if resource.on_delete == "keep" else names.own_labels(cluster)
     size = {"resources": {"requests": {"storage": f"{math.ceil(given['size'] * 1024)}Mi"}}}
     changeable = {"metadata": _metadata(resource, labels), "spec": size}
-    mode = given.get("access_mode", "ReadWriteMany" if len(blueprint.machines) > 1 else "ReadWriteOnce")
+    mode = given.get("access_mode", cluster.site.pins.get(names.MODE_PIN))
     fixed = {
         "apiVersion": "v1",
         "kind": "PersistentVolumeClaim",

@@ -8,8 +8,11 @@ from muster.stacks.kubernetes.names import Manifest
 
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_ERRORS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff")
-# The kubelet tries a pull again, and after these it may well succeed.
-_PASSING = re.compile(r"(?i)QPS exceeded|too ?many ?requests|time(d )?out|connection reset|unexpected EOF|\b50[0234] ")
+# The kubelet tries again, and after these it may well succeed.
+_PASSING = re.compile(
+    r"(?i)QPS exceeded|too ?many ?requests|time(d )?out|deadline exceeded|context canceled|connection reset"
+    r"|unexpected EOF|failed to reserve container name|\b50[0234] "
+)
 _IMAGE_FIX = "Use an image with bash, tar, gzip and glibc, as those based on Debian or Ubuntu are."
 _MEMORY_FIX = "Raise resources.memory. What is in /dev/shm counts too."
 
@@ -65,6 +68,10 @@ def loss_of(pod: Manifest) -> Loss | None:
         return Loss("deleted", "The pod was deleted.")
     if container.get("restartCount"):
         return Loss("edited", "The pod's image was edited, which restarted its container.")
+    for first in status.get("initContainerStatuses", ()) if has_ended(pod) and not container.get("containerID") else ():
+        if (ended := first.get("state", {}).get("terminated", {})).get("exitCode"):
+            cause = f"Its init container {first['name']} exited {ended['exitCode']}. {ended.get('message', '')}"
+            return Loss("unable to start", cause.strip(), "Check pod_config.")
     if (ended := container.get("state", {}).get("terminated")) and not status.get("reason"):
         return _loss_of_container(ended, pod)
     if has_ended(pod):
@@ -102,6 +109,11 @@ def _failure_to_start(pod: Manifest) -> Loss | None:
         if reason in _START_ERRORS and not _PASSING.search(message):
             return Loss("unable to start", f"A container cannot start ({reason}): {message}", "Check pod_config.")
     return None
+
+
+def running_init_container(pod: Manifest) -> str | None:
+    running = [each for each in pod["status"].get("initContainerStatuses", ()) if "running" in each.get("state", {})]
+    return str(running[-1]["name"]) if running else None
 
 
 def why_waiting(pod: Manifest) -> str | None:

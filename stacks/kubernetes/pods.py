@@ -4,8 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
 
 from muster.schemas.pod_settings import merged
 from muster.stacks import volumes
@@ -13,16 +12,18 @@ from muster.stacks.kubernetes import gpus, names
 from muster.stacks.kubernetes.names import FOLDER, Manifest
 from muster.stacks.machines import Blueprint, Identity, Shape, WantedMachine
 
-RESTRICTED_PIN = "restricted"
-"""Set once the namespace has refused a pod that runs as its image's own user."""
 UNHELD_SECONDS = 300  # for which a pod waits for its gang after the apply's last sign of life
-_ADMITTED_SECONDS = 3600  # for which a pod that a queue has admitted waits for an apply
+UNCONFIGURED_SECONDS = 3600  # for which a pod of a whole gang waits for an apply to configure it
 _DEFAULT_TIMEOUT = 600
 _USER = 1000
 _GRACE_SECONDS = 30
 # The link gives process 1 a name that a job's `pkill bash` passes by. Making it also fails if the container restarts.
-_START = f'ln -s "$BASH" {FOLDER}/init && echo "$MUSTER_INIT" >{FOLDER}/init.sh && exec {FOLDER}/init {FOLDER}/init.sh'
+_START = f'at={FOLDER}/init; ln -s "$BASH" $at && echo "$MUSTER_INIT" >$at.sh && exec $at -p $at.sh'
 _KEEP_THE_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
+# A mesh's proxy would keep the pod, and its GPUs, after the node has ended.
+_NO_ISTIO, _NO_LINKERD = {"sidecar.istio.io/inject": "false"}, {"linkerd.io/inject": "disabled"}
+_OWN_HOME = f"{FOLDER}/home"
+_NO_DATA = {"name", "emptyDir", "secret", "configMap", "projected", "downwardAPI", "hostPath"}  # for fsGroup to change
 _KUEUE = "kueue.x-k8s.io"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -38,17 +39,12 @@ def is_left_in_queue(shape: Shape) -> bool:
     return "queue" in shape.attributes and timeout_of(shape) == math.inf
 
 
-def gpu_pin(name: str) -> str:
-    """Names the pin that holds the labels' values for this GPU, as the nodes spell them."""
-    return f"gpu[{name}]"
-
-
 def changeable_part(cluster: Identity, machine: WantedMachine) -> Manifest:
     """Returns the part of the manifest that can change while the pod runs."""
     given = machine.shape.attributes
     host = names.host_name(cluster, names.slot_of(machine.key))
-    labels = given.get("labels", {}) | names.own_labels(cluster) | {names.HOST_LABEL: host}
-    annotations = _KEEP_THE_NODE | given.get("annotations", {}) | {names.KEY_ANNOTATION: machine.key}
+    labels = _NO_ISTIO | given.get("labels", {}) | names.own_labels(cluster) | {names.HOST_LABEL: host}
+    annotations = _KEEP_THE_NODE | _NO_LINKERD | given.get("annotations", {}) | {names.KEY_ANNOTATION: machine.key}
     return {"metadata": {"labels": labels, "annotations": annotations}}
 
 
@@ -66,10 +62,10 @@ def manifest(blueprint: Blueprint, machine: WantedMachine) -> Manifest:
         "serviceAccountName": account,
         "automountServiceAccountToken": None if account or own.get("serviceAccountName") else False,
         "enableServiceLinks": False,  # a Service called vllm would set VLLM_PORT
-        "containers": [_container(blueprint, shape)],
+        "containers": [_container(blueprint, machine)],
         "tolerations": [{"key": gpus.resource_for(name), "operator": "Exists"} for name in shape.accelerators],
     }
-    for part in (_storage(blueprint, shape), _security(cluster), own):
+    for part in (_storage(cluster, shape), _security(cluster), own):
         spec = merged(spec, part)
     main, *others = spec["containers"]
     # Beside the node they would keep the pod, and its GPUs, after an autostop.
@@ -81,8 +77,8 @@ def manifest(blueprint: Blueprint, machine: WantedMachine) -> Manifest:
     return whole
 
 
-def _container(blueprint: Blueprint, shape: Shape) -> Manifest:
-    given, cluster = shape.attributes, blueprint.cluster
+def _container(blueprint: Blueprint, machine: WantedMachine) -> Manifest:
+    shape, given, cluster = machine.shape, machine.shape.attributes, blueprint.cluster
     counts = {gpus.resource_for(name): str(count) for name, count in shape.accelerators.items()}
 
     def amounts(factor: float) -> dict[str, str]:
@@ -94,14 +90,14 @@ def _container(blueprint: Blueprint, shape: Shape) -> Manifest:
         "MUSTER_INIT": _init_script(),
         "MUSTER_INIT_KEY": blueprint.public_key,
         "MUSTER_INIT_PORT": str(names.ssh_port(cluster)),
-        "MUSTER_INIT_UNHELD": str(_ADMITTED_SECONDS if is_left_in_queue(shape) else UNHELD_SECONDS),
-        "MUSTER_INIT_UNCONFIGURED": str(60 * blueprint.unconfigured_minutes),
+        "MUSTER_INIT_UNHELD": str(UNCONFIGURED_SECONDS if is_left_in_queue(shape) else UNHELD_SECONDS),
+        "MUSTER_INIT_NODE": f"{cluster.lineage}/{machine.key}",
         "MUSTER_INIT_LINKS": "\n".join(target.removeprefix("~/") for target in in_home),
     }
     return {
         "name": names.CONTAINER,
         "image": given["image"],
-        "command": ["bash", "--norc", "-c", _literal(_START)],
+        "command": ["bash", "-pc", _literal(_START)],
         "env": [{"name": name, "value": _literal(value)} for name, value in variables.items()],
         "ports": [{"containerPort": names.ssh_port(cluster)}],
         "resources": {
@@ -122,32 +118,38 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _storage(blueprint: Blueprint, shape: Shape) -> Manifest:
-    """Returns the volumes and their mounts. Only the image knows its home, so process 1 links those that are in it."""
-    sources: dict[str, Any] = {
-        "muster": {"emptyDir": {}},
-        "muster-sshd": {"emptyDir": {}},
-        "muster-shm": {"emptyDir": {"medium": "Memory"}},
-    }
-    paths = zip(sources, (FOLDER, "/var/empty", "/dev/shm"), strict=True)
-    mounts = [{"name": name, "mountPath": path} for name, path in paths]
+def _storage(cluster: Identity, shape: Shape) -> Manifest:
+    """Returns the volumes and their mounts.
+
+    Only the image knows its home, so a volume there is mounted in both of the usual ones. Process 1 links any other.
+    """
+    scratch: dict[str, Manifest] = {FOLDER: {}, "/var/empty": {}, "/dev/shm": {"medium": "Memory"}}
+    claims: dict[str, str] = {}
+    mounts: list[Manifest] = []
     for volume in volumes.mounts_of(shape):
-        claim = names.claim_name(blueprint.cluster, volume)
-        name = names.dns_label(f"claim-{claim}", 63)
-        sources[name] = {"persistentVolumeClaim": {"claimName": claim}}
-        path = f"{FOLDER}/volumes{volume.target[1:]}" if volume.target.startswith("~") else volume.target
-        mounts.append({"name": name, "mountPath": path, "subPath": volume.sub_path})
-    listed = [{"name": name, **source} for name, source in sources.items()]
+        claim = names.claim_name(cluster, volume)
+        claims[name := names.dns_label(f"claim-{claim}", 63)] = claim
+        paths = [volume.target]
+        if volume.target.startswith("~"):
+            paths = [home + volume.target[1:] for home in ("/root", _OWN_HOME)]
+            # The runtime would make the folders above it, which only root could then write in.
+            above = [str(path) for path in reversed(PurePosixPath(paths[1]).parents) if path.is_relative_to(_OWN_HOME)]
+            if not any(mount["mountPath"] in above for mount in mounts):
+                scratch |= {path: {} for path in above}
+        mounts += [{"name": name, "mountPath": path, "subPath": volume.sub_path} for path in paths]
+    listed = [{"name": f"muster-{number}", "emptyDir": kind} for number, kind in enumerate(scratch.values())]
+    listed += [{"name": name, "persistentVolumeClaim": {"claimName": claim}} for name, claim in claims.items()]
+    mounts = [*({"name": f"muster-{number}", "mountPath": path} for number, path in enumerate(scratch)), *mounts]
     part: Manifest = {"volumes": listed, "containers": [{"volumeMounts": mounts}]}
-    # The group lets any user write. It would also be given an adopted claim's files, which are not ours to change.
-    claims = [resource for resource in blueprint.resources if resource.type == "volume"]
-    if claims and not any(map(volumes.is_adopted, claims)):
+    # The group lets any user write. It is given to the files of all the pod's volumes, so they must all be ours.
+    others = shape.attributes.get("pod_spec", {}).get("volumes", ())
+    if cluster.site.pins.get(names.CLAIMS_PIN) == "ours" and all(each.keys() <= _NO_DATA for each in others):
         part["securityContext"] = {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
     return part
 
 
 def _security(cluster: Identity) -> Manifest:
-    if RESTRICTED_PIN not in cluster.site.pins:
+    if names.RESTRICTED_PIN not in cluster.site.pins:
         # As root, sshd confines itself with chroot, which CRI-O does not allow by default.
         return {"containers": [{"securityContext": {"capabilities": {"add": ["SYS_CHROOT"]}}}]}
     user = {"runAsNonRoot": True, "runAsUser": _USER, "runAsGroup": _USER}
@@ -162,7 +164,7 @@ def _on_gpu_nodes(spec: Manifest, cluster: Identity, shape: Shape) -> Manifest:
     """Holds the pod to nodes with its GPU under any label, within the terms that pod_config has."""
     if not (name := next(iter(shape.accelerators), None)):
         return spec
-    pinned = cluster.site.pins.get(gpu_pin(name))
+    pinned = cluster.site.pins.get(names.gpu_pin(name))
     values: Mapping[str, list[str]] = json.loads(pinned) if pinned else gpus.label_values(name)
     affinity = spec.get("affinity") or {}
     for_nodes = affinity.get("nodeAffinity") or {}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from muster.schemas.diagnostics import Diagnostic, note
+from muster.schemas.diagnostics import Diagnostic, listed, note, warning
 from muster.stacks import volumes
 from muster.stacks.kubernetes import changes, claims, gpus, inventory, names, nodes, pod_status, pods, quota, rights
 from muster.stacks.kubernetes.api import Api, Refusal
@@ -26,13 +26,16 @@ class Preflight:
         api = self._api
         self._pin(namespace)
         rights.check(api)
-        self._pin(claims.find_named(api, self._blueprint))
+        self._pin(claims.find_pins(api, self._blueprint, self._warn))
         self._check_gpus()
         # One pod stands for all that have its shape.
         tried: dict[str, Manifest] = {}
         for machine in self._new:
             if repr(machine.shape) not in tried:
                 tried[repr(machine.shape)] = self._try_pod(machine)
+        if injected := [each["name"] for pod in tried.values() for each in pod["spec"]["containers"][1:]]:
+            detail = f"The cluster adds {listed(dict.fromkeys(injected))}, which keeps a pod's GPUs after an autostop."
+            self._warn(warning("Pods get a further container", detail, "Opt out with a label or an annotation."))
         added = [(PODS, tried[repr(machine.shape)]) for machine in self._new]
         for wanted in wanted_objects(self._blueprint):
             if wanted.plural != PODS and (stored := self._try_resource(wanted)):
@@ -52,9 +55,10 @@ class Preflight:
         shapes = {repr(machine.shape): machine.shape for machine in self._new if machine.shape.accelerators}
         if shapes and (found := nodes.all_nodes(self._api)) is not None:
             for shape in shapes.values():
-                nodes.check_gpus(found, shape, self._warn)
+                had_them = names.gpu_pin("".join(shape.accelerators)) in self._blueprint.cluster.site.pins
+                nodes.check_gpus(found, shape, self._warn, had_them=had_them)
                 for name in shape.accelerators:
-                    self._pin({pods.gpu_pin(name): json.dumps(gpus.label_values(name, map(nodes.labels_of, found)))})
+                    self._pin({names.gpu_pin(name): json.dumps(gpus.label_values(name, map(nodes.labels_of, found)))})
 
     def _try_pod(self, machine: WantedMachine) -> Manifest:
         """Tries the pod as its image's own user, and then with no rights, if a policy of the namespace forbids that."""
@@ -62,9 +66,9 @@ class Preflight:
             return self._dry_run(PODS, pods.manifest(self._blueprint, machine))
         except Refusal as refusal:
             is_policy = refusal.code == _FORBIDDEN or "denied" in refusal.message
-            if not is_policy or pods.RESTRICTED_PIN in self._blueprint.cluster.site.pins:
+            if not is_policy or names.RESTRICTED_PIN in self._blueprint.cluster.site.pins:
                 raise
-        self._pin({pods.RESTRICTED_PIN: "true"})
+        self._pin({names.RESTRICTED_PIN: "true"})
         stored = self._dry_run(PODS, pods.manifest(self._blueprint, machine))
         detail = f"The namespace {self._api.namespace} allows no more, so scripts cannot use sudo or apt-get."
         self._warn(note("Pods run without root", detail))

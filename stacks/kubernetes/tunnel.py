@@ -18,12 +18,13 @@ _CHUNK = 1 << 16
 # Once the pod is ending, a login would only keep it for its whole grace period.
 _SERVE = f"""cd {FOLDER}; [[ ! -e ending ]] || {{ echo The pod is ending. >&2; exit 1; }}
 [[ -e ready ]] && exec ./sshd -i -e -f {FOLDER}/sshd_config; echo"""
-_ASK = f"""cd {FOLDER}; until [[ -s pid ]]; do sleep 0.05; done; [[ -e ready ]] || echo "$HOSTTYPE" """
+_ASK = f"""cd {FOLDER}; until [[ -s pid ]]; do sleep 0.05; done; [[ -e ready ]] || echo "$HOSTTYPE"
+"""
 # Each step can be repeated, and two at once only waste time.
 _INSTALL = f"""cd {FOLDER} && mkdir ssh.$$ && head -c {{size}} | tar -xzmf - --no-same-owner -C ssh.$$ || exit
 ln -sn ssh.$$ ssh 2>/dev/null; bin/ssh-keygen -qt ed25519 -N '' -f key.$$ </dev/null || exit
 ln key.$$ host_key 2>/dev/null; ./sshd -t -f sshd_config && : >ready && kill -USR2 "$(<pid)" && echo installed"""
-_HOLD = f"printf '%(%s)T\\n' -1 >{FOLDER}/held"
+_HOLD = f"printf -v now '%(%s)T' -1; echo $((now + {{seconds}})) >{FOLDER}/held"
 _PROCESSORS = {"powerpc64le": "ppc64le"}  # where bash and uname differ
 
 
@@ -45,11 +46,14 @@ def open_tunnel(api: Api, pod: str) -> ExecStream:
     return stream
 
 
-def install_sshd(api: Api, pod: str) -> None:
-    """Sends OpenSSH, unless the pod has it. From then on the pod no longer ends for want of an apply."""
-    processor, complaint = _run(api, pod, _ASK)
+def install_sshd(api: Api, pod: str, *, hold_seconds: int = 0) -> None:
+    """Sends OpenSSH, unless the pod has it. The pod may be given further seconds to wait to be configured."""
+    processor, complaint = _run(api, pod, _ASK + (_HOLD.format(seconds=hold_seconds) if hold_seconds else ""))
     if processor:
-        archive = openssh.archive_for(_PROCESSORS.get(processor, processor)).read_bytes()
+        try:
+            archive = openssh.archive_for(_PROCESSORS.get(processor, processor)).read_bytes()
+        except MusterError as problem:
+            raise CloudError("permanent", *problem.diagnostics) from None
         said, complaint = _run(api, pod, _INSTALL.format(size=len(archive)), archive)
         complaint = "" if said == "installed" else complaint or "The connection dropped."
     if complaint:
@@ -60,7 +64,7 @@ def install_sshd(api: Api, pod: str) -> None:
 def hold(api: Api, pod: str) -> None:
     """Tells a pod that an apply still waits for the rest of its gang."""
     with contextlib.suppress(CloudError):
-        _run(api, pod, _HOLD)
+        _run(api, pod, _HOLD.format(seconds=0))
 
 
 def _run(api: Api, pod: str, script: str, given: bytes = b"") -> tuple[str, str]:

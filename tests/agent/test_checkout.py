@@ -42,3 +42,16 @@ def test_a_checkout_names_what_it_would_replace_and_spares_the_rest(agent, tmp_p
     }
     with pytest.raises(MusterError, match="has no branch, tag or commit called --all"):
         node.call(checkout.fetch, str(folder), str(source), "--all", "", "")
+
+
+def test_no_commit_writes_or_deletes_a_file_on_a_volume(agent, tmp_path):
+    node, source, folder = agent.node, tmp_path / "source", agent.home / "work"
+    (folder / "ckpt").mkdir(parents=True)
+    (folder / "ckpt/model").write_text("trained")
+    for number, names in enumerate([("ckpt/model", "ckpt/.gitkeep"), ("ckpt/other",), ("ckpt",), ()]):
+        commit(source, dict.fromkeys(("train.py", *names), str(number)))
+        fetched = node.call(checkout.fetch, str(folder), str(source), "", "", "")
+        node.call(checkout.check_out, str(folder), fetched, [], [], ["ckpt"])
+        assert {path.name: path.read_text() for path in folder.glob("ckpt/*")} == {"model": "trained"}
+        assert (folder / "train.py").read_text() == str(number)
+        assert (folder / ".git/HEAD").read_text().strip() == fetched

@@ -79,8 +79,12 @@ def test_an_exec_login_and_a_pods_own_account_reach_the_cluster_and_another_name
 
 def test_a_plain_image_gets_its_variables_ports_logins_and_copies(lab, k):
     token = "hf_" + "q7Zr" * 9
-    env = [{"name": "HF_TOKEN", "value": token}, {"name": "LEVEL", "value": 3}]
-    settings = {"pod_config": {"spec": {"containers": [{"name": "ray-node", "env": env}]}}}
+    env = [{"name": "HF_TOKEN", "value": token}, {"name": "BASH_ENV", "value": "/etc/pod/env"}]
+    k("create", "configmap", "env", "--from-literal=env=echo Welcome; export LEVEL=3")
+    node = {"name": "ray-node", "env": env, "volumeMounts": [{"name": "env", "mountPath": "/etc/pod"}]}
+    settings = {
+        "pod_config": {"spec": {"containers": [node], "volumes": [{"name": "env", "configMap": {"name": "env"}}]}}
+    }
     settings["custom_metadata"] = {"labels": {"team": "vision"}}
     lab.write("data/input", "synced")
     lab.spec(

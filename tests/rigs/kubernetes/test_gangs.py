@@ -146,6 +146,34 @@ def test_an_apply_can_leave_its_gang_in_a_queue_and_take_it_up_again(lab, k):
     assert lab.finish(applying).by_rank() == {0: ["ran"], 1: ["ran"]} and k.uids() == before
 
 
+def test_a_recovery_that_waits_in_a_queue_uses_up_no_try(lab, k):
+    queued(lab, resources=resources())
+    lab.edit(num_nodes=1, run="sleep 999", detach=True)
+    applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
+    read_until(applying, "has not admitted it", stream="stderr")
+    admit(k)
+    lab.finish(applying)
+    k("delete", "pods", "--all")
+    for _ in range(2):
+        said = lab.run("recover", "--budget", "1").err
+        assert "Not recovered yet" in said and "Recovered" not in said
+    admit(k)
+    eventually(lambda: running(k))
+    assert "Recovered" in lab.run("recover", "--budget", "1").err
+
+
+def test_an_admitted_pod_that_no_apply_takes_up_ends_even_if_drift_has_logged_in(lab, k):
+    queued(lab, resources=resources())
+    lab.edit(num_nodes=1)
+    lab.apply("-d")
+    admit(k)
+    eventually(lambda: running(k))
+    lab.run("drift", code=None)
+    k("exec", k.pod("train-0"), "--", "bash", "-c", "test -e /.muster/ready && echo 0 >/.muster/held")
+    eventually(lambda: not running(k))
+    assert "No apply came back for it" in lab.run("drift", code=2).out
+
+
 def test_a_gang_that_fails_after_its_admission_is_given_up(lab, k):
     queued(lab, resources=resources(NO_SHELL))
     applying = lab.start("apply", "train.yaml", "-y", bufsize=0)

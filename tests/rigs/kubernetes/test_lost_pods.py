@@ -24,7 +24,7 @@ def test_an_evicted_job_is_recovered_once_from_its_checkpoint(lab, k):
     volumes = {"/ckpt": {"size": "1Gi", "config": k.provide_volumes()}}
     lab.spec(resources=resources(), num_nodes=2, workdir="work", volumes=volumes, run=TRAINING)
     applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
-    read_until(applying, "training", times=2)
+    read_until(applying, "] training", times=2)
     survivor = k.pod("train-0")
     k.evict("train-1")
     said = lab.finish(applying, code=1).err
@@ -41,6 +41,17 @@ def test_an_evicted_job_is_recovered_once_from_its_checkpoint(lab, k):
     assert k.pod("train-0") == survivor and len(k.pods()) == 2
     lab.run("destroy", "train", "-y")
     assert k.contents() == began
+
+
+def test_a_job_that_shares_its_process_ids_still_gets_time_to_save(lab, k):
+    volumes = {"/ckpt": {"size": 1, "config": k.provide_volumes()}}
+    config = {"kubernetes": {"pod_config": {"spec": {"shareProcessNamespace": True}}}}
+    lab.spec(resources=resources(), volumes=volumes, config=config, run=TRAINING.replace("$(cat version)", ""))
+    applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
+    read_until(applying, "] training")
+    k("delete", "pod", k.pod("train-0"))
+    assert "deleted" in lab.finish(applying, code=1).err
+    assert "from step 7" in lab.apply().out
 
 
 def test_an_oom_kill_is_named(lab, k):

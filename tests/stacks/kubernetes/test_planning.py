@@ -13,7 +13,7 @@ from muster.stacks.kubernetes import catalog, objects
 from muster.stacks.machines import Site
 
 pytestmark = pytest.mark.unit
-PINS = {"context": "Prod", "namespace": "team"}
+PINS = {"context": "Prod", "namespace": "team", "access_mode": "ReadWriteOnce"}
 
 
 @pytest.fixture(autouse=True)
@@ -134,6 +134,7 @@ def test_a_new_default_image_replaces_no_pod(monkeypatch):
         ({}, {"kubernetes": pod_config(containers=[{"command": ["x"]}])}, "sets the pod's command"),
         ({}, {"kubernetes": pod_config(containers={"name": "x"})}, "must be a list of containers"),
         ({}, {"kubernetes": {"pod_config": {"metadata": {"namespace": "x"}}}}, "kubeconfig's context"),
+        ({}, {"kubernetes": {"custom_metadata": {"annotations": {"a": "hf_" + "q7Zr" * 9}}}}, "holds a credential"),
         ({"volumes": {"/a": {"size": 2}}}, {"volumes": {"/a": {"size": 1}}}, "cannot shrink from 2 to 1 GB"),
         ({"volumes": {"/a": {"size": 2}}, "protect": True}, {}, "lose the disk of train.volume[/a]"),
     ],
@@ -175,9 +176,21 @@ def test_pod_config_is_laid_over_the_teams_and_musters(here):
     )
 
 
+def test_empty_keys_in_pod_config_take_nothing_away():
+    empty = pod_config(containers=[{"env": None, "volumeMounts": []}], volumes=None, tolerations=None)
+    assert pod(kubernetes=empty) == pod(kubernetes=pod_config(containers=None)) == pod()
+    assert pod(kubernetes=pod_config(nodeSelector={"a": [1], "b": 1}))["nodeSelector"] == {"a": [1], "b": "1"}
+
+
+def test_the_plan_shows_the_image_that_pod_config_sets():
+    made = plan({"image_id": "one"}, pod_config(containers=[{"image": "other"}]))
+    assert made.clusters[0].machines[0].shape.attributes["image"] == "other"
+
+
 def test_a_credential_in_pod_config_stays_out_of_the_plan():
     env = [{"name": "DB_PASSWORD", "value": "correct-horse-9"}]
-    plan(kubernetes=pod_config(containers=[{"env": env}]))
+    disk = {"name": "data", "csi": {"volumeAttributes": {"secretAccessKey": "correct-horse-10"}}}
+    plan(kubernetes=pod_config(containers=[{"env": env}], volumes=[disk]))
     muster.plan_paths("train.yaml", out="saved", state="store")
     assert "DB_PASSWORD" in (text := Path("saved").read_text()) and "correct-horse" not in text
 

@@ -5,6 +5,7 @@ import pytest
 from muster.stacks.kubernetes import pod_status
 
 pytestmark = pytest.mark.unit
+FETCH = [{"name": "fetch", "state": {"terminated": {"exitCode": 3}}}]
 GOING = {"deletionTimestamp": "2027-01-01T00:00:00Z"}
 
 
@@ -34,6 +35,7 @@ def pulling(reason, message):
         (pod(ended(143), phase="Failed", reason="Evicted", message="Low on memory."), "evicted", "Low on memory."),
         (pod(ended(143), phase="Failed", reason="DeadlineExceeded"), "ended", "DeadlineExceeded"),
         (pod(ended(1, message="exec /bin/bash: exec format error")), "unable to start", "another kind of processor"),
+        (pod({"waiting": {}}, phase="Failed", initContainerStatuses=FETCH), "unable to start", "fetch exited 3"),
         (pulling("ImagePullBackOff", "Back-off: ErrImagePull: app: not found"), "unable to start", "not found"),
     ],
 )
@@ -46,6 +48,7 @@ def test_a_loss_is_named(found, fault, said):
     "found",
     [
         pod(conditions=disrupted("EvictionByEvictionAPI")),
+        pulling("CreateContainerError", "context deadline exceeded"),
         pulling("ErrImagePull", "pull QPS exceeded"),
         pulling("ErrImagePull", "unexpected status: 503 Service Unavailable"),
         pulling("ImagePullBackOff", 'Back-off pulling image "app"'),
