@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.gcp.world import COMPUTE, HOME
+from tests.support.lab import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -12,7 +13,7 @@ def test_drift_in_machines_rules_and_buckets_is_named_and_repaired(lab, gcp):
     mounts = {"/data": {"name": "ours", "source": "data", "mode": "COPY"}}
     gcp.spec({"cpus": 2, "labels": {"team": "a"}, "ports": 80}, num_nodes=2, file_mounts=mounts)
     lab.apply()
-    assert "Machines are idle" in lab.run("drift").err
+    eventually(lambda: "Machines are idle" in lab.run("drift").err)  # which takes a whole second of idleness
 
     first, second = gcp.instances()
     first["labels"] = {"muster-cluster": "train", "theirs": "kept"}
