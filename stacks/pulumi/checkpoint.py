@@ -38,14 +38,29 @@ class _PendingOperation(Struct, frozen=True):
     resource: RecordedResource
 
 
+class _SecretsState(Struct, frozen=True):
+    salt: str = ""
+
+
+class _SecretsProvider(Struct, frozen=True):
+    state: _SecretsState | None = None
+
+
 class Checkpoint(Struct, frozen=True):
     resources: tuple[RecordedResource, ...] = ()
     pending_operations: tuple[_PendingOperation, ...] = ()
+    secrets_providers: _SecretsProvider | None = None
 
     def lacks(self, machine_ids: Iterable[str]) -> set[str]:
         """Returns the ids that are not recorded."""
         recorded = {_place_and_name(known) for known in self.ids}
         return {machine_id for machine_id in machine_ids if _place_and_name(machine_id) not in recorded}
+
+    @property
+    def salt(self) -> str:
+        """What Pulumi stretches the passphrase with. Empty before the stack's first run."""
+        state = self.secrets_providers.state if self.secrets_providers else None
+        return state.salt if state else ""
 
     @property
     def ids(self) -> set[str]:

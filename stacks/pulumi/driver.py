@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -32,6 +33,7 @@ from muster.stacks.pulumi.provisioner import Program
 
 _PARALLEL = 32
 _OLDEST_CLI = VersionInfo.parse(toolchain.OLDEST_PULUMI)
+_STACK_SETTINGS = "Pulumi.cluster.yaml"
 _QUIET_OPERATIONS = {automation.OpType.SAME, automation.OpType.REFRESH, automation.OpType.READ}
 _ON_RECORDED_RESOURCES = {automation.OpType.UPDATE, automation.OpType.DELETE}
 
@@ -70,6 +72,27 @@ def _quiet_abandoned_programs() -> None:
 _quiet_abandoned_programs()
 
 
+class _Command(automation.PulumiCommand):
+    """Asks the CLI for its version, as the SDK does, unless muster fetched it and so has its package's record."""
+
+    def __init__(self, root: Path) -> None:
+        link = root / "bin/pulumi"
+        if version := _fetched_version(link.readlink()):
+            self.command, self.version = str(link), version
+        else:
+            super().__init__(str(root), _OLDEST_CLI)
+
+
+def _fetched_version(pulumi: Path) -> VersionInfo | None:
+    """None for a Pulumi that is the user's own, or too old."""
+    if pulumi.is_relative_to(toolchain.cache_folder()):
+        for record in pulumi.parent.parent.glob("conda-meta/pulumi-core-*.json"):
+            if found := re.fullmatch(r"pulumi-core-(\d+\.\d+\.\d+)-\w+", record.stem):
+                version = VersionInfo.parse(found[1])
+                return version if version >= _OLDEST_CLI else None
+    return None
+
+
 class _Stack(automation.Stack):
     """A stack without outputs and history, for which the SDK would run the CLI three more times after each `up`."""
 
@@ -80,17 +103,27 @@ class _Stack(automation.Stack):
         return object()
 
 
+class _KnownWorkspace(automation.LocalWorkspace):
+    """For a stack that is known to exist. Every command names its stack, so none need be selected."""
+
+    def select_stack(self, stack_name: str) -> None:
+        pass
+
+
 class Driver:
     """Runs Pulumi in a workspace of its own, which neither other stacks nor the user's login can steer."""
 
-    def __init__(self, backend_url: str, passphrase: str, *, is_new: bool = False) -> None:
-        self._is_new, self._is_closed = is_new, False
+    def __init__(
+        self, backend_url: str, passphrase: str, *, is_new: bool = False, read: Callable[[], Checkpoint] = Checkpoint
+    ) -> None:
+        """`is_new`, and a `read` that returns the stored checkpoint, only spare Pulumi some work."""
+        self._is_new, self._read, self._is_closed = is_new, read, False
         self._pulumi = toolchain.require("pulumi")
         self._scratch = tempfile.TemporaryDirectory(prefix="muster-", ignore_cleanup_errors=True)
         self._folder = Path(self._scratch.name)
         self._mark = uuid.uuid4().hex
         self._watchdog = subprocess.Popen(
-            [sys.executable, "-P", "-m", watchdog.__name__, self._mark, self._folder],
+            watchdog.command(self._mark, str(self._folder)),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -169,14 +202,17 @@ class Driver:
 
     def _open(self) -> _Stack:
         if not self._stack:
-            workspace = automation.LocalWorkspace(
+            is_new, self._is_new = self._is_new, False  # which spares a look for it, but only the first time
+            salt = "" if is_new else self._read().salt
+            workspace = (_KnownWorkspace if salt else automation.LocalWorkspace)(
                 work_dir=str(self._folder),
                 env_vars=self._environment,
                 project_settings=automation.ProjectSettings("muster", "python"),
-                pulumi_command=automation.PulumiCommand(str(self._folder), _OLDEST_CLI),
+                pulumi_command=_Command(self._folder),
             )
+            if salt:  # or each run would stretch the passphrase twice, with the checkpoint's salt and with a new one
+                (self._folder / _STACK_SETTINGS).write_bytes(msgspec.json.encode({"encryptionsalt": salt}))
             modes = automation._stack.StackInitMode
-            is_new, self._is_new = self._is_new, False  # which spares a look for it, but only the first time
             self._stack = _Stack("cluster", workspace, modes.CREATE if is_new else modes.CREATE_OR_SELECT)
         return self._stack
 

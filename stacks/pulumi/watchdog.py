@@ -9,6 +9,11 @@ import sys
 MARK = "MUSTER_TETHER"
 
 
+def command(mark: str, workspace: str) -> list[str]:
+    """Returns the watchdog's command. A shell waits for its input to close, since Python is seldom needed."""
+    return ["/bin/sh", "-c", 'read -r _; exec "$@"', "sh", sys.executable, "-P", "-m", __name__, mark, workspace]
+
+
 def kill_pulumi(mark: str) -> None:
     """Kills only what carries the mark: a local node is its provider's child, and must outlive it."""
     from muster.stacks.processes import kill_each, kill_marked
@@ -17,7 +22,6 @@ def kill_pulumi(mark: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.stdin.buffer.read()
     mark, workspace = sys.argv[1:]
     kill_pulumi(mark)
     shutil.rmtree(workspace, ignore_errors=True)
