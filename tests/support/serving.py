@@ -1,20 +1,23 @@
 """What both cloud emulators need in order to run: their servers, and a Pulumi plugin that is the bridge."""
 
 import functools
+import hashlib
 import shlex
 import sys
-import tempfile
 import threading
+from importlib.metadata import version
 
-from tests.support.mirror import CHECKOUT
-
-_TEMPORARY = tempfile.gettempdir()  # before a test points TMPDIR at its own folder
+from tests.support.mirror import CACHE, CHECKOUT
 
 
 @functools.cache
-def _plugin_cache():
-    """Shared by this process's tests, and removed when it exits."""
-    return tempfile.TemporaryDirectory(prefix="bridge-", dir=_TEMPORARY)
+def _plugin_variables(package):
+    """All tests share the plugin's cache. It is named after the code that fills it, and goes with the mirror."""
+    sdk = version(f"pulumi_{package}")
+    code = b"".join(file.read_bytes() for file in sorted(CHECKOUT.glob("tests/support/bridge/*.py")))
+    cache = CACHE / f"bridge/{package}-{sdk}-{hashlib.sha256(code).hexdigest()[:16]}"
+    cache.mkdir(parents=True, exist_ok=True)
+    return f"BRIDGE_VERSION={sdk} BRIDGE_CACHE={shlex.quote(str(cache))}"
 
 
 def install_plugin(folder, package):
@@ -22,8 +25,7 @@ def install_plugin(folder, package):
     folder.mkdir()
     launcher = folder / f"pulumi-resource-{package}"
     plugin = shlex.join([sys.executable, "-m", "tests.support.bridge.plugin", package])
-    cache = shlex.quote(_plugin_cache().name)
-    launcher.write_text(f"#!/bin/sh\ncd {shlex.quote(str(CHECKOUT))} && BRIDGE_CACHE={cache} exec {plugin}\n")
+    launcher.write_text(f"#!/bin/sh\ncd {shlex.quote(str(CHECKOUT))} && {_plugin_variables(package)} exec {plugin}\n")
     launcher.chmod(0o755)
     return folder
 

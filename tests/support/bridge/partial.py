@@ -2,8 +2,8 @@
 
 import grpc
 from google.rpc import status_pb2
-from pulumi.runtime.proto import provider_pb2 as pb
 
+from tests.support.bridge.protocol import pb
 from tests.support.bridge.shapes import Object
 
 

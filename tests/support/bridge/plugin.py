@@ -14,18 +14,16 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.json_format import MessageToDict
-from pulumi.runtime.proto import plugin_pb2
-from pulumi.runtime.proto import provider_pb2 as pb
 
 from tests.support.bridge import tpu_vm
 from tests.support.bridge.partial import InitFailed
+from tests.support.bridge.protocol import pb, plugin_pb2
 from tests.support.bridge.shapes import Field, Object, keep_live, propose, same, shape, steps, to_pulumi, to_terraform
 from tests.support.bridge.tfplugin import MESSAGES, Terraform, errors, pack, unpack
 
@@ -144,7 +142,7 @@ class Provider:
         return kind.outputs(reply)
 
     def GetPluginInfo(self, request: Empty) -> Any:
-        return plugin_pb2.PluginInfo(version=version(f"pulumi_{self.package}"))
+        return plugin_pb2.PluginInfo(version=os.environ["BRIDGE_VERSION"])
 
     def Configure(self, request: pb.ConfigureRequest) -> Any:
         fields = self.kind(self.package).fields

@@ -10,9 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, get_args, get_origin
 
-from pulumi import _types
-from pulumi.runtime.rpc import UNKNOWN as PULUMI_UNKNOWN
-
+from tests.support.bridge.protocol import UNKNOWN as PULUMI_UNKNOWN
 from tests.support.bridge.tfplugin import UNKNOWN
 
 Object = dict[str, Any]
@@ -35,6 +33,8 @@ class Field:
 
 
 def _hints(sdk_type: Any) -> Object:
+    from pulumi import _types
+
     for candidate in (sdk_type, *get_args(sdk_type)):
         if isinstance(candidate, type) and candidate.__module__.startswith("pulumi_"):
             return _types.resource_types(candidate)

@@ -10,9 +10,9 @@ from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.json_format import MessageToDict
-from pulumi.runtime.proto import provider_pb2 as pb
 
 from tests.support.bridge.partial import InitFailed
+from tests.support.bridge.protocol import pb
 from tests.support.bridge.shapes import Object, same, steps
 
 TOKEN = "gcp:tpu/v2Vm:V2Vm"
