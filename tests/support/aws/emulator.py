@@ -28,6 +28,7 @@ from tests.support.serving import as_proxy, install_plugin, serve
 
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
 _MOTO = DomainDispatcherApplication(create_backend_app)
+_MOTO.get_backend_for_host = functools.cache(_MOTO.get_backend_for_host)  # it lists moto's folders for each request
 _DENIED = "<ErrorResponse><Error><Code>AccessDenied</Code><Message>User is not authorized to perform: s3:ListTagsForResource</Message></Error></ErrorResponse>"  # noqa: E501
 _MAKING_CLIENTS = threading.Lock()  # a session is not safe for threads
 OUR_KEY, OTHER_ACCOUNTS_KEY = "user", "elsewhere"
