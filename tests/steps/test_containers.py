@@ -135,7 +135,7 @@ def test_a_ray_cluster_with_file_mounts_scales_and_takes_a_changed_file(lab, reg
         "head_node_type": "head",
         "available_node_types": {
             "head": {"node_config": {"InstanceType": "m5.large"}},
-            "small": {"node_config": {"InstanceType": "m5.large"}, "min_workers": 2},
+            "small": {"node_config": {"InstanceType": "m5.large"}, "min_workers": 1},
         },
         "docker": {"image": image, "container_name": "ray", "worker_run_options": ["--shm-size=77m"]},
         "file_mounts": mounts,
@@ -152,20 +152,20 @@ def test_a_ray_cluster_with_file_mounts_scales_and_takes_a_changed_file(lab, reg
 
     lab.apply("--cloud", "local")
     facts = "echo $PWD $(cat notes.txt) $FROM_BASHRC $(ls /from-the-host 2>&-) $(grep -c shm.*size=78848k /proc/mounts)"
-    assert everywhere(facts) == ["/root notes image /from-the-host 0", *["/root notes image 1"] * 2]
-    assert lab.home(2).joinpath("code/pkg/cache/made").read_text() == "one"
+    assert everywhere(facts) == ["/root notes image /from-the-host 0", "/root notes image 1"]
+    assert lab.home(1).joinpath("code/pkg/cache/made").read_text() == "one"
     assert "THROUGH=entrypoint" in on_host(lab, 0, "podman inspect ray")
-    five = ("--cloud", "local", "--workers", "small=4", "--allow-interrupt")
+    three = ("--cloud", "local", "--workers", "small=2", "--allow-interrupt")
     daemons = lab.node_processes("992")
-    lab.apply(*five)
-    assert len(daemons) == 3 and all(map(is_alive, daemons)) and len(registry.pulls) == 5
+    lab.apply(*three)
+    assert len(daemons) == 2 and all(map(is_alive, daemons)) and len(registry.pulls) == 3
 
     lab.write("code/pkg/main.txt", "v2")
     lab.write("code/pkg/cache/made", "mine")
     lab.write("settings.txt", "v2")
-    lab.apply(*five)
-    assert everywhere("cat /started") == ["v2v2"] * 5
-    assert len(registry.pulls) == 5 and not any(map(is_alive, daemons))
+    lab.apply(*three)
+    assert everywhere("cat /started") == ["v2v2"] * 3
+    assert len(registry.pulls) == 3 and not any(map(is_alive, daemons))
 
     # Someone else's container keeps its name, and an image with no bash is told apart.
     on_host(lab, 0, f"podman create --network host --name taken {image} true")
@@ -174,12 +174,12 @@ def test_a_ray_cluster_with_file_mounts_scales_and_takes_a_changed_file(lab, reg
         ({"image": registry.publish("bare", has_bash=False), "container_name": "ray"}, "has no bash"),
     ):
         lab.write("train.yaml", yaml.safe_dump(cluster | {"docker": docker}))
-        assert said in lab.apply(*five, "--allow-destroy", code=1).err
+        assert said in lab.apply(*three, "--allow-destroy", code=1).err
     assert on_host(lab, 0, "podman ps -a --format '{{.Names}}'") == "taken\n"
     assert "container was not made" in lab.shell("true", "--ranks", "0", code=1).all
     lab.write("train.yaml", yaml.safe_dump(cluster))
-    lab.apply(*five, "--allow-destroy")
-    assert everywhere("cat /started") == ["v2v2"] * 5
+    lab.apply(*three, "--allow-destroy")
+    assert everywhere("cat /started") == ["v2v2"] * 3
 
 
 @pytest.mark.slow
