@@ -37,9 +37,8 @@ for step in range(first + 1, first + {STEPS} + 1):
         os.replace("out/draft", checkpoint)
 distributed.destroy_process_group()
 """
-RUN = """
-torchrun --nnodes 2 --node-rank "$MUSTER_NODE_RANK" --master-addr "$MUSTER_HEAD_IP" --master-port 29500 train.py
-"""
+# Without torchrun, which would import PyTorch a second time. The PyTorch example's test goes through it.
+RUN = "WORLD_SIZE=2 RANK=$MUSTER_NODE_RANK MASTER_ADDR=$MUSTER_HEAD_IP MASTER_PORT=29500 python train.py"
 # The nodes live in a network namespace that lasts for one command, so the whole story is one script.
 STORY = """
 set -e
