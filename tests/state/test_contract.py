@@ -68,6 +68,7 @@ from muster.engine.state.store import Store
 from muster.engine.state.transaction import Transaction
 store = Store(sys.argv[1])
 from msgspec.structs import replace
+store.proven_passphrase = store.passphrase  # or each racer would stretch it
 store.check_passphrase()
 print(flush=True)
 sys.stdin.read()
