@@ -26,7 +26,10 @@ _SURPRISE_FIX = "Repair it with --refresh, undo it by hand, or consent with --re
 class Stack:
     def __init__(self, provisioner: PulumiProvisioner, operation: Operation) -> None:
         self._provisioner, self._operation = provisioner, operation
-        self._driver = Driver(operation.checkpoints.url, operation.checkpoints.passphrase, is_new=operation.is_new)
+        folder = operation.checkpoints
+        self._driver = Driver(
+            folder.url, folder.passphrase, is_new=operation.is_new, read=lambda: read_checkpoint(folder)
+        )
         operation.on_close(self._driver.close)
         # The addresses that an earlier apply left half changed.
         self._unfinished = frozenset() if operation.is_new else operation.record().in_progress

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from muster.stacks.pulumi.checkpoint import flush_checkpoint
+from muster.stacks.pulumi.checkpoint import decode_checkpoint, flush_checkpoint
 
 
 @pytest.mark.slow
@@ -19,6 +19,7 @@ def test_a_stale_damaged_or_lost_checkpoint_neither_leaks_nor_replaces_a_machine
     lab.edit(num_nodes=2)
     lab.apply()
     nodes = lab.node_folders()
+    assert decode_checkpoint(checkpoint.read_bytes()).salt == decode_checkpoint(with_one_node).salt != ""
 
     checkpoint.write_bytes(with_one_node)
     lab.run("stop", "train", "-y")
