@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("planning", "workdir", "editing", "bucket_state", "syncing", "creating", "scaling", "idling")
+NAMES = ("planning", "workdir", "editing", "bucket_state", "syncing", "creating", "scaling", "idling", "kubernetes")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {min(unknown)}. There are: {', '.join(NAMES)}.")
