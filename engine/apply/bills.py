@@ -98,7 +98,7 @@ def bill_of(state: ClusterState, store: Store | None = None) -> Bill:
     if state.spec.autostop and (unarmed := sum(m.running and not m.host.access for m in state.members)):
         facts.append(f"Autostop may not be armed on {counted(unarmed, 'node')}.")
     cloud = registry.open_catalog(state.cloud)
-    if state.established and all(cloud.capabilities(machine.shape).can_stop for machine in existing):
+    if state.established and all(cloud.capabilities(machine.shape).can_stop for machine in existing or state.machines):
         hints.append(f"`muster stop {target}` powers it off, and keeps its disks.")
     return Bill("note", f"{name} is still up", " ".join(facts), " ".join([*hints, destroy]), cluster=name)
 

@@ -44,13 +44,13 @@ def test_only_the_clusters_own_volume_is_ever_deleted_and_only_with_consent(lab,
 def test_a_volume_that_is_added_to_two_nodes_is_shared_and_no_workdir_hides_it(lab, k):
     k.restrict()
     lab.write("work/ckpt/.gitkeep", "")
-    lab.write("work/train.sh", "rm -rf ckpt; mkdir -p ckpt; touch beside && stat -c %m ckpt")
+    lab.write("work/train.sh", "rm -rf ckpt; mkdir -p ckpt; touch beside && mountpoint ckpt")
     lab.spec(resources=resources(), num_nodes=2, workdir="work")
     lab.apply()
     lab.edit(volumes={"ckpt": {"size": 1, "config": k.provide_volumes()}}, run="bash train.sh 2>/dev/null")
     applied = lab.apply("--allow-destroy")
     assert "Hidden by a volume" in applied.err
-    assert applied.by_rank() == {rank: ["/.muster/home/sky_workdir/ckpt"] for rank in range(2)}
+    assert applied.by_rank() == {rank: ["ckpt is a mountpoint"] for rank in range(2)}
     (claim,) = k.find("persistentvolumeclaims")
     assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
     assert k.pods()["train-0"]["spec"]["securityContext"]["fsGroup"] == 1000
