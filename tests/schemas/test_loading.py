@@ -86,7 +86,7 @@ def test_one_run_reports_every_independent_mistake():
         ("file_mounts:\n  /a:\n    name: No_Good", "Invalid bucket name", 3),
         ("network: {create: true, vpc: v}", "Conflicting keys", 1),
         ("network: {ssh_jump_host: '-oProxyCommand=x'}", "Invalid value", 1),
-        ("volumes: {/a: b}", "Not supported", 1),
+        ("volume_mounts: [a]", "Not supported", 1),
     ],
     ids=lambda value: str(value)[:30],
 )
