@@ -29,7 +29,9 @@ def test_a_node_sees_a_bash_that_lies_outside_the_systems_folders(tmp_path, monk
     monkeypatch.setenv("PATH", f"{bash.parent}:/usr/bin:/bin")
     sshd.lay_out(root, root.parents[-1], "no key")
     login = f"IFS=: read -r _ _ _ _ _ _ shell </etc/passwd; \"$shell\" -c 'echo $BASH'; ls {sandbox.CONFIG}/bin"
-    shell, *programs = subprocess.check_output([*sandbox.command(root, "n", []), "sh", "-c", login], text=True).split()
+    shell, *programs = subprocess.check_output(
+        [*sandbox.command(root, "n", [], {}), "sh", "-c", login], text=True
+    ).split()
     assert shell == str(bash) and ("bash" in programs) != is_linked
 
 

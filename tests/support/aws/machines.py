@@ -16,8 +16,8 @@ class InstanceNode(LocalNode):
     s3_endpoint: str = ""
     has_role: bool = False
 
-    def _prepare_boot(self, public_key, confined, endpoint, boot_id):
-        command = super()._prepare_boot(public_key, confined, endpoint, boot_id)
+    def _prepare_boot(self, public_key, confined, endpoint, boot_id, volumes):
+        command = super()._prepare_boot(public_key, confined, endpoint, boot_id, volumes)
         config = self.root / ".node"
         (config / "passwd").write_text((config / "passwd").read_text().replace(f"{sandbox.USER}:x", "ubuntu:x"))
         sudo = config / "bin/sudo"  # which allows poweroff and nothing else

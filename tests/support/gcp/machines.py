@@ -75,8 +75,8 @@ class GuestNode(LocalNode):
             if file.name not in wanted:
                 file.unlink()
 
-    def _prepare_boot(self, public_key, confined, endpoint, boot_id):
-        command = super()._prepare_boot(public_key, confined, endpoint, boot_id)
+    def _prepare_boot(self, public_key, confined, endpoint, boot_id, volumes):
+        command = super()._prepare_boot(public_key, confined, endpoint, boot_id, volumes)
         config = self.root / ".node"
         settings = (config / "sshd_config").read_text()
         (config / "sshd_config").write_text(settings.replace(".node/authorized_keys", ".node/keys.%u"))
