@@ -74,7 +74,8 @@ login_shell() {
     local prelude
     raise_file_limit
     prelude="$(login_snapshot)"$'\n'"$(printf '. %q' "$node/env")"
-    [[ $1 || ! -t 0 ]] || exec bash --rcfile <(echo "$prelude" && echo '. ~/.bashrc' && printf '. %q\n' "$node/env")
+    [[ $1 || ! -t 0 ]] ||
+        exec bash --rcfile <(echo "$prelude" && printf '[[ ! -r ~/.bashrc ]] || . ~/.bashrc\n. %q\n' "$node/env")
     eval "$prelude"
     eval "${1:-exec bash}"
 }

@@ -107,5 +107,6 @@ def await_answer(fleet: Fleet, job: Job, probe: Probe, secrets: Mapping[str, str
         done.set()
     report(Progress(name, 0, "probe", "done"))
     host = f"[{endpoint.address}]" if ":" in endpoint.address else endpoint.address
-    report(note("The service is ready", f"{name} answers at http://{host}:{probe.port}"))
+    way = f"From here, use `muster forward {name} {probe.port}`." if fleet.tunnel_command(head.member) else ""
+    report(note("The service is ready", f"{name} answers at http://{host}:{probe.port}", way))
     return True

@@ -130,7 +130,7 @@ def _with_accelerators(machine: Machine, shape: Shape) -> Machine:
 
 def with_planned_accelerators(state: ClusterState, planned: tuple[Machine, ...]) -> ClusterState:
     """Records the GPUs that a plan found machines to have. That is no change to them, so no plan shows it."""
-    shapes = {machine.key: machine.shape for machine in planned}
+    shapes = {machine.key: machine.shape for machine in planned if machine.id}  # a new one may have failed over
     return replace(state, machines=tuple(_with_accelerators(m, shapes.get(m.key, m.shape)) for m in state.machines))
 
 

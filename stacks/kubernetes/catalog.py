@@ -126,7 +126,8 @@ def _shape(wanted: Resources, spec: ClusterSpec, default_image: str) -> Shape:
     attributes = {name: value for name, value in given.items() if value not in (None, {})}
     # With no prices at all, the cluster counts as the team's own hardware.
     cost = None if gpus and settings.gpu_prices and price is None else round(gpus * (price or 0), 4)
-    return Shape("pod", wanted.accelerators, attributes, hourly_cost=cost, stopped_hourly_cost=0)
+    kind = "".join(f"{name}:{count} " for name, count in wanted.accelerators.items()) + "pod"
+    return Shape(kind, wanted.accelerators, attributes, hourly_cost=cost, stopped_hourly_cost=0)
 
 
 def _plain_number(amount: float) -> float:

@@ -93,6 +93,15 @@ def test_autostop_frees_the_gpus_with_no_client_and_the_next_change_brings_them_
     assert k.contents() == began
 
 
+@uses_gpus
+def test_a_cluster_that_fails_over_to_its_second_gpu_is_known_to_have_that(lab, k):
+    k.allow_viewing()
+    lab.spec(resources=resources(accelerators=["A100:4", "H100:1"]), run="echo $SKYPILOT_NUM_GPUS_PER_NODE")
+    assert lab.apply().by_rank() == {0: ["1"]}
+    assert lab.planned() == {}
+    lab.run("destroy", "train", "-y")
+
+
 def test_the_preflight_refuses_what_cannot_work_and_makes_nothing(lab, k):
     def refusal(**keys):
         lab.spec(**{"resources": resources(accelerators="H100:2"), "num_nodes": 2} | keys)
