@@ -69,6 +69,7 @@ def test_a_ray_file_runs_in_pods_of_its_docker_image(lab, k):
     file["worker_start_ray_commands"] = [file["worker_start_ray_commands"][1] + small]
     # Ray asks the clouds' metadata addresses, whatever it is told.
     envs = {"RAY_USAGE_STATS_ENABLED": 0, "http_proxy": "http://127.0.0.1:9", "https_proxy": "http://127.0.0.1:9"}
+    envs["RAY_LOG_TO_DRIVER"] = 0  # that thread of Ray's can print a traceback as a short script exits
     file |= {"setup_commands": [], "head_setup_commands": [], "docker": {"image": ML, "container_name": "ray"}}
     lab.write("ray.yaml", yaml.safe_dump(file | {"envs": envs | {"RAY_grpc_enable_http_proxy": 0}}))
     lab.write("squares.py", (CHECKOUT / "examples/ray/squares.py").read_text())
