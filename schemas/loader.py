@@ -211,6 +211,9 @@ def _read(
     if isinstance(document.data, dict) and {"provider", "cluster_name"} & document.data.keys():
         from muster.schemas.ray.reader import read_ray  # so that a task file does not import it
 
+        if overrides.down:
+            detail = "--down removes the machines when the job ends, and a Ray cluster has no job that ends."
+            raise failure("No job to wait for", detail, "Use `muster destroy` when you are done.")
         return read_ray(document, overrides, settings)
     return read_task(document, overrides, settings, declared)
 

@@ -48,10 +48,15 @@ class Capabilities(Struct, frozen=True):
     is_shared: bool = False  # it outlives the cluster and holds its owner's files, so muster tracks its own footprint
     ranks_follow_spec: bool = False  # otherwise survivors keep their order, and new machines come last
     starts_as_gang: bool = False  # if a pending machine fails, the others are given up, since they may hold GPUs
+    deletes_itself: bool = False  # powering itself off deletes it, though muster can stop it
 
     @property
     def can_stop(self) -> bool:
         return self.why_no_stop is None
+
+    @property
+    def survives_power_off(self) -> bool:
+        return self.can_stop and not self.deletes_itself
 
 
 class Catalog(ABC):
@@ -100,6 +105,10 @@ class Catalog(ABC):
 
     def power_off_command(self, shape: Shape) -> str | None:
         """Returns the shell with which such a machine powers itself off, and stops billing. None if it cannot."""
+        return None
+
+    def record_command(self, shape: Shape) -> str | None:
+        """Returns the shell with which such a machine leaves the line $1 where that outlives it. None if it cannot."""
         return None
 
 
@@ -157,6 +166,10 @@ class Provisioner(ABC):
 
     def console(self, cluster: Identity, machine_id: str) -> str:
         """Returns what a machine has printed while booting."""
+        return ""
+
+    def recorded(self, cluster: Identity, machine_id: str) -> str:
+        """Returns a text that holds what `record_command` left, even if the machine has stopped or gone."""
         return ""
 
     def why_lost(self, cluster: Identity, machine_id: str) -> str:

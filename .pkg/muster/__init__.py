@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from muster.engine.api.clouds import doctor, offers, update_catalog
     from muster.engine.api.drift import drift
     from muster.engine.api.forwarding import forward
-    from muster.engine.api.jobs import cancel, copy, execute, logs, ssh_command, ssh_config
+    from muster.engine.api.jobs import cancel, logs
     from muster.engine.api.lifecycle import destroy, recover, start, stop
+    from muster.engine.api.nodes import copy, execute, ssh_command, ssh_config
     from muster.engine.api.planning import load, plan, plan_paths, show, validate
     from muster.engine.api.state import *
     from muster.engine.api.status import status
@@ -28,7 +29,13 @@ _NAMES_BY_MODULE = {
     "engine.api.clouds": "doctor offers update_catalog",
     "engine.api.drift": "drift",
     "engine.api.forwarding": "forward",
-    "engine.api.jobs": "cancel copy execute logs ssh_command ssh_config",
+    "engine.api.jobs": "cancel jobs logs",
+    "engine.api.nodes": "copy execute ssh_command ssh_config",
+    "engine.api.costs": "cost",
+    "engine.api.fetching": "fetch",
+    "engine.api.submitting": "submit",
+    "engine.api.syncing": "sync",
+    "engine.api.watching": "watch_status",
     "engine.api.lifecycle": "destroy recover start stop",
     "engine.api.planning": "load plan plan_paths show validate",
     "engine.api.state": "force_unlock state_forget state_history state_init state_list state_move state_pull "

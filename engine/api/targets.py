@@ -1,5 +1,6 @@
 """Checks what a command was given, and resolves it to a store and to clusters."""
 
+import fnmatch
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 from muster.engine.plan import default_store, origins
 from muster.engine.state import projects
 from muster.engine.state.store import Store
-from muster.schemas.diagnostics import failure
+from muster.schemas.diagnostics import failure, listed
+from muster.schemas.loader import specs_in
 from muster.schemas.settings import find_settings
 
 PathLike = str | os.PathLike[str]
@@ -45,15 +47,51 @@ def open_store(state: PathLike | None, near: Sequence[PathLike] = ()) -> Store:
     return Store(store_address(state, near))
 
 
+def open_clusters(targets: Sequence[PathLike], state: PathLike | None) -> tuple[Store, list[str]]:
+    """Returns the store, and the clusters that these names, paths and patterns stand for."""
+    store = open_store(state, targets)
+    return store, cluster_names(targets, store)
+
+
+def open_cluster(target: PathLike, state: PathLike | None) -> tuple[Store, str]:
+    """As `open_clusters`, for a command that acts on one."""
+    store, names = open_clusters([target], state)
+    if len(names) > 1:
+        detail = f"{os.fspath(target)} stands for {listed(names)}, and this command takes one."
+        raise failure("Several clusters", detail, "Name the one that you mean.")
+    return store, names[0]
+
+
 def cluster_names(targets: Sequence[PathLike], store: Store) -> list[str]:
-    """Takes each target as a cluster's name or, failing that, as the spec or folder that clusters were applied from."""
+    """Takes each target as a cluster's name, or else as the spec or folder that clusters came from, or a pattern."""
     names = []
     for target in targets:
-        if store.read(name := os.fspath(target)) or not Path(target).exists():
-            names.append(name)
-        else:
+        name = os.fspath(target)
+        if Path(target).exists() and not _is_name(name, store):
             names += origins.stored_names(Path(target), store)
-    return names
+        elif is_pattern(name):
+            names += _matching(name, store)
+        else:
+            names.append(name)
+    return list(dict.fromkeys(names))
+
+
+def _is_name(text: str, store: Store) -> bool:
+    """Whether it names a cluster. A folder without specs does not hide even one that is destroyed."""
+    is_plain_folder = Path(text).is_dir() and not specs_in(Path(text))
+    return store.read_document(text) is not None or (is_plain_folder and store.was_destroyed(text))
+
+
+def is_pattern(text: str) -> bool:
+    return any(wildcard in text for wildcard in "*?[")
+
+
+def _matching(pattern: str, store: Store) -> list[str]:
+    names = [state.name for state in store.states()]
+    if not (found := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
+        fix = f"It has: {listed(names)}." if names else "Check --state and the current folder."
+        raise failure("No such cluster", f'No cluster in {store.address} matches "{pattern}".', fix)
+    return found
 
 
 def cost_cap(given: float | None) -> float | None:

@@ -17,7 +17,9 @@ from muster.schemas.diagnostics import Diagnostic, MusterError, error
 _COMMANDS_BY_MODULE = {
     "plan_commands": ("validate", "plan", "show", "drift"),
     "apply_commands": ("apply", "destroy", "stop", "start", "recover"),
-    "job_commands": ("status", "logs", "exec", "cancel", "ssh", "ssh-config", "cp", "forward"),
+    "status_commands": ("status", "cost"),
+    "job_commands": ("jobs", "logs", "cancel", "submit", "fetch"),
+    "node_commands": ("exec", "ssh", "ssh-config", "cp", "forward", "sync"),
     "state_commands": ("state", "force-unlock"),
     "cloud_commands": ("offers", "catalog", "doctor"),
 }

@@ -1,9 +1,5 @@
-"""status, logs, exec, cancel, ssh, ssh-config, cp and forward."""
+"""jobs, logs, cancel, submit and fetch."""
 
-import contextlib
-import os
-import signal
-import subprocess
 from typing import Any
 
 import click
@@ -11,37 +7,12 @@ import click
 import muster
 from muster.engine.cli import options, output
 from muster.engine.views import text
-from muster.engine.views.command_output import CommandOutput
 from muster.engine.views.progress import PlainProgress
-
-_rank = click.option("--rank", type=int, default=0, help="Default: 0, the head.")
-
-
-def _parse_ranks(context: click.Context, option: click.Parameter, given: str | None) -> list[int] | None:
-    if given is None:
-        return None
-    ranks: list[int] = []
-    for part in given.split(","):
-        first, _, last = part.strip().partition("-")
-        if not (first.isdecimal() and (last or first).isdecimal() and int(first) <= int(last or first) < 100_000):
-            raise click.BadParameter("write ranks like 0,2 or 1-3.")
-        ranks += range(int(first), int(last or first) + 1)
-    return ranks
-
-
-@click.command()
-@click.argument("names", nargs=-1)
-@click.option("--refresh", is_flag=True, help="Ask the cloud and the nodes. Local clusters are always asked.")
-@click.option("--all", "all_stores", is_flag=True, help="All that you have applied from this machine, in any store.")
-@options.combine(options.where, options.formats)
-def status(names: tuple[str, ...], **keys: Any) -> None:
-    """Show clusters, their nodes and their jobs."""
-    output.show(muster.status(*names, **keys), text.status_lines)
 
 
 @click.command()
 @click.argument("name")
-@click.option("--rank", "--ranks", "ranks", metavar="R", callback=_parse_ranks, help="Only these ranks.")
+@click.option("--rank", "--ranks", "ranks", metavar="R", callback=options.parse_ranks, help="Only these ranks.")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 @click.option("--setup", is_flag=True, help="The logs of setup, not of run.")
 @click.option("--status", "status_only", is_flag=True, help="Print only the job's status; exit 0 if it succeeded.")
@@ -60,19 +31,6 @@ def logs(name: str, status_only: bool, **keys: Any) -> int:
     return 0 if job and job.status == "succeeded" else 1
 
 
-@click.command("exec")
-@click.argument("name")
-@click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
-@click.option("--ranks", "--rank", "ranks", metavar="R,R", callback=_parse_ranks, help="Only these ranks.")
-@click.option("--live", is_flag=True, help="Print lines as they come, not rank by rank.")
-@options.where
-def execute(name: str, words: tuple[str, ...], live: bool, **keys: Any) -> None:
-    """Run a command on the nodes, with the variables and PATH that run has."""
-    view = CommandOutput(live=live)
-    with PlainProgress(several_clusters=False) as notices:
-        muster.execute(name, *words, on_start=view.expect, on_output=view, on_event=notices, **keys)
-
-
 @click.command()
 @click.argument("name")
 @options.combine(options.ignored_yes, options.where)
@@ -87,55 +45,3 @@ def cancel(name: str, state: str | None) -> None:
         click.echo(f"The daemons of {name} are stopped. The next apply starts them again.")
     elif not cancelled.setup:
         click.echo(f"{name} has no running job.")
-
-
-@click.command()
-@click.argument("name")
-@click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
-@click.option("-L", "forwards", metavar="PORT", multiple=True, help="Forward PORT, LOCAL:REMOTE or ssh's own form.")
-@options.combine(_rank, options.where)
-def ssh(name: str, words: tuple[str, ...], **keys: Any) -> int:
-    """Log in to a node, with the variables and PATH that run has."""
-    with muster.ssh_command(name, *words, tty=os.isatty(0) and os.isatty(1), **keys) as command:
-        return _run_in_foreground(command)
-
-
-def _run_in_foreground(command: list[str]) -> int:
-    """Runs the client, passes signals on to it, and returns its status as a shell would."""
-    client = subprocess.Popen(command)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(number, lambda received, _: client.send_signal(received))
-    # If muster is killed, this shell's input closes with no line, and it ends the client and its tunnels.
-    watch, quiet = ["/bin/sh", "-c", 'read -r line || kill "$0"', str(client.pid)], subprocess.DEVNULL
-    watchdog = subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
-    status = client.wait()
-    watchdog.communicate(b"\n")
-    return status if status >= 0 else 128 - status
-
-
-@click.command("ssh-config")
-@click.argument("names", nargs=-1)
-@options.where
-def ssh_config(names: tuple[str, ...], state: str | None) -> None:
-    """Print ~/.ssh/config entries: NAME for the head, and NAME-RANK for each node."""
-    for entries in muster.ssh_config(*names, state=state):
-        click.echo(entries, nl=False)
-
-
-@click.command()
-@click.argument("source")
-@click.argument("target")
-@options.combine(_rank, options.where)
-def cp(**keys: Any) -> None:
-    """Copy a file or folder to or from a node. One side is NAME:PATH, where PATH starts at the home."""
-    muster.copy(**keys)
-
-
-@click.command()
-@click.argument("name")
-@click.argument("ports", nargs=-1, required=True, metavar="[LOCAL:]PORT...")
-@options.combine(_rank, options.where)
-def forward(name: str, ports: tuple[str, ...], **keys: Any) -> None:
-    """Forward ports of this machine's loopback to a node, until interrupted."""
-    with contextlib.suppress(KeyboardInterrupt):  # which is how it is meant to end
-        muster.forward(name, *ports, on_event=lambda note: output.say([note]), **keys)

@@ -44,6 +44,18 @@ def _parse_duration(context: click.Context, option: click.Parameter, given: str)
     return units.seconds(given)
 
 
+def parse_ranks(context: click.Context, option: click.Parameter, given: str | None) -> list[int] | None:
+    if given is None:
+        return None
+    ranks: list[int] = []
+    for part in given.split(","):
+        first, _, last = part.strip().partition("-")
+        if not (first.isdecimal() and (last or first).isdecimal() and int(first) <= int(last or first) < 100_000):
+            raise click.BadParameter("write ranks like 0,2 or 1-3.")
+        ranks += range(int(first), int(last or first) + 1)
+    return ranks
+
+
 def _parse_dollars(context: click.Context, option: click.Parameter, given: str | None) -> float | None:
     if given and not re.fullmatch(r"\$?[0-9]{1,9}(\.[0-9]+)?", given):
         raise click.BadParameter("write dollars like 120 or 99.50.")

@@ -58,7 +58,7 @@ def _went_off(cluster: Cluster, stored: ClusterState, state: ClusterState) -> bo
 
 def lost_disks(cluster: Cluster, state: ClusterState) -> list[Machine]:
     """Returns the machines that have gone, though powering off would have kept them."""
-    return [m for m in state.machines if not m.id and cluster.catalog.capabilities(m.shape).can_stop]
+    return [m for m in state.machines if not m.id and cluster.catalog.capabilities(m.shape).survives_power_off]
 
 
 def _autostopped(stored: ClusterState, state: ClusterState) -> ClusterState:

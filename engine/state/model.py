@@ -147,6 +147,7 @@ class Origin(Value, frozen=True):
     base: str  # where relative paths started, from the file's folder
     claimed: str  # the name in the file, which -c may have overridden
     among_specs: bool = False  # the YAML files beside it are other clusters', so an edit to one is no change to this
+    flags: tuple[str, ...] = ()  # that overrode the file, such as "--cloud local". An env has only its name
 
 
 class Applied(Value, frozen=True):
@@ -182,6 +183,13 @@ def member_id(machine_key: str, number: int) -> str:
 def hourly_cost(machines: tuple[Machine, ...]) -> float | None:
     costs = [m.shape.hourly_cost if m.power == "running" else m.shape.stopped_hourly_cost for m in machines]
     return None if None in costs else round(sum(cost or 0.0 for cost in costs), 4)
+
+
+class Completion(Value, frozen=True):
+    """What a teardown removed. A plan compares the spec with this, as if it were all still there."""
+
+    machines: tuple[Machine, ...]
+    resources: tuple[Resource, ...]
 
 
 class ClusterState(Value, frozen=True):
@@ -223,6 +231,7 @@ class ClusterState(Value, frozen=True):
     commits: dict[str, str] = {}  # what the checkout, by its fingerprint, was found to be
     autostopped: bool = msgspec.field(default=False, name="dozing")
     former_basis: dict[str, str] = {}  # by basis: what it was while the document held credentials, for saved plans
+    complete: Completion | None = None  # its job has ended and its machines have gone, as `teardown` asked
 
     @property
     def hourly_cost(self) -> float | None:

@@ -23,7 +23,7 @@ def container_targets(spec: ClusterSpec) -> list[str]:
     """Lists what a container binds. A mount inside a bound folder shows through, but the home is never bound whole."""
     local = {mount.target for mount in spec.mounts if mount.target.startswith(("/", "~"))}
     local |= {spec.script_folder} if spec.checkout else set()
-    return sorted({*outermost(local - {"~"}), *local & {"~"}, *(bucket.target for bucket in spec.buckets)})
+    return sorted({*outermost(local - {"~"}), *local & {"~"}, *(bucket.target for bucket in spec.bucket_mounts)})
 
 
 def container_fingerprint(spec: ClusterSpec, group: str) -> str | None:

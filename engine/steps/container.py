@@ -111,7 +111,7 @@ def _set_container(host: HostApply) -> None:
     optional = set(_top_of_home(spec))
     inside = tuple(f"{target}/" for target in wanted | optional)
     outermost = {target for target in wanted | optional if not target.startswith(inside)}
-    mounted = [bucket.target for bucket in spec.buckets if bucket.mode != "COPY"]
+    mounted = [bucket.target for bucket in spec.buckets if bucket.is_mounted]
     settings = container_creation.Settings(
         image=_on_server(container.image, server),
         name=container.name or re.sub(r"[^\w.-]+", "-", node.folder.lstrip(".")),

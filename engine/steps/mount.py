@@ -69,7 +69,7 @@ class Mount(Step):
         from muster.engine.agent import buckets
 
         node, wanted = host.node, host.state.spec.buckets if host.record.buckets else ()
-        targets = {node.facts.absolute(bucket.target): bucket.target for bucket in wanted if bucket.mode != "COPY"}
+        targets = {node.facts.absolute(bucket.target): bucket.target for bucket in wanted if bucket.is_mounted}
         if not (targets and (lost := tuple(targets[at] for at in node.call(buckets.lost, list(targets))))):
             return None
         return Finding("mount_lost", f"a bucket at {listed(lost)}", f"nothing mounted{host.on_rank}", lost)
@@ -77,18 +77,20 @@ class Mount(Step):
 
 def _set_buckets(host: HostApply) -> None:
     """Mounts the buckets, and makes the copies that are new or whose local `source` has changed."""
-    from muster.engine.agent import bucket_copies, buckets, containers
+    from muster.engine.agent import bucket_copies, bucket_uploads, buckets, containers
     from muster.engine.agent.messages import request
 
     node, state, cloud = host.node, host.applying.transaction.state, host.applying.cluster.provisioner
-    files, mounts, copies = state.applied_files, [], []
+    files, mounts, copies, uploads = state.applied_files, [], [], []
     for bucket in host.spec.buckets:
         place = f"public-{bucket.store}"
         if not bucket.is_public:
             assert isinstance(cloud, HasBuckets)
             place = cloud.bucket_place(state.identity, bucket.name)
         target = node.facts.absolute(bucket.target)
-        if bucket.mode == "COPY":
+        if bucket.mode == "UPLOAD":
+            uploads.append(bucket_uploads.Upload(place, bucket.target, bucket.path))
+        elif bucket.mode == "COPY":
             uploaded = {path: files[path] for path in files if path.startswith(f"{bucket.store}://{bucket.name}/")}
             inputs = fingerprint([bucket.store, bucket.path, uploaded])
             copies.append(bucket_copies.Copy(place, bucket.path, target, fingerprint(bucket.target), inputs))
@@ -97,4 +99,5 @@ def _set_buckets(host: HostApply) -> None:
         else:
             options = _OPTIONS[bucket.mode] + (["--read-only"] if bucket.read_only else [])
             mounts.append(buckets.Mount(place, bucket.path, target, fingerprint([bucket.path, target]), options))
+    node.defer(request(bucket_uploads.arrange, uploads))
     node.call_in_turn([request(buckets.arrange, mounts, copies), request(containers.refresh)])

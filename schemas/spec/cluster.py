@@ -10,10 +10,11 @@ from muster.schemas import units
 from muster.schemas.spec.job import Container, Probe, ReadyCheck, Role, Script
 from muster.schemas.spec.network import Network, SshHost
 from muster.schemas.spec.pods import KUBERNETES, PodSettings
-from muster.schemas.spec.storage import ANY_STORE, BucketMount, Checkout, Mount, Volume, outermost
+from muster.schemas.spec.storage import ANY_STORE, Artifact, BucketMount, Checkout, Mount, Volume, outermost
 from muster.schemas.spec.value import Value
 
 Power = Literal["running", "stopped"]
+Teardown = Literal["never", "on_success", "always"]
 MAX_NODES = 2000
 # The envs that set muster's own limits. They are no input of a script.
 TIMEOUTS = (
@@ -110,6 +111,8 @@ class ClusterSpec(Value, frozen=True):
     inferred_secrets: dict[str, str] = {}  # the credentials that were not listed as secrets, and where each came from
     volumes: tuple[Volume, ...] = ()
     kubernetes: PodSettings = PodSettings()
+    artifacts: tuple[Artifact, ...] = ()
+    teardown: Teardown = "never"
 
     @property
     def num_nodes(self) -> int:
@@ -138,6 +141,16 @@ class ClusterSpec(Value, frozen=True):
     def inner_volumes(self) -> list[str]:
         folder = f"{self.script_folder}/"
         return [volume.target.removeprefix(folder) for volume in self.volumes if volume.target.startswith(folder)]
+
+    @property
+    def bucket_mounts(self) -> list[BucketMount]:
+        """The buckets that are mounted or copied."""
+        return [bucket for bucket in self.buckets if bucket.mode != "UPLOAD"]
+
+    @property
+    def uploads(self) -> list[BucketMount]:
+        """The artifacts that go to buckets."""
+        return [bucket for bucket in self.buckets if bucket.mode == "UPLOAD"]
 
     @property
     def own_buckets(self) -> list[BucketMount]:
@@ -179,7 +192,7 @@ class ClusterSpec(Value, frozen=True):
         """Whether a bucket that was mounted must be unmounted."""
 
         def mounted(spec: ClusterSpec) -> set[object]:
-            return {(b.target, b.path, b.mode, b.read_only) for b in spec.buckets if b.mode != "COPY"}
+            return {(b.target, b.path, b.mode, b.read_only) for b in spec.buckets if b.is_mounted}
 
         return not mounted(earlier) <= mounted(self)
 
@@ -205,3 +218,4 @@ class Overrides(Value, frozen=True):
     envs: dict[str, str] = {}
     workers: dict[str, int] = {}  # by a Ray file's node type
     env_file: str | None = None
+    down: bool = False

@@ -5,7 +5,7 @@ from typing import Literal
 
 from muster.schemas.spec.value import Value
 
-BucketMode = Literal["COPY", "MOUNT", "MOUNT_CACHED"]
+BucketMode = Literal["COPY", "MOUNT", "MOUNT_CACHED", "UPLOAD"]
 ANY_STORE = "bucket"  # the chosen cloud's object store, until a plan knows which cloud that is
 
 
@@ -28,7 +28,10 @@ class Checkout(Value, frozen=True):
 
 
 class BucketMount(Value, frozen=True):
-    """A bucket that is mounted on the nodes or copied to them. A `managed` one is created if it does not exist."""
+    """A bucket that is mounted on the nodes, copied to them, or gets an artifact: with UPLOAD, `target` goes there.
+
+    A `managed` one is created if it does not exist.
+    """
 
     target: str
     store: str
@@ -45,8 +48,19 @@ class BucketMount(Value, frozen=True):
         return f"{self.name}/{self.prefix}".rstrip("/")
 
     @property
+    def is_mounted(self) -> bool:
+        return self.mode in ("MOUNT", "MOUNT_CACHED")
+
+    @property
     def is_writable(self) -> bool:
         return self.mode != "COPY" and not self.read_only
+
+
+class Artifact(Value, frozen=True):
+    """A path on the nodes, and the local folder that gets it. One that goes to a bucket is a BucketMount."""
+
+    path: str
+    folder: str
 
 
 class Volume(Value, frozen=True):

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator
-from typing import cast, get_args
+from typing import cast
 
 from muster.schemas.diagnostics import Diagnostic, collecting, failure, no_effect, warning
 from muster.schemas.document import Field
@@ -88,7 +88,7 @@ def read_bucket(
         raise failure("Not supported", detail, "Copy the data in `setup`.", at=field.path)
     store = _STORES.get(typed, ANY_STORE)
     mode = cast(BucketMode, fill(field["mode"]).upper() or "MOUNT") if is_map else "COPY"
-    if mode not in get_args(BucketMode):
+    if mode not in ("COPY", "MOUNT", "MOUNT_CACHED"):
         raise failure("Invalid value", f'"{mode}" is not a mode.', "Use MOUNT, COPY or MOUNT_CACHED.", at=field.path)
     name, _, prefix = url.partition("://")[2].partition("/") if url else (fill(field["name"]), "", "")
     if url and (field["name"] or len(sources) > 1):

@@ -12,6 +12,7 @@ from muster.schemas.pod_settings import read_pod_settings
 from muster.schemas.settings import Settings
 from muster.schemas.spec import KUBERNETES, MAX_NODES, ClusterSpec, Group, Network, Overrides, PodSettings
 from muster.schemas.task import hosts, unsupported
+from muster.schemas.task.artifacts import with_artifacts, with_teardown
 from muster.schemas.task.mounts import WORKDIR, read_checkout, read_mounts
 from muster.schemas.task.resources import read_nodes
 from muster.schemas.task.service import read_probe
@@ -58,6 +59,8 @@ def read_task(
         spec = replace(spec, probe=read_probe(root["service"], spec, variables, problems))
     problems += unsupported.check_scripts(root, spec)
     spec = with_volumes(spec, root["volumes"], variables, declarations, problems)
+    spec = with_artifacts(spec, root["artifacts"], variables, problems)
+    spec = with_teardown(spec, root["teardown"], overrides, problems)
     kubernetes = _pod_settings(root, spec, settings, problems)
     return replace(spec, cloud_networks=_cloud_networks(root, spec, problems), kubernetes=kubernetes), problems
 

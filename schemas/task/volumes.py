@@ -60,7 +60,7 @@ def with_volumes(
 ) -> ClusterSpec:
     """Adds the volumes. One whose file names a context takes the cluster there."""
     volumes: list[Volume] = []
-    taken = {mount.target for mount in spec.mounts} | {bucket.target for bucket in spec.buckets}
+    taken = {mount.target for mount in spec.mounts} | {bucket.target for bucket in spec.bucket_mounts}
     for key, field in section.entries().items():
         with collecting(problems):
             volume = _read_volume(key, field, variables, problems)
