@@ -4,14 +4,17 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from muster.schemas.diagnostics import Diagnostic, error, listed
 from muster.schemas.spec import ClusterSpec, Resources
+from muster.stacks import autostop, records
 from muster.stacks.aws import hardware, shapes
 from muster.stacks.errors import NotThisCloud
 from muster.stacks.machines import Shape
 from muster.stacks.pricing.price_tables import MachineType, load_price_table
 from muster.stacks.pricing.priced_catalog import PricedCatalog, require_form
-from muster.stacks.provider import Capabilities, Catalog
+from muster.stacks.provider import Candidate, Capabilities, Catalog, Proposal
 
 # Every account has these. The others need an opt-in, so they are used only when named.
 _DEFAULT_REGIONS = (
@@ -31,6 +34,15 @@ def open_catalog() -> Catalog:
 class AwsCatalog(PricedCatalog):
     name, title, store = "aws", "AWS", "s3"
     make_shape, effects = staticmethod(shapes.make_shape), staticmethod(shapes.effects)
+
+    def propose(self, spec: ClusterSpec, current: Candidate | None, applied: ClusterSpec | None) -> Proposal:
+        proposal = super().propose(spec, current, applied)
+        marked = [autostop.with_self_deletion(self, found, spec, current, applied) for found in proposal.candidates]
+        diagnostics = [*proposal.diagnostics, *(each for _, notes in marked for each in notes)]
+        if not all(self.capabilities(shape).can_stop for found, _ in marked for shape in found.shapes.values()):
+            diagnostics += autostop.on_unfetched_artifacts(spec)
+        candidates = tuple(found for found, _ in marked)
+        return replace(proposal, candidates=candidates, diagnostics=tuple(dict.fromkeys(diagnostics)))
 
     def default_regions(self) -> list[str]:
         known = self.prices.regions
@@ -70,7 +82,11 @@ class AwsCatalog(PricedCatalog):
 
     def capabilities(self, shape: Shape) -> Capabilities:
         reason = "Spot machines come from one-time requests, so that none outlives its node, and those cannot stop."
-        return Capabilities(why_no_stop=reason if shape.attributes.get("use_spot") else None)
+        why_no_stop = reason if shape.attributes.get("use_spot") else None
+        return Capabilities(why_no_stop=why_no_stop, deletes_itself=autostop.deletes_itself(shape))
+
+    def record_command(self, shape: Shape) -> str | None:
+        return records.ON_CONSOLE
 
     def diagnostics(self, spec: ClusterSpec, choice: Resources) -> Iterator[Diagnostic]:
         reserved = [key for key in choice.labels if key.lower().startswith(("aws:", "muster:")) or key == "Name"]

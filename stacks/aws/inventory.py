@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from muster.schemas.spec import Power
+from muster.stacks import records
 from muster.stacks.aws import names
 from muster.stacks.aws.errors import DENIED
 from muster.stacks.aws.session import Conditions, Session, filters, ignoring, tags_of
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 _POWER: dict[str, Power] = {"pending": "running", "running": "running", "stopping": "stopped", "stopped": "stopped"}
 _MAX_FILTER_VALUES = 200
+_NO_CONSOLE = ("InvalidInstanceID.NotFound", "UnsupportedOperation", "IncorrectInstanceState")
 
 
 def batches(ids: Sequence[str]) -> list[list[str]]:
@@ -43,6 +45,15 @@ def instances_of(session: Session, cluster: Identity) -> dict[str, "InstanceType
 def halted_themselves(session: Session, cluster: Identity) -> bool:
     known = (instance for at, instance in instances_of(session, cluster).items() if at in cluster.machines)
     return all(instance.get("StateReason", {}).get("Code") == "Client.InstanceInitiatedShutdown" for instance in known)
+
+
+def recorded(session: Session, instance_id: str) -> str:
+    """Reads an instance's records from its console: as last posted, and as it is now, which only Nitro can tell."""
+    text = ""
+    for latest in (False, True):
+        with ignoring(*DENIED, *_NO_CONSOLE):
+            text += session.ec2.get_console_output(InstanceId=instance_id, Latest=latest).get("Output", "") + "\n"
+    return records.records_in(text)
 
 
 def live_machines(session: Session, cluster: Identity) -> list[LiveMachine]:

@@ -7,7 +7,7 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
-from muster.stacks import boot_script
+from muster.stacks import autostop, boot_script
 from muster.stacks.aws import buckets, names
 from muster.stacks.aws.preflight import extra_groups
 from muster.stacks.aws.shapes import RESTARTING, image_pin
@@ -125,6 +125,8 @@ class ClusterProgram:
             target = {"capacity_reservation_target": {"capacity_reservation_id": fields.get("reservation")}}
             anywhere = {"capacity_reservation_preference": "open"}
             extras["capacity_reservation_specification"] = target if "reservation" in fields else anywhere
+        if autostop.deletes_itself(machine.shape):  # the provisioner turns it off again
+            extras["instance_initiated_shutdown_behavior"] = "terminate"
         # A stopped instance has no public address, which the provider takes for a reason to replace it.
         ignored = ["associatePublicIpAddress"]
         if "user_data" not in fields:  # muster's own, a change to which would make the provider stop the machine

@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from muster.schemas.diagnostics import Diagnostic, failure, note
-from muster.stacks import bucket_access
+from muster.stacks import autostop, bucket_access
 from muster.stacks.aws import buckets, drift, errors, inventory, names, removal
 from muster.stacks.aws.preflight import Preflight
 from muster.stacks.aws.session import Session, translated
 from muster.stacks.errors import CloudError
-from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
+from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site, WantedMachine
 from muster.stacks.pulumi.provisioner import Program, PulumiProvisioner
 
 
@@ -49,7 +49,9 @@ class AwsProvisioner(PulumiProvisioner):
             if machine.live_shape
             and "instance_profile" in machine.live_shape.attributes.keys() - machine.shape.attributes.keys()
         }
+        keeping = {machine.key for machine in blueprint.machines if _may_wrongly_terminate(machine, blueprint)}
         with self._in(cluster) as session:
+            removal.stop_at_power_off(session, [name for name, key in cluster.machines.items() if key in keeping])
             removal.detach_profiles(session, [name for name, key in cluster.machines.items() if key in losing])
             for machine_id, key in cluster.machines.items():
                 # Pulumi would also take away the tags that others have added.
@@ -58,7 +60,7 @@ class AwsProvisioner(PulumiProvisioner):
                     session.ec2.create_tags(Resources=[machine_id], Tags=[{"Key": k, "Value": v} for k, v in tags])
             for resource in discarded:
                 buckets.delete_if_owned(session, resource.attributes["name"], cluster.lineage)
-        return bool(losing)
+        return bool(losing or keeping)
 
     def classify(self, message: str) -> CloudError:
         return errors.classify(message)
@@ -91,6 +93,10 @@ class AwsProvisioner(PulumiProvisioner):
         with self._in(cluster) as session:
             return session.ec2.get_console_output(InstanceId=machine_id).get("Output", "")
 
+    def recorded(self, cluster: Identity, machine_id: str) -> str:
+        with self._in(cluster) as session:
+            return inventory.recorded(session, machine_id)
+
     def upload(self, cluster: Identity, files: Mapping[str, str]) -> None:
         with self._in(cluster) as session:
             buckets.upload(session, files)
@@ -106,6 +112,13 @@ class AwsProvisioner(PulumiProvisioner):
             return
         yield note("AWS", f"Signed in as {session.caller}.")
         yield from super().diagnose(known)
+
+
+def _may_wrongly_terminate(machine: WantedMachine, blueprint: Blueprint) -> bool:
+    """Whether it is to stop at a power-off, and may be set not to, if only by an apply that did not finish."""
+    if not machine.live_shape or autostop.deletes_itself(machine.shape) or machine.shape.attributes.get("use_spot"):
+        return False
+    return autostop.deletes_itself(machine.live_shape) or machine.key in blueprint.repairs
 
 
 open_provisioner = AwsProvisioner

@@ -45,6 +45,12 @@ def detach_profiles(session: Session, ids: Sequence[str]) -> None:
                 session.ec2.disassociate_iam_instance_profile(AssociationId=link["AssociationId"])
 
 
+def stop_at_power_off(session: Session, ids: Sequence[str]) -> None:
+    """Has the instances keep their disks when they power off. Pulumi's provider takes no setting for no change."""
+    for instance in ids:
+        session.ec2.modify_instance_attribute(InstanceId=instance, InstanceInitiatedShutdownBehavior={"Value": "stop"})
+
+
 def _delete(call: Callable[..., object], **arguments: str) -> None:
     """Makes the call, and ignores a resource that is already gone. Listings still show what Pulumi has just deleted."""
     with ignoring(*_ALREADY_GONE):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
 from muster.schemas.spec import ClusterSpec, ReadyCheck, Resources
+from muster.stacks import records
 from muster.stacks.errors import NotThisCloud
 from muster.stacks.gcp import hardware, names, shapes
 from muster.stacks.machines import Shape, Site
@@ -108,7 +109,14 @@ class GcpCatalog(PricedCatalog):
     def power_off_command(self, shape: Shape) -> str | None:
         return None if shapes.is_tpu(shape) else super().power_off_command(shape)
 
+    def record_command(self, shape: Shape) -> str | None:
+        return None if shapes.is_tpu(shape) else records.ON_CONSOLE
+
     def diagnostics(self, spec: ClusterSpec, choice: Resources) -> Iterator[Diagnostic]:
+        if choice.idle_minutes and choice.autostop_down and not hardware.tpu_of(choice.accelerators):
+            detail = "A GCP machine has no right to delete itself, so these are only stopped, and their disks bill."
+            fix, at = "To delete them, run `muster destroy`.", ("resources", "autostop", "down")
+            yield warning("Key has no effect", detail, fix, at=at)
         refused = [
             key
             for key, value in choice.labels.items()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from muster.schemas.diagnostics import Diagnostic, did_you_mean, error, failure, listed, warning
 from muster.stacks.errors import CloudError
-from muster.stacks.gcp import buckets, hardware, inventory, names, shapes
+from muster.stacks.gcp import buckets, hardware, inventory, names, serial_log, shapes
 from muster.stacks.gcp.network_check import NetworkCheck
 from muster.stacks.gcp.session import ApiError, Json, Session, if_allowed
 from muster.stacks.machines import Blueprint, Shape, Site
@@ -40,6 +40,10 @@ class Preflight:
         if new:
             self._check_os_login()
             self._check_iam_api()
+        if machines_with_consoles := [shape for shape in new if not shapes.is_tpu(shape)]:
+            pins.pop(serial_log.PIN, None)
+            if self._may_log_consoles(machines_with_consoles):
+                pins[serial_log.PIN] = "yes"
         for shape in _distinct(shape for shape in new if not shapes.is_tpu(shape)):
             pin = shapes.image_pin(shape)
             pins[pin] = _find_image(self.session, self.project, shape, pins.get(pin))
@@ -65,17 +69,37 @@ class Preflight:
 
     def _check_os_login(self) -> None:
         """Fails if an organisation's policy enforces OS Login. Machines opt out of a project's own setting."""
-        constraint = {"constraint": "constraints/compute.requireOsLogin"}
         try:
-            policy = self.session.call("POST", "projects", f"projects/{self.project}:getEffectiveOrgPolicy", constraint)
+            is_required = self._is_enforced("compute.requireOsLogin")
         except ApiError as problem:
             if problem.status != 403:
                 raise
             self.warn(warning("Not checked", f"muster may not check for OS Login. {problem.diagnostics[0].detail}"))
             return
-        if policy.get("booleanPolicy", {}).get("enforced"):
+        if is_required:
             detail = f"A policy makes machines in {self.project} ignore the key that muster gives them."
             raise failure("OS Login is required", detail, "Exempt the project from compute.requireOsLogin.")
+
+    def _may_log_consoles(self, new: list[Shape]) -> bool:
+        """Whether no policy forbids it. If that cannot be known, machines do not ask, since GCP may refuse them."""
+        try:
+            if not self._is_enforced("compute.disableSerialPortLogging"):
+                return True
+            cause, fix = "A policy forbids", "Exempt the project from compute.disableSerialPortLogging."
+        except ApiError as problem:
+            if problem.status != 403:
+                raise
+            cause = "muster may not check whether a policy forbids"
+            fix = "Grant roles/orgpolicy.policyViewer, and enable the Cloud Resource Manager API."
+        if self.blueprint.unconfigured_minutes or any(shape.attributes.get("use_spot") for shape in new):
+            detail = f"{cause} logging the consoles, so a preemption or an autostop can hide how a job ended."
+            self.warn(warning("Jobs' ends are not recorded", detail, fix))
+        return False
+
+    def _is_enforced(self, constraint: str) -> bool:
+        query = {"constraint": f"constraints/{constraint}"}
+        policy = self.session.call("POST", "projects", f"projects/{self.project}:getEffectiveOrgPolicy", query)
+        return bool(policy.get("booleanPolicy", {}).get("enforced"))
 
     def _check_iam_api(self) -> None:
         """Fails if the cluster needs a service account, and the IAM API is disabled."""

@@ -7,7 +7,7 @@ import pulumi
 import pulumi_gcp as gcp
 
 from muster.stacks import boot_script, bucket_access
-from muster.stacks.gcp import buckets, firewall, hardware, inventory, names, shapes
+from muster.stacks.gcp import buckets, firewall, hardware, inventory, names, serial_log, shapes
 from muster.stacks.machines import Blueprint, WantedMachine
 from muster.stacks.pulumi.secrets import secret_if_needed
 from muster.stacks.resources import OWN_ROLE, SUBNET_RANGE
@@ -128,6 +128,8 @@ class ClusterProgram:
         }
         if fields["accelerators"] and shapes.is_deep_learning(machine.shape):
             metadata.setdefault("install-nvidia-driver", "True")
+        if serial_log.PIN in self._site.pins and not shapes.is_tpu(machine.shape):
+            metadata.setdefault(serial_log.METADATA_KEY, "true")
         if user_data := boot_script.user_data(self._blueprint):  # a startup-script would displace the project's
             metadata["user-data"] = user_data
         account = fields.get("service_account")

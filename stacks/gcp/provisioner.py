@@ -8,7 +8,7 @@ from muster.schemas.diagnostics import Diagnostic, note
 from muster.schemas.spec import Power
 from muster.stacks.drift import bucket_gone, machine_deviations, route_gone, rule_deviations
 from muster.stacks.errors import CloudError, NoAccess
-from muster.stacks.gcp import buckets, errors, firewall, inventory, names, removal
+from muster.stacks.gcp import buckets, errors, firewall, inventory, names, removal, serial_log
 from muster.stacks.gcp.network_check import NetworkCheck
 from muster.stacks.gcp.preflight import Preflight
 from muster.stacks.gcp.session import Json, Session, poll_while_busy
@@ -69,6 +69,11 @@ class GcpProvisioner(PulumiProvisioner):
         if inventory.service_of(machine_id) == "tpu":
             return ""
         return str(self._session.call("GET", "compute", f"{machine_id}/serialPort").get("contents", ""))
+
+    def recorded(self, cluster: Identity, machine_id: str) -> str:
+        if inventory.service_of(machine_id) == "tpu":
+            return ""
+        return serial_log.recorded(self._session, cluster.site.pins["project"], machine_id)
 
     def upload(self, cluster: Identity, files: Mapping[str, str]) -> None:
         buckets.upload(self._session, files)

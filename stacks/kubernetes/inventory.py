@@ -5,6 +5,7 @@ from muster.stacks.kubernetes.api import Api
 from muster.stacks.kubernetes.names import Manifest
 from muster.stacks.kubernetes.objects import PODS
 from muster.stacks.machines import Endpoint, Identity, LiveMachine
+from muster.stacks.records import records_in
 
 _STARTING = "its container is being started"
 
@@ -57,6 +58,14 @@ def events_of(api: Api, pod_id: str) -> list[Manifest]:
 def _serial(event: Manifest) -> str:
     """Orders the events of one second: their names end in the time, in hexadecimal."""
     return str(event["metadata"]["name"])
+
+
+def recorded(api: Api, pod_id: str) -> str:
+    """Returns what a pod recorded: in the events of its probe, and in its termination message."""
+    said = [event.get("message", "") for event in events_of(api, pod_id) if event.get("reason") == "Unhealthy"]
+    if pod := pod_with_id(api, pod_id):
+        said.append(pod_status.termination_message(pod))
+    return records_in("\n".join(said))
 
 
 def why_lost(api: Api, pod_id: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from muster.schemas.pod_settings import merged
 from muster.stacks import volumes
-from muster.stacks.kubernetes import names, pods
+from muster.stacks.kubernetes import names, pods, records
 from muster.stacks.kubernetes.names import Manifest
 from muster.stacks.machines import Blueprint, Identity, Resource
 
@@ -35,7 +35,7 @@ def wanted_objects(blueprint: Blueprint) -> Iterator[Wanted]:
             yield _claim(blueprint.cluster, resource)
     for machine in blueprint.machines:
         changeable = pods.changeable_part(blueprint.cluster, machine)
-        yield Wanted(machine.key, PODS, pods.manifest(blueprint, machine), changeable)
+        yield Wanted(machine.key, PODS, records.with_probe(pods.manifest(blueprint, machine)), changeable)
 
 
 def _metadata(resource: Resource, own_labels: dict[str, str]) -> Manifest:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from muster.stacks.kubernetes import names
 from muster.stacks.kubernetes.names import Manifest
+from muster.stacks.records import without_records
 
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_ERRORS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff")
@@ -47,6 +48,11 @@ def has_autostopped(pod: Manifest) -> bool:
     return bool(_node_container(pod).get("state", {}).get("terminated", {}).get("exitCode") == 0)
 
 
+def termination_message(pod: Manifest) -> str:
+    states = (_node_container(pod).get(which, {}) for which in ("lastState", "state"))
+    return "\n".join(state.get("terminated", {}).get("message", "") for state in states)
+
+
 def has_ended(pod: Manifest) -> bool:
     """Whether it holds no resources any more."""
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
@@ -80,7 +86,7 @@ def loss_of(pod: Manifest) -> Loss | None:
 
 
 def _loss_of_container(ended: Manifest, pod: Manifest) -> Loss:
-    said = " ".join(ended.get("message", "").split())[-400:]
+    said = " ".join(without_records(ended.get("message", "")).split())[-400:]
     if ended.get("reason") == "OOMKilled":
         return Loss("killed for lack of memory", "The pod ran out of memory, and was killed (OOMKilled).", _MEMORY_FIX)
     if '"bash": executable file not found' in said:

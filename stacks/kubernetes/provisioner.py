@@ -131,6 +131,9 @@ class KubernetesProvisioner(PulumiProvisioner):
     def why_lost(self, cluster: Identity, machine_id: str) -> str:
         return inventory.why_lost(self._api(cluster), machine_id)
 
+    def recorded(self, cluster: Identity, machine_id: str) -> str:
+        return inventory.recorded(self._api(cluster), machine_id)
+
     def open_tunnel(self, cluster: Identity, machine_id: str) -> Tunnel:
         return tunnel.open_tunnel(self._api(cluster), names.name_in(machine_id))
 

@@ -15,7 +15,7 @@ import msgspec
 
 from muster.schemas.diagnostics import failure
 from muster.stacks import retry, toolchain
-from muster.stacks.local import sandbox, sshd
+from muster.stacks.local import records, sandbox, sshd
 from muster.stacks.machines import Endpoint
 from muster.stacks.processes import ProcessId, kill_marked, kill_trees
 
@@ -33,6 +33,14 @@ _INIT_TEXT = f"""#!/bin/sh
     done
 ) &
 exec "$@"
+"""
+# Runs outside the node, and frees its disk once it has powered itself off.
+_DELETE_AT_POWER_OFF = """
+pid=$1 folder=$2 wanted=$3 halted=$4 deleted=$5
+while [ -e "$wanted" ] && [ ! -e "$halted" ] && kill -0 "$pid"; do sleep 1; done
+[ -e "$wanted" ] && [ -e "$halted" ] && mkdir -p "${deleted%/*}" && : >"$deleted" || exit
+chmod -R u+rwX "$folder"
+rm -rf "$folder"
 """
 
 
@@ -53,6 +61,16 @@ class LocalNode:
     @property
     def halt_marker(self) -> Path:
         return self.root / sandbox.HALTED.lstrip("/")
+
+    @property
+    def has_deleted_itself(self) -> bool:
+        """Whether it counts as gone, though its disk may not have been freed yet."""
+        is_due = self._self_deletion_flag.exists() and self.halt_marker.exists()
+        return is_due or records.deletion_marker(self.folder).exists()
+
+    @property
+    def _self_deletion_flag(self) -> Path:
+        return self.folder / "deletes-itself"
 
     def endpoint(self) -> Endpoint | None:
         """Returns None when the node is stopped, as it is after this machine has rebooted."""
@@ -96,6 +114,26 @@ class LocalNode:
         self.stop()
         raise failure("A local node did not start", (self.folder / "sshd.log").read_text(errors="replace").strip())
 
+    def keep_at_power_off(self) -> None:
+        self._self_deletion_flag.unlink(missing_ok=True)
+
+    def delete_at_power_off(self) -> None:
+        """Has the node deleted when it next powers itself off. Call it again after each start."""
+        if not self._self_deletion_flag.exists():
+            self.halt_marker.unlink(missing_ok=True)  # an earlier power-off does not count
+            self._self_deletion_flag.touch()
+        if (boot := self._last_boot()) and boot.process.find():
+            paths = (self.folder, self._self_deletion_flag, self.halt_marker, records.deletion_marker(self.folder))
+            subprocess.Popen(
+                ["/bin/sh", "-c", _DELETE_AT_POWER_OFF, "sh", str(boot.process.pid), *paths],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env={_MARK: boot.id, "PATH": sandbox.SYSTEM_PATH},  # so that `stop` ends it
+                start_new_session=True,
+            )
+
     def stop(self) -> None:
         if boot := self._last_boot():
             kill_trees(filter(None, [boot.process.find()]))
@@ -125,6 +163,10 @@ class LocalNode:
         sshd.lay_out(self.root, seen_root, public_key)
         server = sshd.configure(self.root, seen_root, endpoint, {"MUSTER_BOOT_ID": boot_id, _MARK: boot_id})
         if not confined:
+            for target, folder in volumes.items():
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                (link := self.root / target.lstrip("/")).unlink(missing_ok=True)
+                link.symlink_to(folder)
             return server
         programs = [toolchain.require("sshd"), toolchain.require("ssh")]
         if engine := sandbox.find_podman():

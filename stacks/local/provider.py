@@ -9,6 +9,7 @@ from pulumi.provider.experimental import provider as rpc
 from pulumi.provider.experimental import server
 from pulumi.provider.experimental.property_value import PropertyValue
 
+from muster.stacks.local import records
 from muster.stacks.local.node import LocalNode
 
 Properties = dict[str, PropertyValue]
@@ -31,7 +32,7 @@ class LocalProvider(rpc.Provider):
 
     async def read(self, request: rpc.ReadRequest) -> rpc.ReadResponse:
         node = LocalNode(Path(request.resource_id))
-        if not node.folder.is_dir():
+        if not node.folder.is_dir() or node.has_deleted_itself:
             return rpc.ReadResponse("")
         power = {"power": PropertyValue("running" if node.endpoint() else "stopped")}
         return rpc.ReadResponse(request.resource_id, request.properties | power, request.inputs)
@@ -48,11 +49,16 @@ class LocalProvider(rpc.Provider):
 
 def _converge(node: LocalNode, wanted: Properties, restart: bool) -> None:
     node.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if "deletesItself" not in wanted:
+        node.keep_at_power_off()
     if wanted["power"].value == "stopped":
         node.stop()
     elif restart or not node.endpoint():
         volumes = json.loads(str(wanted["volumes"].value)) if "volumes" in wanted else {}
+        volumes[records.ON_NODE] = str(records.shared_folder(node.folder))
         node.start(str(wanted["publicKey"].value), bool(wanted["confined"].value), volumes)
+    if "deletesItself" in wanted:
+        node.delete_at_power_off()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """The local cloud's provisioner."""
 
+import contextlib
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -11,9 +12,9 @@ from msgspec.structs import replace
 
 from muster.schemas.diagnostics import Diagnostic, counted, failure, note, warning
 from muster.schemas.spec import Volume
-from muster.stacks import toolchain, volumes
+from muster.stacks import autostop, toolchain, volumes
 from muster.stacks.boot_script import boot_script
-from muster.stacks.local import sandbox
+from muster.stacks.local import records, sandbox
 from muster.stacks.local.catalog import RESTARTING_FIELDS, is_confined, open_catalog
 from muster.stacks.local.node import LocalNode, remove_tree
 from muster.stacks.machines import Blueprint, Identity, LiveMachine, Resource, Site
@@ -55,6 +56,8 @@ class LocalProvisioner(PulumiProvisioner):
                     v.target: str(_volume_folder(blueprint.cluster, v)) for v in volumes.mounts_of(machine.shape)
                 }:
                     inputs["volumes"] = json.dumps(folders)
+                if autostop.deletes_itself(machine.shape):
+                    inputs["deletesItself"] = True
                 options = pulumi.ResourceOptions(ignore_changes=["bootScript"])  # only a new node needs it
                 pulumi.CustomResource(f"{_PACKAGE}:index:Node", machine.key, inputs, options)
 
@@ -66,17 +69,28 @@ class LocalProvisioner(PulumiProvisioner):
             remove_tree(own / _digest(resource.name))
         if not (blueprint.machines or blueprint.resources):
             remove_tree(own)
+        _remove_remains(blueprint.cluster, kept={machine.key for machine in blueprint.machines})
         return False
+
+    def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
+        if not cluster.machines:
+            _remove_remains(cluster, kept=())
 
     def observe(self, cluster: Identity) -> list[LiveMachine]:
         machines = []
         for folder in sorted(_folder(cluster).glob("*/")):
+            if LocalNode(folder).has_deleted_itself:
+                continue
             endpoints = tuple(filter(None, [LocalNode(folder).endpoint()]))
             machines.append(LiveMachine(folder.name, str(folder), "running" if endpoints else "stopped", endpoints))
         return machines
 
     def halted_themselves(self, cluster: Identity) -> bool:
-        return all(LocalNode(Path(folder)).halt_marker.exists() for folder in cluster.machines)
+        nodes = (LocalNode(Path(folder)) for folder in cluster.machines)
+        return all(node.halt_marker.exists() or node.has_deleted_itself for node in nodes)
+
+    def recorded(self, cluster: Identity, machine_id: str) -> str:
+        return records.recorded(Path(machine_id))
 
     def remove(self, cluster: Identity, machines: Sequence[LiveMachine]) -> None:
         for machine in machines:
@@ -105,6 +119,20 @@ def _all_clusters() -> Path:
 
 def _folder(cluster: Identity) -> Path:
     return Path(cluster.site.pins["folder"])
+
+
+def _remove_remains(cluster: Identity, kept: Collection[str]) -> None:
+    """Removes what is left of the nodes that have gone, other than those with these keys."""
+    for node in map(LocalNode, list(_folder(cluster).glob("*/"))):
+        if node.has_deleted_itself:
+            node.delete()
+    folder = records.cluster_records(_folder(cluster))
+    for left in list(folder.glob("*/")):
+        if left.name not in kept and not (_folder(cluster) / left.name).exists():
+            remove_tree(left)
+    for emptied in (folder, _folder(cluster)):
+        with contextlib.suppress(OSError):
+            emptied.rmdir()
 
 
 def _own_volumes(cluster: Identity) -> Path:

@@ -54,9 +54,6 @@ def on_autostop(wanted: Resources, shape: Shape, *, can_power_off: bool, can_sto
     elif not can_stop and not wanted.autostop_down:
         detail = "This machine is deleted when it powers off, with its disk."
         yield error("Cannot autostop", detail, "If that is acceptable, write autostop: {down: true}.", at=at)
-    elif can_stop and wanted.autostop_down:
-        detail = "These machines are only stopped, so their disks stay, and bill."
-        yield warning("Key has no effect", detail, "To delete them, run `muster destroy`.", at=(*at, "down"))
 
 
 def on_gpus(shape: Shape, *, lacks_driver: bool) -> Iterator[Diagnostic]:

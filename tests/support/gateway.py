@@ -6,6 +6,7 @@ import socket
 import socketserver
 import threading
 
+from muster.stacks.local import records
 from muster.stacks.local.node import INIT
 from tests.support.mirror import AWS_TOOLS
 
@@ -51,6 +52,25 @@ def _pump(source, sink):
             sink.sendall(data)
     with contextlib.suppress(OSError):
         sink.shutdown(socket.SHUT_WR)
+
+
+def install_sudo(config, commands=()):
+    """Gives a node a sudo that allows writing to the console, and these commands, each with what stands for it."""
+    allowed = {"-n tee /dev/console": f"exec tee -a {records.ON_NODE}/console", **dict(commands)}
+    cases = "".join(f"'{command}') {action} ;; " for command, action in allowed.items())
+    (config / "bin/sudo").write_text(f'#!/bin/sh\ncase "$*" in {cases}*) exit 1 ;; esac\n')
+    (config / "bin/sudo").chmod(0o755)
+
+
+def console_volume(folder):
+    """Returns the volume through which a node's console reaches this folder, which outlives it."""
+    return {records.ON_NODE: str(folder)}
+
+
+def console_text(folder):
+    """Returns what a node wrote to its console, as a serial line delivers it."""
+    file = folder / "console"
+    return file.read_text().replace("\n", "\r\n") if file.exists() else ""
 
 
 def equip(config, command, gateway_port, rclone_variables):

@@ -1,5 +1,6 @@
 """The emulated account, and the front through which every request passes."""
 
+import base64
 import functools
 import io
 import json
@@ -192,16 +193,27 @@ class Emulator:
         response = Response.from_app(_MOTO, environ, buffered=True)
         if response.status_code < 300:
             self._correct(call, response, created_tags)
+            if call.action == "GetConsoleOutput":
+                self._add_console_output(call, response)
             if token:
                 self._answered[token] = response.get_data()
         return response
 
     def _notice_halts(self):
         for instance in (found for found in self.alive() if self.machines.halted(found)):
-            instance.stop()
+            is_deleted = instance.instance_initiated_shutdown_behavior == "terminate"
+            instance.terminate() if is_deleted or instance.id in self.gaps.spot_instances() else instance.stop()
             instance.state_reason.code = "Client.InstanceInitiatedShutdown"
             self.gaps.after_StopInstances({}, instance)
             self.machines.follow(instance)
+
+    def _add_console_output(self, call, response):
+        """Adds what the node wrote to moto's sample. EC2 posts that at a stop, and shows it sooner only as `Latest`."""
+        instance = ec2_backends[ACCOUNT][call.region].get_instance(call.form["InstanceId"])
+        if (instance.state == "running") == (call.form.get("Latest") == "true"):
+            before, sample, after = re.split("</?output>", response.get_data(as_text=True))
+            output = base64.b64encode(base64.b64decode(sample) + self.machines.console(instance).encode()).decode()
+            response.set_data(f"{before}<output>{output}</output>{after}")
 
     def _tags_of_new_bucket(self, call, request, environ):
         if (call.service, call.action, call.form.get("path", "").strip("/").count("/"), request.query_string) != (

@@ -75,6 +75,9 @@ class Gaps:
             (table,) = backend.describe_route_tables(filters={"vpc-id": [backend.default_vpc.id]})
             backend.create_route(table.id, "0.0.0.0/0", gateway_id=gateway.id)
 
+    def spot_instances(self):
+        return {request["instanceId"] for request in self.spot_requests.values()}
+
     def DescribeImages(self, form, region):
         wanted = filters(form)
         ids, owners = wanted.get("image-id") or numbered(form, "ImageId"), numbered(form, "Owner")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from muster.stacks.local import sandbox
 from muster.stacks.local.node import LocalNode
-from tests.support.gateway import equip, gateway_server, relay, stay_silent
+from tests.support.gateway import console_text, console_volume, equip, gateway_server, install_sudo, relay, stay_silent
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,7 @@ class InstanceNode(LocalNode):
         command = super()._prepare_boot(public_key, confined, endpoint, boot_id, volumes)
         config = self.root / ".node"
         (config / "passwd").write_text((config / "passwd").read_text().replace(f"{sandbox.USER}:x", "ubuntu:x"))
-        sudo = config / "bin/sudo"  # which allows poweroff and nothing else
-        powering_off = f"'-n poweroff') : >{sandbox.HALTED} && kill -KILL -1 ;;"
-        sudo.write_text(f"#!/bin/sh\ncase \"$*\" in '-n -l poweroff') ;; {powering_off} *) exit 1 ;; esac\n")
-        sudo.chmod(0o755)
+        install_sudo(config, {"-n -l poweroff": "", "-n poweroff": f": >{sandbox.HALTED} && kill -KILL -1"})
         role = "AWS_ACCESS_KEY_ID=role AWS_SECRET_ACCESS_KEY=role" if self.has_role else ""
         variables = f"{role} AWS_EC2_METADATA_DISABLED=true RCLONE_CONFIG_BUCKET_PROVIDER=Other"
         variables += f" RCLONE_CONFIG_BUCKET_ENDPOINT={self.s3_endpoint}"
@@ -49,6 +46,12 @@ class Machines:
     def halted(self, instance):
         return LocalNode(self.folder / instance.id).halt_marker.exists()
 
+    def console(self, instance):
+        return console_text(self._console_folder(instance))
+
+    def _console_folder(self, instance):
+        return self.folder.with_name("consoles") / instance.id
+
     def close(self):
         for folder in self.folder.glob("*"):
             LocalNode(folder).delete()
@@ -65,6 +68,7 @@ class Machines:
         )
         with self._booting:
             if not node.endpoint():
-                node.start(instance.ec2_backend.key_pairs[instance.key_name].material_public.decode(), confined=True)
+                key = instance.ec2_backend.key_pairs[instance.key_name].material_public.decode()
+                node.start(key, confined=True, volumes=console_volume(self._console_folder(instance)))
             endpoint = node.endpoint()
         relay(client, endpoint)

@@ -28,6 +28,9 @@ class VirtualMachines(Machines):
     def halted(self, instance):
         return instance.id in self.guests and self.guests[instance.id].has_powered_off
 
+    def console(self, instance):
+        return self.guests[instance.id].console if instance.id in self.guests else ""
+
     def close(self):
         for guest in self.guests.values():
             guest.stop()

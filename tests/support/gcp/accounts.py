@@ -16,7 +16,10 @@ def project(world, call):
 @answers("cloudresourcemanager.projects.getEffectiveOrgPolicy")
 def org_policy(world, call):
     constraint = call.body["constraint"]
-    enforced = world.require_os_login and constraint == "constraints/compute.requireOsLogin"
+    enforced = {
+        "constraints/compute.requireOsLogin": world.require_os_login,
+        "constraints/compute.disableSerialPortLogging": world.forbid_serial_logging,
+    }.get(constraint)
     return {"constraint": constraint, "booleanPolicy": {"enforced": True} if enforced else {}}
 
 

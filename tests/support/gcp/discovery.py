@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from tests.support.gcp.refusals import Mistake
 
-VERSIONS = {"compute": "v1", "tpu": "v2", "iam": "v1", "cloudresourcemanager": "v1", "storage": "v1"}
+VERSIONS = {"compute": "v1", "tpu": "v2", "iam": "v1", "cloudresourcemanager": "v1", "storage": "v1", "logging": "v2"}
 _TYPES = {"string": str, "boolean": bool, "integer": int, "number": (int, float), "array": list, "object": dict}
 
 

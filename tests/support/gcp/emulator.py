@@ -26,6 +26,7 @@ _ENDPOINTS = {
     "IAM_BETA": "iam/v1",
     "RESOURCE_MANAGER": "cloudresourcemanager/v1",
     "STORAGE": "storage/v1",
+    "LOGGING": "logging/v2",
 }
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from muster.stacks.local import sandbox
 from muster.stacks.local.node import LocalNode
-from tests.support.gateway import equip, gateway_server, relay, stay_silent
+from tests.support.gateway import console_text, console_volume, equip, gateway_server, install_sudo, relay, stay_silent
 from tests.support.gcp.instance_rules import metadata_of
 from tests.support.gcp.world import last
 
@@ -80,6 +80,7 @@ class GuestNode(LocalNode):
         config = self.root / ".node"
         settings = (config / "sshd_config").read_text()
         (config / "sshd_config").write_text(settings.replace(".node/authorized_keys", ".node/keys.%u"))
+        install_sudo(config)
         (config / "bin/nvidia-smi").unlink(missing_ok=True)
         for gpus in self.host.gpus:
             script = _NVIDIA_SMI.format(last=gpus["acceleratorCount"] - 1, model=last(gpus["acceleratorType"]))
@@ -98,6 +99,7 @@ class Machines:
         self.silent = False
         self.dialled = []
         self._refusing, self._clients = set(), collections.defaultdict(set)
+        self._logged = {}  # the hosts whose consoles go to Cloud Logging, by the console's folder
         self._booting, self._closed = threading.Lock(), False
         self.server = gateway_server(self._connect)
         self.port = self.server.server_address[1]
@@ -143,6 +145,17 @@ class Machines:
             for folder in list(self.folder.glob("*/*")):
                 LocalNode(folder).delete()
 
+    def logged_consoles(self):
+        """Returns each host whose console went to Cloud Logging, even if it has gone, with what it wrote there."""
+        return [(host, console_text(folder)) for folder, host in list(self._logged.items())]
+
+    def _console_folder(self, host):
+        return self.folder.with_name("gcp-consoles") / host.key
+
+    def _is_logged(self, host):
+        setting = (self._world.project_metadata | host.metadata).get("serial-port-logging-enable", "")
+        return setting.lower() == "true" and not self._world.forbid_serial_logging
+
     def _keys(self, host):
         """By login. OS Login makes a machine disregard the keys in metadata."""
         project = self._world.project_metadata
@@ -167,7 +180,10 @@ class Machines:
             if self._closed or host.key in self._refusing:
                 return
             if not node.endpoint():
-                node.start("", confined=True)
+                console = self._console_folder(host)
+                if self._is_logged(host):
+                    self._logged[console] = host
+                node.start("", confined=True, volumes=console_volume(console))
             node.admit(self._keys(host))
             endpoint = node.endpoint()
             self._clients[host.key].add(client)

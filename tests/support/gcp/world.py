@@ -115,7 +115,7 @@ class World:
         self.exhausted, self.disabled, self.unavailable, self.held = set(), set(), set(), set()
         self.quotas, self.project_metadata, self.tpu_types = {}, {}, {}
         self.denied = set()  # (bucket, permission) that the user lacks
-        self.require_os_login = False
+        self.require_os_login = self.forbid_serial_logging = False
         self.page_size, self.polls_needed = 2, 1
         self.serial_output = "Ubuntu 24.04 LTS ttyS0\n"
         self.machines = self.url = None
