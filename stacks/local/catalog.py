@@ -8,9 +8,10 @@ from pathlib import PurePosixPath
 from muster.schemas.diagnostics import Diagnostic, FieldPath, error, failure, note, warning
 from muster.schemas.spec import ClusterSpec, Network, Resources
 from muster.stacks import volumes
-from muster.stacks.local import sandbox
+from muster.stacks.autostop import deletes_itself, with_self_deletion
+from muster.stacks.local import records, sandbox
 from muster.stacks.machines import Shape, Site, differences
-from muster.stacks.provider import Candidate, Catalog, Effect, Proposal
+from muster.stacks.provider import Candidate, Capabilities, Catalog, Effect, Proposal
 
 RESTARTING_FIELDS = ("instance_type", "accelerators", "cpus", "memory")
 _REPLACING_FIELDS = ("image", "use_spot", "confined")
@@ -39,6 +40,8 @@ class LocalCatalog(Catalog):
         shapes = {group.name: _shape(group.choices[0], confined, spec) for group in spec.groups}
         candidate = Candidate(current.site if current else Site("local"), shapes)
         diagnostics = list(_diagnostics(spec, confined, is_new=current is None))
+        candidate, notes = with_self_deletion(self, candidate, spec, current, applied)
+        diagnostics += notes
         if any(group.container for group in spec.groups):
             diagnostics += _container_diagnostics(confined, self.has_podman, is_new=current is None)
         return Proposal((candidate,), tuple(volumes.volume_resources(spec)), tuple(diagnostics))
@@ -52,6 +55,12 @@ class LocalCatalog(Catalog):
             return "restart" if name in (*RESTARTING_FIELDS, "volumes") else "update"
 
         return {name: effect(name) for name in differences(before, after)}
+
+    def capabilities(self, shape: Shape) -> Capabilities:
+        return Capabilities(deletes_itself=deletes_itself(shape))
+
+    def record_command(self, shape: Shape) -> str | None:
+        return records.record_command(is_confined(shape))
 
     def power_off_command(self, shape: Shape) -> str | None:
         """Kills a confined node. The marker can be written only in its own root, where -1 means only its processes."""
