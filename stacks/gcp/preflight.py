@@ -91,8 +91,8 @@ class Preflight:
                 raise
             cause = "muster may not check whether a policy forbids"
             fix = "Grant roles/orgpolicy.policyViewer, and enable the Cloud Resource Manager API."
-        if self.blueprint.unconfigured_minutes or any(shape.attributes.get("use_spot") for shape in new):
-            detail = f"{cause} logging the consoles, so a preemption or an autostop can hide how a job ended."
+        if any(shape.attributes.get("use_spot") for shape in new):
+            detail = f"{cause} logging the consoles, so `recover` can repeat a job that ended before a preemption."
             self.warn(warning("Jobs' ends are not recorded", detail, fix))
         return False
 

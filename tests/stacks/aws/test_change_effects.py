@@ -30,6 +30,8 @@ EDITS = {
     "from-profile": ({"instance_profile": "theirs"}, {}, "update"),
     "to-reservation": ({}, {"reservation": "cr-1"}, "restart"),
     "from-reservation": ({"reservation": "cr-1"}, {}, "restart"),
+    "to-deleting": ({}, {"autostop": {"down": True}}, "update"),
+    "from-deleting": ({"autostop": {"down": True}}, {}, "update"),
     "to-spot": ({}, {"use_spot": True}, "replace"),
     "from-spot": ({"use_spot": True}, {}, "replace"),
     "spot-type": ({"use_spot": True}, {"use_spot": True, "instance_type": "m6i.xlarge"}, "replace"),
@@ -43,6 +45,7 @@ EDITS = {
 PROVIDER_IS_WRONG = {
     "from-spot": None,  # the block is optional and computed, so the provider takes its absence for no change
     "from-profile": None,  # likewise, so muster detaches it by itself
+    "from-deleting": None,  # likewise
     "smaller-disk": "update",  # EC2 refuses to shrink a volume
     "spot-type": "update",  # the provider would stop the machine, which a one-time request cannot
 }

@@ -81,3 +81,9 @@ def test_what_does_not_stand_in_the_way_passes_and_a_denied_check_is_a_warning(l
     gcp.spec({"accelerators": "L4", "reservation": "ours"})
     said = lab.run("doctor", "train.yaml").out
     assert "The preflight passes in us-central1-c." in said and "may not check the routes" in said
+
+
+def test_a_spot_cluster_is_warned_if_its_consoles_cannot_be_logged(lab, gcp):
+    gcp.forbid_serial_logging = True
+    gcp.spec({"use_spot": True})
+    assert "A policy forbids logging the consoles" in lab.run("doctor", "train.yaml").out

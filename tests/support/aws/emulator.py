@@ -182,7 +182,10 @@ class Emulator:
             for name in filters(call.form):
                 if re.sub(r"^tag:.*", "tag", name) not in {n.rstrip(":") for n in documented_filters(call.action)}:
                     self.mistakes.append(f"{call.action} has no filter {name}")
-        if answer := getattr(self.gaps, call.action, None):
+        answer = getattr(self.gaps, call.action, None)
+        if "InstanceInitiatedShutdownBehavior.Value" in call.form:  # moto knows the other attributes
+            answer = self.gaps.set_shutdown_behavior
+        if answer:
             return Response(xml({f"{call.action}Response": answer(call.form, call.region)}))
         if (token := call.form.get("ClientToken")) in self._answered:  # moto would do it again
             return Response(self._answered[token])

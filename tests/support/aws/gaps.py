@@ -78,6 +78,13 @@ class Gaps:
     def spot_instances(self):
         return {request["instanceId"] for request in self.spot_requests.values()}
 
+    def set_shutdown_behavior(self, form, region):
+        instance = ec2_backends[ACCOUNT][region].get_instance(form["InstanceId"])
+        if instance.id in self.spot_instances():
+            raise Refusal(400, "UnsupportedOperation", "Modifying this attribute is not supported for spot instances.")
+        instance.instance_initiated_shutdown_behavior = form["InstanceInitiatedShutdownBehavior.Value"]
+        return {"return": "true"}
+
     def DescribeImages(self, form, region):
         wanted = filters(form)
         ids, owners = wanted.get("image-id") or numbered(form, "ImageId"), numbered(form, "Owner")

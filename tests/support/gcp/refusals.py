@@ -64,7 +64,7 @@ def invalid(field, value, why):
 
 def service_disabled(service, project):
     title = {"compute": "Compute Engine", "tpu": "Cloud TPU", "iam": "Identity and Access Management (IAM)"}
-    title |= {"cloudresourcemanager": "Cloud Resource Manager", "storage": "Cloud Storage"}
+    title |= {"cloudresourcemanager": "Cloud Resource Manager", "storage": "Cloud Storage", "logging": "Cloud Logging"}
     name = f"{service}.googleapis.com"
     url = f"https://console.developers.google.com/apis/api/{name}/overview?project={project}"
     message = (
