@@ -5,7 +5,9 @@ from typing import Any, ClassVar, Literal
 from muster.engine.state.model import StepInputs
 from muster.schemas.spec import Value
 
-Action = Literal["create", "update", "restart", "replace", "delete", "stop", "start", "sync", "mount", "setup", "run"]
+Action = Literal[
+    "create", "update", "restart", "replace", "delete", "stop", "start", "sync", "mount", "setup", "run", "teardown"
+]
 Risk = Literal["loses_disk", "interrupts_job", "opens_to_world", "never_stops"]
 
 
@@ -39,6 +41,10 @@ class SettingsChange(Change, frozen=True, tag="settings"):
     """A change that is only recorded."""
 
 
+class TeardownChange(Change, frozen=True, tag="teardown"):
+    """Says that the machines go once the job has ended. Apply does that last, as a destroy that keeps the record."""
+
+
 class StepChange(Change, frozen=True, tag="step"):
     """A change that the step named by `type` makes over SSH, on the hosts with these ranks."""
 
@@ -59,4 +65,4 @@ class RunChange(ScriptChange, frozen=True, tag="run", kw_only=True):
     start: Literal["new", "resume", "unless_finished"] = "new"
 
 
-AnyChange = CloudChange | SettingsChange | StepChange | ScriptChange | RunChange
+AnyChange = CloudChange | SettingsChange | TeardownChange | StepChange | ScriptChange | RunChange

@@ -39,6 +39,7 @@ class ClusterPlan(Value, frozen=True):
     wakes: bool = False  # autostop had powered it off
     recovers: bool = False  # its job is a preempted task's next try
     max_hourly_cost: float | None = None  # the cap on the whole store, which apply checks again
+    completes: bool = False  # it is a teardown, after which the cluster's record stays
 
     @property
     def name(self) -> str:

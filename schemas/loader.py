@@ -52,6 +52,7 @@ class SpecFile(Struct, frozen=True):
     name_was_given: bool
     warnings: tuple[Diagnostic, ...]
     given_secrets: dict[str, str] = {}  # from --env-file, inferred, or in the machines' settings
+    flags: tuple[str, ...] = ()  # the overrides, as they would be typed. An env has only its name
 
     def __repr__(self) -> str:
         """Leaves out the secrets."""
@@ -68,7 +69,7 @@ def load_specs(paths: Sequence[Path], overrides: Overrides) -> tuple[list[SpecFi
     refused: list[SpecFile] = []
     problems: list[Diagnostic] = []
     with collecting(problems):
-        overrides = _validated(overrides)
+        overrides = validated(overrides)
         files = {given: list(spec_files(given)) for given in paths}
         in_folders = {path for given, found in files.items() if given.is_dir() for path in found}
         every = list(dict.fromkeys(path for found in files.values() for path in found))
@@ -130,7 +131,7 @@ def _empty_spec_error(document: Document) -> Diagnostic:
     return document.locate(error("The spec asks for nothing", detail, fix))
 
 
-def _validated(overrides: Overrides) -> Overrides:
+def validated(overrides: Overrides) -> Overrides:
     if overrides.name is not None and not CLUSTER_NAME.fullmatch(overrides.name):
         fix = "Use up to 100 letters and digits, joined by '.', '_' or '-'."
         raise failure("Invalid name", f'"{overrides.name}" cannot name a cluster.', fix)
@@ -201,8 +202,16 @@ def _load(document: Document, problems: list[Diagnostic], overrides: Overrides, 
     located = sorted(map(document.locate, found), key=lambda d: (d.line, d.column))
     if has_errors(located):
         raise MusterError(*located)
-    claimed = claimed_name(path) if overrides.name else spec.name
-    return SpecFile(spec, document, settings, claimed, overrides.name is not None, tuple(located), given_secrets)
+    claimed, flags = claimed_name(path) if overrides.name else spec.name, tuple(_as_flags(overrides))
+    return SpecFile(spec, document, settings, claimed, overrides.name is not None, tuple(located), given_secrets, flags)
+
+
+def _as_flags(overrides: Overrides) -> Iterator[str]:
+    valued = {"--cloud": overrides.cloud, "--gpus": overrides.gpus, "--num-nodes": overrides.num_nodes}
+    yield from (f"{flag} {value}" for flag, value in valued.items() if value)
+    yield from (f"--workers {group}={count}" for group, count in sorted(overrides.workers.items()))
+    yield from (f"--env {name}" for name in sorted(overrides.envs))
+    yield from (flag for flag, is_given in (("--env-file", overrides.env_file), ("--down", overrides.down)) if is_given)
 
 
 def _read(

@@ -8,20 +8,57 @@ if TYPE_CHECKING:
     from muster.engine.api.applying import Callbacks, apply, apply_paths
     from muster.engine.api.clouds import doctor, offers, update_catalog
     from muster.engine.api.drift import drift
+    from muster.engine.api.fetching import fetch
     from muster.engine.api.forwarding import forward
-    from muster.engine.api.jobs import cancel, logs
+    from muster.engine.api.jobs import cancel, cancel_each, job_status, jobs, logs
     from muster.engine.api.lifecycle import destroy, recover, start, stop
     from muster.engine.api.nodes import copy, execute, ssh_command, ssh_config
     from muster.engine.api.planning import load, plan, plan_paths, show, validate
     from muster.engine.api.state import *
     from muster.engine.api.status import status
+    from muster.engine.api.submitting import submit
     from muster.schemas.diagnostics import MusterError
 
 __all__ = [
-    "Callbacks", "MusterError", "apply", "apply_paths", "cancel", "copy", "destroy", "doctor", "drift", "execute",
-    "force_unlock", "forward", "load", "logs", "offers", "plan", "plan_paths", "recover", "show", "ssh_command",
-    "ssh_config", "start", "state_forget", "state_history", "state_init", "state_list", "state_move", "state_pull",
-    "state_push", "state_restore", "status", "stop", "update_catalog", "validate",
+    "Callbacks",
+    "MusterError",
+    "apply",
+    "apply_paths",
+    "cancel",
+    "cancel_each",
+    "copy",
+    "destroy",
+    "doctor",
+    "drift",
+    "execute",
+    "fetch",
+    "force_unlock",
+    "forward",
+    "job_status",
+    "jobs",
+    "load",
+    "logs",
+    "offers",
+    "plan",
+    "plan_paths",
+    "recover",
+    "show",
+    "ssh_command",
+    "ssh_config",
+    "start",
+    "state_forget",
+    "state_history",
+    "state_init",
+    "state_list",
+    "state_move",
+    "state_pull",
+    "state_push",
+    "state_restore",
+    "status",
+    "stop",
+    "submit",
+    "update_catalog",
+    "validate",
 ]  # fmt: skip
 
 _NAMES_BY_MODULE = {
@@ -29,7 +66,7 @@ _NAMES_BY_MODULE = {
     "engine.api.clouds": "doctor offers update_catalog",
     "engine.api.drift": "drift",
     "engine.api.forwarding": "forward",
-    "engine.api.jobs": "cancel jobs logs",
+    "engine.api.jobs": "cancel cancel_each job_status jobs logs",
     "engine.api.nodes": "copy execute ssh_command ssh_config",
     "engine.api.costs": "cost",
     "engine.api.fetching": "fetch",

@@ -63,3 +63,16 @@ def start(name: str, duty: Callable[[], None]) -> None:
             release()
 
     threading.Thread(target=run, name=name, daemon=True).start()
+
+
+def persist(name: str, duty: Callable[[], None]) -> None:
+    """Starts a duty, and runs it to its end. A node that is out of descriptors, threads or disk may recover."""
+
+    def run() -> None:
+        while True:
+            try:
+                return duty()
+            except (OSError, RuntimeError, MemoryError):
+                context.sleep(1)
+
+    start(name, run)

@@ -117,23 +117,10 @@ def _write(step: str, name: str, word: str) -> None:
 
 def _start(step: str, place: Place) -> None:
     if not verdict(step):
-        _start_duty(f"gang {step}", _watches.setdefault(step, _Watch(step, place)).run)
+        duties.persist(f"gang {step}", _watches.setdefault(step, _Watch(step, place)).run)
         context.announce_change()
     elif verdict(step) == FAILED and steps.status(step).kind == "running":  # its agent was killed in between
-        _start_duty(f"gang {step}", lambda: steps.stop(step, "stopped"))
-
-
-def _start_duty(name: str, duty: Callable[[], None]) -> None:
-    """Runs a duty to its end. A node that is out of descriptors or threads, or whose disk falters, may recover."""
-
-    def persist() -> None:
-        while True:
-            try:
-                return duty()
-            except (OSError, RuntimeError, MemoryError):
-                context.sleep(1)
-
-    duties.start(name, persist)
+        duties.persist(f"gang {step}", lambda: steps.stop(step, "stopped"))
 
 
 class _Watch:
@@ -156,9 +143,9 @@ class _Watch:
     def run(self) -> None:
         step, place = self._step, self._place
         for child in place.children:
-            _start_duty(f"gang {step} {child}", functools.partial(self._attend, child))
+            duties.persist(f"gang {step} {child}", functools.partial(self._attend, child))
         if place.parent:
-            _start_duty(f"gang {step} parent", functools.partial(self._miss, place.parent))
+            duties.persist(f"gang {step} parent", functools.partial(self._miss, place.parent))
         for _ in context.polling(first=1, longest=1):
             if not steps.folder(step).exists():
                 break
@@ -169,7 +156,7 @@ class _Watch:
             if verdict(step):
                 break
         for child in place.children:
-            _start_duty(f"verdict {step} {child}", functools.partial(self._pass_verdict, child))
+            duties.persist(f"verdict {step} {child}", functools.partial(self._pass_verdict, child))
         if verdict(step) == FAILED:
             with contextlib.suppress(Refused, FileNotFoundError):
                 steps.stop(step, "stopped")

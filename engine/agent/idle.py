@@ -1,4 +1,4 @@
-"""The timer behind autostop. The head's timer decides for all nodes, and another's only if that one is gone.
+"""The timer behind autostop and teardown. The head's decides for all nodes, and another's only if that one is gone.
 
 It works in `idle/`. `config` holds its settings, `log` its last trouble, and `checked` is as old as its last check. The
 link `claim` names the one process that keeps the timer, and any other that finds its claim taken retires.
@@ -12,10 +12,23 @@ import os
 import shlex
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Iterator
 
-from . import buckets, containers, context, duties, idle_boot, idleness, installation, peers, programs
+from . import (
+    artifacts,
+    buckets,
+    containers,
+    context,
+    duties,
+    gang,
+    idle_boot,
+    idleness,
+    installation,
+    peers,
+    programs,
+    steps,
+)
 from .context import NODE, boot_id
 from .files import load, publish
 from .messages import Refused, explain, message, remote
@@ -26,6 +39,10 @@ _CLAIM = _FOLDER / "claim"
 _BUSY_PAUSE = 10  # seconds; not all work leaves the time of its end
 _LONGEST_PAUSE = 60  # the clock may be set, or the claim taken, meanwhile
 _SWITCHED_OFF_AT_ONCE = 32
+_AFTER_THE_JOB = 30  # seconds in which a client that follows the job takes the teardown over
+TIME_TO_LOOK = 900
+"""Seconds for which a machine that is to be torn down stays on after a failed setup, or when it is started again."""
+_NEVER = 1 << 40
 
 _lock = threading.Lock()
 _is_watching = False
@@ -36,12 +53,15 @@ _settings_changed = threading.Event()
 @message
 @dataclass(frozen=True)
 class Settings:
-    limit: int  # seconds
+    limit: int  # seconds, or 0 without autostop
     patience: int  # seconds for which a peer that does not answer counts as busy, since it may only be overloaded
     waits_for: str
     power_off: str  # a line of shell
     head: str  # empty on the head
     peers: list[str]
+    teardown: str = "never"
+    loses_disk: bool = False  # so it stays on until its artifacts are safe
+    has_artifacts: bool = False  # that a client is to fetch
 
     @property
     def needs_sudo(self) -> bool:
@@ -111,13 +131,14 @@ def watch_from_boot() -> None:
 @remote
 def answer(waits_for: str) -> Answer:
     resume()
-    return Answer(idleness.seconds(waits_for), _CONFIG.exists())
+    settings = _load_settings()
+    return Answer(0 if settings and _holds_results(settings) else idleness.seconds(waits_for), bool(settings))
 
 
 @remote
 def switch_off() -> None:
     """Powers the node off, unless it has no timer or has been given work."""
-    if (settings := _load_settings()) and not idleness.is_working(settings.waits_for):
+    if (settings := _load_settings()) and not (idleness.is_working(settings.waits_for) or _holds_results(settings)):
         programs.run("sync", NODE)
         programs.run("bash", "--norc", "-c", settings.power_off).require("Cannot power off")
 
@@ -127,7 +148,34 @@ def _load_settings() -> Settings | None:
     if not values:
         return None
     limit, patience, others = int(values["limit"]), int(values["patience"]), values["peers"].split()
-    return Settings(limit, patience, values["waits_for"], values["power_off"], values["head"], others)
+    ending = (
+        values.get("teardown", "never"),
+        values.get("loses_disk") == "True",
+        values.get("has_artifacts") == "True",
+    )
+    return Settings(limit, patience, values["waits_for"], values["power_off"], values["head"], others, *ending)
+
+
+def _holds_results(settings: Settings) -> bool:
+    """Whether powering off would lose artifacts. An upload that has failed is tried again."""
+    if not settings.loses_disk:
+        return False
+    if unsent := artifacts.unsent():
+        artifacts.start_sending()
+    return bool(unsent or artifacts.unfetched(settings.has_artifacts))
+
+
+def _limit_now(settings: Settings) -> int:
+    """Returns the idle time that powers the cluster off. It is short once the job has ended as `teardown` wants."""
+    limit, run = settings.limit or _NEVER, steps.last("run")
+    if settings.teardown == "never" or idleness.is_working("jobs"):
+        return limit
+    is_alone = not (steps.folder(run) / "gang").exists()
+    has_succeeded = bool(run) and steps.status(run).ok and (is_alone or gang.verdict(run) == gang.SUCCEEDED)
+    if not (has_succeeded or settings.teardown == "always"):
+        return limit
+    has_just_ended = run and steps.began_in_this_boot(run) and steps.status(run).kind != "cancelled"
+    return min(limit, _AFTER_THE_JOB if has_just_ended else TIME_TO_LOOK)
 
 
 def _own_claim() -> str:
@@ -158,7 +206,8 @@ def _watch() -> None:
         pause = _LONGEST_PAUSE
         with _logging_trouble():
             if settings := _load_settings():
-                pause = min(pause, timer.check(settings))
+                longest = pause if settings.teardown == "never" else _BUSY_PAUSE
+                pause = min(longest, timer.check(replace(settings, limit=_limit_now(settings))))
                 (_FOLDER / "checked").touch()
         _settings_changed.wait(pause)
         _settings_changed.clear()
@@ -206,7 +255,8 @@ class _Timer:
         if had_terminal or idleness.is_working(settings.waits_for):
             context.note_work()
             return _BUSY_PAUSE
-        return max(0, settings.limit - idleness.seconds_since_work(settings.waits_for))
+        left = max(0, settings.limit - idleness.seconds_since_work(settings.waits_for))
+        return left or (_LONGEST_PAUSE if _holds_results(settings) else 0)
 
     def _time_left_on_peers(self, settings: Settings) -> int:
         left = 0

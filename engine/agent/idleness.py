@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from . import buckets, steps
+from . import artifacts, buckets, job_queue, steps, submitted
 from .context import NODE
 from .files import load
 from .messages import remote
@@ -22,6 +22,8 @@ def is_working(waits_for: str) -> bool:
         return False
     last_steps = (load(NODE / f"last-{kind}").strip() for kind in _STEP_KINDS)
     if any(step and steps.status(step).kind == "running" for step in last_steps):
+        return True
+    if job_queue.has_work() or submitted.is_running() or artifacts.is_sending():
         return True
     has_terminal = waits_for != "jobs" and any(Path("/dev/pts").glob("[0-9]*"))
     return has_terminal or bool(buckets.pending_uploads())

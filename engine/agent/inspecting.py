@@ -108,7 +108,7 @@ def look(query: Query) -> Inspection:
             files[path] = replace(_described(status), stamp=stamp, digest=digest, is_empty_folder=is_empty)
     # That folder is made at the first login, and a cloud's machine never has a second node to put in it.
     first_login = NODE.parent.stat().st_mtime
-    return Inspection(files, total, adopted, _claims(files), first_login, sync_record.last_unpacked(), *_periods())
+    return Inspection(files, total, adopted, _claims(files), first_login, sync_record.last_unpacked(), *periods())
 
 
 @remote
@@ -129,8 +129,8 @@ def edited(manifest: pieces.Range) -> dict[str, str]:
     differing = [at for at, path in paths.items() if found.get(at) != hashes[path]]
     if differing and (sent := sync_record.read()):  # a file that is withheld may still be in the manifest
         differing = [at for at in differing if sent.get(at) == hashes[paths[at]]]
-    periods = list(_periods_of_success())
-    unexplained = (at for at in differing if not any(start < _last_change(at) <= end for start, end in periods))
+    successes = list(_periods_of_success())
+    unexplained = (at for at in differing if not any(start < _last_change(at) <= end for start, end in successes))
     return {paths[at]: "edited" if at in found else "gone" for at in unexplained}
 
 
@@ -175,12 +175,12 @@ def _claims(files: dict[str, NodeFile]) -> dict[str, list[str]]:
 
 
 def _launches() -> list[tuple[float, str]]:
-    """Returns when each step was launched, and its folder, the earliest first."""
-    markers = (f"{step}/agent.sh" for step in NODE.glob("steps/*"))
+    """Returns when each step was launched, and its folder, the earliest first. Submitted jobs work elsewhere."""
+    markers = (f"{step}/agent.sh" for step in NODE.glob("steps/*") if not step.name.startswith("job-"))
     return sorted((status.st_mtime, os.path.dirname(path)) for path, status in present(markers))
 
 
-def _periods() -> tuple[list[list[float]], list[list[float]]]:
+def periods() -> tuple[list[list[float]], list[list[float]]]:
     """Returns when runs ran, and when other steps did. A step with no exit lasts until the next one's launch."""
     launches = _launches()
     runs: list[list[float]] = []

@@ -8,7 +8,19 @@ import subprocess
 import threading
 from pathlib import Path
 
-from . import containers, context, duties, footprint, installation, leftovers, peers, programs, ssh_files, staging
+from . import (
+    containers,
+    context,
+    duties,
+    footprint,
+    installation,
+    job_folders,
+    leftovers,
+    peers,
+    programs,
+    ssh_files,
+    staging,
+)
 from .context import HOME, NODE
 from .files import publish
 from .messages import Refused, remote
@@ -63,6 +75,7 @@ def _leave() -> list[str]:
         kept = footprint.release()
         ssh_files.remove_own_lines()  # a file that a sync overwrote has come back with the lines in it
         _save_overwritten()
+        kept += _save_job_folders()
         _remove_folder()
         _remove_empty_folders(footprint.ORIGINALS)
         if not any(HOME.glob(".muster/*/*/steps")):
@@ -86,6 +99,17 @@ def _save_overwritten() -> None:
     if copies.is_dir():
         place = HOME / f"muster-overwritten-{NODE.parent.name}-{NODE.name}"
         copies.rename(f"{place}.{os.urandom(3).hex()}" if place.exists() else place)
+
+
+def _save_job_folders() -> list[str]:
+    """Moves what submitted jobs wrote into the home."""
+    place = HOME / f"muster-jobs-{NODE.parent.name}-{NODE.name}"
+    for record in job_folders.JOBS.glob("*.record"):
+        job_folders.retire(record.stem)
+    for folder in (path for path in job_folders.JOBS.glob("*") if not path.suffix):
+        place.mkdir(exist_ok=True)
+        folder.rename(place / folder.name)
+    return [str(place)] if place.exists() else []
 
 
 def _remove_empty_folders(top: Path) -> None:

@@ -5,22 +5,28 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import struct
 import threading
 import time
+from collections import deque
 from pathlib import Path
 from typing import Callable, Iterator
 
-from . import context, steps
+from . import context, duties, steps
 from .context import NODE
+from .files import load
 from .messages import remote
 
 POSITION = 2
 """The descriptor that carries the offset of the next byte, whenever that is not the one which the caller expects."""
+TIME = 3
+"""The descriptor that carries the time, in seconds, at which the next bytes were written."""
 
 _CHUNK = 1 << 18
 _HEARTBEAT = 2.0
+_SAMPLED_EVERY = 1.0
 _GATHERING = 0.005  # seconds between two looks at a log that is written to all the time
 _SET_OWNER, _OWNER_IS_THREAD = 15, 0  # F_SETOWN_EX, F_OWNER_TID
 
@@ -38,14 +44,19 @@ def follow(step: str, offset: int, wait: bool) -> steps.Status:
             offset = max(0, os.fstat(log.fileno()).st_size + offset)
             context.send(b"%d" % offset, POSITION)
         last_output = last_sent = time.monotonic()
+        clock = _Clock(step, offset)
         while True:
             status = steps.status(step)  # before the size, so that the log of one that has ended is whole
-            size = os.fstat(log.fileno()).st_size
+            found = os.fstat(log.fileno())
+            size = found.st_size
             if size < offset:  # as after `echo >/dev/stderr`
                 offset = 0
                 context.send(b"0", POSITION)
             is_busy = offset < size and time.monotonic() - last_output < _GATHERING
-            while offset < size and (chunk := os.pread(log.fileno(), min(_CHUNK, size - offset), offset)):
+            while offset < size:
+                end = clock.tell(offset, size, found.st_mtime)
+                if not (chunk := os.pread(log.fileno(), min(_CHUNK, end - offset), offset)):
+                    break
                 context.send(chunk)
                 offset += len(chunk)
                 last_output = last_sent = time.monotonic()
@@ -58,6 +69,65 @@ def follow(step: str, offset: int, wait: bool) -> steps.Status:
                 time.sleep(_GATHERING)
             with context.waiting():
                 await_write(time.monotonic() - last_output)
+
+
+@remote
+def start_of_last(step: str, lines: int) -> int:
+    """Returns the offset at which the log's last lines begin."""
+    with contextlib.suppress(FileNotFoundError), (steps.folder(step) / "log").open("rb", buffering=0) as log:
+        size = os.fstat(log.fileno()).st_size
+        if not lines:
+            return size
+        for end in range(size - 1, 0, -_CHUNK):  # the last byte begins no line
+            start = max(0, end - _CHUNK)
+            first, *counted = os.pread(log.fileno(), end - start, start).rsplit(b"\n", lines)
+            if not (lines := lines - len(counted)):
+                return start + len(first) + 1
+    return 0
+
+
+class _Clock:
+    """Tells a caller when the bytes were written that it is about to get."""
+
+    def __init__(self, step: str, offset: int) -> None:
+        samples = re.findall(r"(\d+) (\d+)\n", load(steps.folder(step) / "times"))
+        self._samples = deque((int(size), int(moment)) for size, moment in samples if int(size) > offset)
+        self._told = 0
+
+    def tell(self, offset: int, size: int, modified: float) -> int:
+        """Sends the time of the byte at the offset, if that is news. Returns the offset up to which it holds."""
+        while self._samples and self._samples[0][0] <= offset:
+            self._samples.popleft()
+        end, moment = self._samples[0] if self._samples else (size, int(modified))
+        if moment != self._told:
+            context.send(b"%d" % moment, TIME)
+            self._told = moment
+        return min(end, size)
+
+
+def start_timing(step: str) -> None:
+    """Notes how the step's log grows. The script writes straight to the file, so that it needs no agent."""
+    duties.start(f"times {step}", lambda: _note_times(step))
+
+
+def resume_timing() -> None:
+    for step in (steps.last("setup"), steps.last("run"), *(mark.name for mark in NODE.glob("submitted/*"))):
+        if step and steps.status(step).kind == "running":
+            start_timing(step)
+
+
+def _note_times(step: str) -> None:
+    folder = steps.folder(step)
+    noted = 0
+    with contextlib.suppress(OSError):  # without them, lines get the time of the last write
+        while True:
+            context.sleep(_SAMPLED_EVERY)
+            if steps.status(step).kind != "running":
+                return
+            if (found := (folder / "log").stat()).st_size != noted:
+                with (folder / "times").open("a" if found.st_size > noted else "w") as times:
+                    print(found.st_size, int(found.st_mtime), file=times)
+                noted = found.st_size
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ def read(inferred_secrets: list[str]) -> list[bytes]:
     return [os.fsencode(secret) for secret in dict.fromkeys([*load_list(_MASKS), *(old or [])])]
 
 
+@remote
 def add(secrets: list[str]) -> None:
     if not secrets:
         return

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 
-from . import commands, context, duties, gang, idle, leave, peers
+from . import commands, context, duties, gang, idle, job_queue, leave, logs, peers
 from .messages import remote
 from .session import Session
 from .spool import spool
@@ -68,6 +68,8 @@ def serve(address: str, first: str = "") -> None:
     threading.Thread(target=_end_after_leave, daemon=True).start()
     gang.resume()
     idle.resume()
+    job_queue.resume()
+    logs.resume_timing()
     duties.start("orphans", commands.end_orphans)
     while not _is_done(_LINGER if listeners else 0):
         for ready in select.select([wake_up, *listeners], [], [], _ROUNDS)[0]:

@@ -3,6 +3,7 @@
 agent.sh   its supervisor, as old as the launch
 claim      a link to the supervisor's "PID BOOT", made once, so that the step starts once
 log        all that the script printed
+times      lines of "SIZE TIME": the log had that size at that time
 uploading  empty, once the script has exited 0 by itself and only its uploads are left
 exit       "CODE TIME", once the script has ended
 stopped    "WHY TIME", if muster or the gang ended it
@@ -57,6 +58,13 @@ class Status:
 
     def __str__(self) -> str:
         return f"exited {self.code}" if self.kind == "exited" else self.kind
+
+
+def first_failure(statuses: list[Status]) -> int:
+    """Returns the rank that is why a gang failed: the first to end badly, and a lost one before all."""
+    precedence = {"lost": 0, "absent": 0, "exited": 1, "cancelled": 1, "stopped": 2}
+    ended = [rank for rank, each in enumerate(statuses) if not each.ok and each.kind != "running"]
+    return min(ended, key=lambda rank: (precedence[statuses[rank].kind], statuses[rank].time))
 
 
 @functools.lru_cache(maxsize=16)
@@ -147,11 +155,15 @@ def stop(step: str, why: str) -> None:
     if is_unclaimed:
         with contextlib.suppress(FileExistsError):
             (here / "claim").symlink_to("0 never")
-    with _one_stop_at_a_time(here):
-        processes.kill(here)
+    end_processes(step)
     for _ in context.polling(_SUPERVISOR_TIMEOUT):
         if status(step).kind != "running":
             break
+
+
+def end_processes(step: str) -> None:
+    with _one_stop_at_a_time(folder(step)):
+        processes.kill(folder(step))
 
 
 @contextlib.contextmanager

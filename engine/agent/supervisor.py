@@ -11,7 +11,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import buckets, context, login, masks, pieces, steps
+from . import artifacts, buckets, context, login, logs, masks, pieces, steps
 from .context import NODE, boot_id
 from .files import load, publish
 from .installation import command_line
@@ -43,6 +43,8 @@ class Work:
 
     commands: list[Command]
     variables: str
+    after_jobs_on: str = ""  # the head, if submitted jobs may hold the GPUs
+    record_command: str = ""  # leaves the line $1 where it outlives the machine
 
 
 @remote
@@ -62,23 +64,37 @@ def launch(step: str, work: Work | pieces.Range, secrets: list[str], upload_time
     for path, command in scripts.items():
         publish(path, command.script)
     publish(folder / "env", whole.variables)
-    publish(folder / "agent.sh", _program(folder, scripts, upload_timeout))
+    publish(folder / "agent.sh", _program(folder, scripts, whole, upload_timeout))
     for name in ("log", "prelude"):
         os.close(os.open(folder / name, os.O_WRONLY | os.O_CREAT, 0o600))
     steps.reserve_spares(step)
     _start(folder)
+    logs.start_timing(step)
 
 
-def _program(folder: Path, scripts: dict[Path, Command], upload_timeout: int) -> str:
+def recorded_as(lineage: str, step: str) -> str:
+    """Returns how the line begins that outlives the machine. The step's status follows."""
+    return f"muster-job {lineage} {step} "
+
+
+def _program(folder: Path, scripts: dict[Path, Command], work: Work, upload_timeout: int) -> str:
     """Returns the text of the step's supervisor."""
     marks = [f"MUSTER_STEP={folder}"]
-    if folder.name.startswith("run-"):
+    if folder.name.startswith(("run-", "job-")):
         # ssh passes this on, so that what a launcher starts on other nodes is the run's too. Most sshds accept LC_*.
         marks.append(f"LC_MUSTER_STEP={NODE.parent.name}/{folder.name}")
     calls = [login.words_to_run(folder, path, on_host=command.on_host) for path, command in scripts.items()]
     if any(_USES_APT.search(command.script) for command in scripts.values()):
         calls.insert(0, command_line(await_apt))
+    if work.after_jobs_on:
+        from .job_queue import await_gpus  # which launches steps itself
+
+        calls.insert(0, command_line(await_gpus, work.after_jobs_on))
+    record = shlex.join(["timeout", "20", "bash", "--norc", "-c", work.record_command, "bash"])
+    line = shlex.quote(recorded_as(NODE.parent.name, folder.name))
     functions = {
+        "record_end": f'{record} {line}"$1" </dev/null' if work.record_command else ":",
+        "send_artifacts": shlex.join(command_line(artifacts.send_pending)) if folder.name.startswith("run-") else ":",
         "mark_processes": shlex.join(["export", *marks]),
         "run_commands": " &&\n".join(map(shlex.join, calls)),
         "await_uploads": shlex.join(command_line(buckets.await_uploads, str(upload_timeout))),

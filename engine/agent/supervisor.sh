@@ -1,4 +1,4 @@
-# Runs one step, and records how it ends. The launch puts login.sh, $node, $boot and three functions in front of this.
+# Runs one step, and records how it ends. The launch puts login.sh, $node, $boot and five functions in front of this.
 # shellcheck shell=bash disable=SC2154
 
 run_script() {
@@ -33,5 +33,7 @@ code=$? ended=${EPOCHREALTIME:-$(date +%s.%N)}
 ((kills == kills_before)) || echo "muster: the node ran out of memory, and the kernel killed a process (OOM)." >>log
 # A shutdown signals the script and this shell together. If it takes this one too, the step is lost, not failed.
 ((code <= 128)) || [[ -e stopped ]] || sleep 1
+[[ -e stopped ]] || record_end "exited $code ${ended/,/.}"
 umask 077
 printf %s "$code ${ended/,/.}" >./exit || { printf %s "$code ${ended/,/.} full" 1<>spare.exit && mv -f spare.exit exit; }
+[[ ! -s $node/uploads ]] || send_artifacts

@@ -13,7 +13,7 @@ import msgspec
 from muster.engine.api import planning, reporting
 from muster.engine.api.planning import LOAD_KEYWORDS, PLAN_KEYWORDS
 from muster.engine.api.reports import PlanReport, StatusReport
-from muster.engine.api.targets import PathLike, check_keywords, cost_cap, open_store, pick, store_address
+from muster.engine.api.targets import PathLike, check_keywords, cost_cap, open_store, pick, spec_paths, store_address
 from muster.engine.apply import bills
 from muster.engine.apply.options import Options
 from muster.engine.events import Report, ignore
@@ -85,6 +85,9 @@ def apply_paths(
 ) -> StatusReport:
     """Applies specs, folders or one saved plan, as `muster apply` does. It takes the keywords of `load` and `apply`."""
     check_keywords("apply_paths", keys, *LOAD_KEYWORDS, *PLAN_KEYWORDS, *_CONSENT_KEYWORDS, *_OPTION_KEYWORDS)
+    paths = spec_paths(paths, keys)
+    if keys.get("down"):  # which is consent to lose the disks
+        keys["allow_destroy"] = True
     state, cap, overrides = keys.get("state"), keys.get("max_hourly_cost"), pick(keys, LOAD_KEYWORDS)
     options = Options(**pick(keys, _OPTION_KEYWORDS))
     if any(saved.is_saved_plan(Path(path)) for path in paths):

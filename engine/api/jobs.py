@@ -1,66 +1,119 @@
 """jobs, logs and cancel."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from muster.engine.api.targets import PathLike, open_store
-from muster.engine.events import Output, Report, ignore
-from muster.engine.jobs import connect
-from muster.engine.jobs.cancel import Cancelled
-from muster.engine.jobs.cancel import cancel as cancel_job
-from muster.engine.nodes import node_scripts
-from muster.engine.nodes.fleet import succeeded
-from muster.engine.nodes.node import Node
-from muster.engine.nodes.tasks import on_each
-from muster.schemas.diagnostics import failure, note
+from msgspec.structs import replace
+
+from muster.engine.api.job_reports import JobRecord, JobsReport, job_record, jobs_report
+from muster.engine.api.targets import PathLike, open_cluster, open_clusters
+from muster.engine.events import Report, ignore
+from muster.engine.jobs import history
+from muster.engine.jobs.cancelled import Cancelled
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import Diagnostic, MusterError, failure, note
+
+
+def jobs(*targets: PathLike, state: PathLike | None = None) -> JobsReport:
+    """Lists the clusters' jobs, even if they are destroyed. The nodes are asked only about those that had not ended."""
+    store, names = open_clusters(targets, state)
+    records: list[JobRecord] = []
+    diagnostics: list[Diagnostic] = []
+    for name in names if targets else [stored.name for stored in store.states()]:
+        if stored := _stored(store, name):
+            stored = _up_to_date(store, stored, diagnostics)
+        records += [job_record(entry, name) for entry in history.all_jobs(store, name, stored)]
+    return jobs_report(records, diagnostics)
+
+
+def job_status(name: PathLike, *, job: int | None = None, state: PathLike | None = None) -> JobsReport:
+    """Reports one job: by default the last, if there is any."""
+    store, name = open_cluster(name, state)
+    diagnostics: list[Diagnostic] = []
+    if stored := _stored(store, name):
+        stored = _up_to_date(store, stored, diagnostics)
+    found = [history.find_job(store, name, stored, job)] if job else history.recent_jobs(store, name, stored)[-1:]
+    return jobs_report([job_record(entry, name) for entry in found], diagnostics)
+
+
+def _stored(store: Store, name: str) -> ClusterState | None:
+    """Returns the cluster, or None if it is destroyed. Raises if it never was."""
+    if not (stored := store.read_without_manifests(name)) and not store.history(name):
+        raise store.no_such_cluster(name)
+    return stored
+
+
+def _up_to_date(store: Store, stored: ClusterState, diagnostics: list[Diagnostic]) -> ClusterState:
+    job = stored.job
+    is_open = job and (job.live or job.status == "ended" or job.may_have_exited) and not stored.complete
+    if not (is_open or history.open_jobs(store, stored)):
+        return stored
+    from muster.engine.apply.refresh import refreshed
+    from muster.engine.cluster import Cluster
+    from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT, Logins
+
+    try:
+        with Logins() as logins:
+            seen = refreshed(store, stored, logins)
+            stored = seen.state
+            diagnostics += seen.diagnostics
+            cluster = Cluster.of(store, stored, logins)
+            with contextlib.closing(cluster.connect(stored, QUICK_LOGIN_TIMEOUT, only_looks=True)) as fleet:
+                history.refresh(store, fleet)
+    except MusterError as problem:
+        diagnostics += (replace(found, severity="warning") for found in problem.diagnostics)
+        diagnostics.append(note("Shown as last seen", f"The jobs of {stored.name} may have moved on."))
+    return stored
 
 
 def logs(
-    name: str,
+    name: PathLike,
     *,
     state: PathLike | None = None,
+    job: int | None = None,
     ranks: Sequence[int] | None = None,
     follow: bool = False,
     setup: bool = False,
+    tail: int | None = None,
+    timestamps: bool = False,
+    download: PathLike | None = None,
     on_event: Report = ignore,
 ) -> None:
-    """Passes each line of the last job's logs to `on_event`. With `follow`, it returns when the job ends."""
-    store = open_store(state)
-    with connect.connected(store, store.require(name)) as fleet:
-        fleet.report_to(on_event)
-        job, tails = fleet.state.job, store.log_tails(fleet.state)
+    """Passes each line of a job's logs to `on_event`, or writes them to files in `download`.
 
-        def step_of(node: Node) -> str | None:
-            host = node.member.host
-            if setup:
-                has_failed_early = host.initialize and host.initialize.status != "succeeded"
-                record = host.initialize if has_failed_early else host.setup or host.initialize
-                return record.id if record else None
-            if host.start:
-                return host.start.id
-            return job.step_id if job and node.member.id in job.members else None
+    The default is the last job. With `follow`, it returns when the job ends.
+    """
+    from muster.engine.jobs.logs import LogReader, Wanted
 
-        def show(node: Node) -> None:
-            def on_line(text: str, transient: bool = False) -> None:
-                on_event(Output(name, node.rank, text, transient))
-
-            if (step := step_of(node)) and node.member.running:
-                node_scripts.follow(node, step, on_line, wait=follow)
-            elif step:
-                on_event(note("Node is not running", f"Rank {node.rank}: only what the store kept is shown."))
-                for line in tails[node.rank].splitlines() if node.rank < len(tails) and not setup else ():
-                    on_line(line)
-
-        nodes = fleet.select(ranks)
-        if not any(map(step_of, nodes)):
-            raise failure("No logs", f"No {'setup' if setup else 'run'} has started there.", "Run `muster apply`.")
-        if follow:
-            succeeded(on_each(nodes, show))
-            return
-        succeeded(on_each([node for node in nodes if node.member.running], Node.connect))
-        for node in nodes:
-            show(node)
+    if setup and job is not None:
+        raise failure("Conflicting flags", "Setup is no job, so --setup takes no --job.", "Keep one.")
+    store, name = open_cluster(name, state)
+    folder = None if download is None else Path(os.path.expanduser(download))  # noqa: PTH111
+    reader = LogReader(store, name, _stored(store, name), Wanted(ranks, follow, tail, timestamps, folder), on_event)
+    if setup:
+        reader.show_setup()
+    else:
+        reader.show_job(job)
 
 
-def cancel(name: str, *, state: PathLike | None = None) -> Cancelled:
-    """Ends the job or a setup, with every process that it started. The machines keep running."""
-    return cancel_job(open_store(state), name)
+def cancel(
+    name: PathLike, *, state: PathLike | None = None, jobs: Sequence[int] = (), everything: bool = False
+) -> Cancelled:
+    """Ends the spec's job or a setup, or else those `jobs`, or `everything`. The machines keep running."""
+    from muster.engine.jobs.cancel import cancel_chosen
+
+    return cancel_chosen(*open_cluster(name, state), jobs, everything=everything)
+
+
+def cancel_each(
+    target: PathLike, *, state: PathLike | None = None, jobs: Sequence[int] = (), everything: bool = False
+) -> Iterator[Cancelled]:
+    """As `cancel`, for each cluster that a path or a pattern stands for."""
+    from muster.engine.jobs.cancel import cancel_chosen
+
+    store, names = open_clusters([target], state)
+    for name in [open_cluster(target, state)[1]] if jobs else names:  # a number belongs to one cluster
+        yield cancel_chosen(store, name, jobs, everything=everything)

@@ -106,9 +106,9 @@ def recover(
     callbacks: Callbacks = SILENT,
 ) -> StatusReport:
     """Brings preempted and evicted jobs back, as last applied. It reads no spec, and asks for no approval."""
-    address = store_address(state)
+    address = store_address(state, names)
     store = Store(address)
-    states = [*map(store.require, names)] if names else store.states()
+    states = [*map(store.require, cluster_names(names, store))] if names else store.states()
     preemptible = [each.name for each in states if registry.open_catalog(each.cloud).may_preempt(each.spec)]
     logins = Logins()
 

@@ -9,7 +9,7 @@ import msgspec
 
 from muster.engine.api import reporting
 from muster.engine.api.reports import PlanReport, ValidatedCluster, ValidateReport
-from muster.engine.api.targets import PathLike, check_keywords, cluster_names, pick, store_address
+from muster.engine.api.targets import PathLike, check_keywords, cluster_names, pick, spec_paths, store_address
 from muster.engine.nodes.logins import Logins
 from muster.engine.observed import Observed
 from muster.engine.plan import cloud_choice, default_store, gather, guards, origins
@@ -34,10 +34,11 @@ def load(
     envs: Mapping[str, str] | None = None,
     env_file: PathLike | None = None,
     workers: Mapping[str, int] | None = None,
+    down: bool = False,
 ) -> list[SpecFile]:
     """Reads specs, or folders of them. Raises MusterError with every mistake found."""
     file = None if env_file is None else os.fspath(env_file)
-    overrides = Overrides(name, cloud, gpus, num_nodes, dict(envs or {}), dict(workers or {}), file)
+    overrides = Overrides(name, cloud, gpus, num_nodes, dict(envs or {}), dict(workers or {}), file, down)
     specs, diagnostics = load_specs([Path(path) for path in paths], overrides)
     raise_errors(diagnostics)
     return specs
@@ -100,6 +101,8 @@ def plan_paths(
 ) -> Plan:
     """Loads and plans, as `muster plan` does, and saves the plan in `out`."""
     check_keywords("plan_paths", keys, *LOAD_KEYWORDS, *PLAN_KEYWORDS)
+    if not destroy:
+        paths = spec_paths(paths, keys)
     address = store_address(keys.get("state"), paths)
     if destroy:
         names = cluster_names(paths, Store(address)) if keys.get("name") is None else [keys["name"]]

@@ -1,6 +1,7 @@
 """Checks what a command was given, and resolves it to a store and to clusters."""
 
 import fnmatch
+import glob
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any
 
 from muster.engine.plan import default_store, origins
 from muster.engine.state import projects
+from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import failure, listed
-from muster.schemas.loader import specs_in
+from muster.schemas.loader import CLUSTER_NAME, specs_in
 from muster.schemas.settings import find_settings
 
 PathLike = str | os.PathLike[str]
@@ -74,6 +76,40 @@ def cluster_names(targets: Sequence[PathLike], store: Store) -> list[str]:
         else:
             names.append(name)
     return list(dict.fromkeys(names))
+
+
+def spec_paths(targets: Sequence[PathLike], keys: dict[str, Any]) -> tuple[PathLike, ...]:
+    """Puts its spec in the place of each cluster's name or pattern. One that -c had named gets that in `keys`."""
+    paths: list[PathLike] = []
+    for target in targets:
+        text = os.fspath(target)
+        if not text or os.path.lexists(text):
+            paths.append(target)
+        elif is_pattern(text) and (files := sorted(glob.glob(text))):  # noqa: PTH207 (it may be absolute)
+            paths += files
+        elif not is_pattern(text) and not CLUSTER_NAME.fullmatch(text):
+            paths.append(target)
+        else:
+            store = open_store(keys.get("state"))
+            found = [store.read_without_manifests(name) for name in cluster_names([text], store)]
+            paths += [
+                _spec_of(state, keys, is_alone=len(targets) == len(found) == 1) if state else text for state in found
+            ]
+    return tuple(paths)
+
+
+def _spec_of(state: ClusterState, keys: dict[str, Any], *, is_alone: bool) -> str:
+    path = origins.spec_path_of(state)
+    if state.name != state.origin.claimed:
+        if not is_alone:
+            detail = f"{state.name} was applied from {state.origin.file} with -c, so it is planned by itself."
+            raise failure("Several clusters", detail, "Give one name at a time.")
+        keys["name"] = keys.get("name") or state.name
+    if origins.base_folder(state) != Path.cwd() and any(not m.source.startswith(("/", "~")) for m in state.spec.mounts):
+        folder = os.path.relpath(origins.base_folder(state))
+        detail = f"The relative paths of {state.name} start at {folder}, and would start here."
+        raise failure("Planned from another folder", detail, f"Pass -C {folder}.")
+    return os.path.relpath(path)
 
 
 def _is_name(text: str, store: Store) -> bool:

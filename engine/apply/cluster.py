@@ -21,7 +21,8 @@ from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.files import archive, snapshots, withheld_files
 from muster.engine.files.file_tree import FileTree
-from muster.engine.jobs.cancel import await_uploads, stop_job
+from muster.engine.jobs import artifacts, history
+from muster.engine.jobs.cancel import await_uploads, keep_missing_logs, stop_job, stop_submitted
 from muster.engine.jobs.follow import await_answer, follow_job
 from muster.engine.nodes import autostop
 from muster.engine.nodes.fleet import Fleet
@@ -32,10 +33,12 @@ from muster.engine.observed import Drift, basis_of
 from muster.engine.plan import origins
 from muster.engine.plan.cloud_choice import how_to_choose
 from muster.engine.plan.machines import with_planned_accelerators
+from muster.engine.plan.submitted import ends_submitted_jobs
 from muster.engine.plans import ClusterPlan
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.lock import now, who
-from muster.engine.state.model import Applied, ClusterState, Job, StalePlan
+from muster.engine.state.model import Applied, ClusterState, Completion, Job, StalePlan
+from muster.engine.state.step_fingerprints import has_timer
 from muster.engine.state.transaction import Transaction
 from muster.engine.steps.file_transfer import FileTransfer
 from muster.engine.steps.step import Applying
@@ -55,7 +58,7 @@ class ClusterApply:
             _ = cluster.provisioner  # a missing extra is found before the lock is taken
         # Whether the machines, or the route to them, change before the files are sent.
         self._moves_nodes = len(plan.step_changes) < len(plan.changes) or any(m.pending for m in plan.machines)
-        self._drift = Drift()
+        self._drift, self._ends_submitted_jobs = Drift(), False
         self._secrets: dict[str, str] = {}
         self._setting_values: dict[str, str] = {}
         self._fleet: Fleet | None = None
@@ -81,6 +84,8 @@ class ClusterApply:
         if (basis_of(self.state, self._drift) if self.state else None) != plan.basis:
             detail = f"The state of {plan.name}, or one of its machines, has changed since it was made."
             raise StalePlan(error("The plan is stale", detail, "Plan again."))
+        self._ends_submitted_jobs = bool(self.state and ends_submitted_jobs(plan, self.state))
+        self._refuse_unseen_jobs()
         if plan.uses_snapshot:
             tree = snapshots.restore(cluster.store, transaction.state, cluster.read_keys(), self._scratch())
         elif tree:
@@ -93,6 +98,16 @@ class ClusterApply:
         if self._transfer.needs_check and self.state and self.state.established:
             with self._quick_fleet() if self._moves_nodes else contextlib.nullcontext(self._connected()) as fleet:
                 self._transfer.check(fleet.nodes, must_answer=False)
+
+    def _refuse_unseen_jobs(self) -> None:
+        """Raises if the plan would end jobs that were submitted after it was made, with nobody's consent."""
+        plan, state, cluster = self.plan, self.state, self._cluster
+        is_asked_for = plan.mode != "apply" and not (plan.completes or plan.orphaned)
+        if is_asked_for or plan.recovers or any("interrupts_job" in change.risks for change in plan.changes):
+            return
+        if state and self._ends_submitted_jobs and (jobs := history.still_open(cluster.store, state, cluster.logins)):
+            detail = f"It would end job {listed(job.number for job in jobs)} of {plan.name}, which it does not show."
+            raise StalePlan(error("The plan would end a submitted job", detail, "Plan again."))
 
     def _as_planned(self, tree: FileTree) -> FileTree:
         """Returns the local files, or raises if they are not those that the plan was made from."""
@@ -117,10 +132,17 @@ class ClusterApply:
             if self.state and plan.spec.drops_mounts_of(self.state.spec) and not options.abandon_uploads:
                 with self._quick_fleet() as fleet:
                     await_uploads(transaction, fleet, self._report)  # while the role still allows them
+            if plan.completes:
+                self._store_completion()
+            elif self.state and self.state.complete and plan.mode == "apply" and not plan.step_changes:
+                return False
             changes_machines = any(change.is_infrastructure for change in plan.changes)
             if changes_machines:
                 with self._offering_other_clouds():
                     change_machines(operation, self._setting_values)
+            if plan.completes:
+                transaction.save(replace(transaction.state, resources=(), established=False, autostopped=False))
+                return False
             if plan.mode == "destroy":
                 purge.forget_cluster(transaction)
                 return False
@@ -133,6 +155,8 @@ class ClusterApply:
             if not wait_until_running(operation, gate):
                 return False
             if plan.step_changes:
+                if self._ends_submitted_jobs:
+                    stop_submitted(self._cluster.store, self._connected())
                 context = (self._cluster, transaction, self._connected(), self._transfer, self._report, self._scratch)
                 applying = Applying(plan, *context, follows_job=follows and not plan.spec.probe, secrets=self._secrets)
                 apply_steps(applying, have_nodes_moved=self._moves_nodes)
@@ -160,7 +184,7 @@ class ClusterApply:
         self._transaction.flush()
 
     def _state_as_planned(self) -> ClusterState:
-        state = replace(self._transaction.state, spec=self.plan.spec, origin=self.plan.origin)
+        state = replace(self._transaction.state, spec=self.plan.spec, origin=self.plan.origin, complete=None)
         return with_planned_accelerators(state, self.plan.machines)
 
     def _stage_spec(self) -> None:
@@ -180,10 +204,32 @@ class ClusterApply:
 
     def _wind_down(self) -> None:
         with self._quick_fleet() as fleet:
-            stop_job(self._transaction, fleet, is_destroying=self.plan.mode == "destroy")
+            stop_submitted(self._cluster.store, fleet)
+            stop_job(self._transaction, fleet, is_destroying=self.plan.mode == "destroy" and not self.plan.completes)
+            keep_missing_logs(self._transaction, fleet)
             if not self._options.abandon_uploads:
                 await_uploads(self._transaction, fleet, self._report)
+                self._fetch_artifacts()
             fleet.disconnect()  # a machine that restarts may come back at the same address
+
+    def _fetch_artifacts(self) -> None:
+        """Fetches what would go with the machines. A runner that recovers a job is no place for that."""
+        state = self._transaction.state
+        if self.plan.recovers or self.plan.completes or not any(member.running for member in state.members):
+            return
+        try:
+            with self._quick_fleet() as fleet:
+                artifacts.fetch_ended(self._cluster.store, fleet, origins.base_folder(state), self._report)
+        except MusterError as problem:
+            detail = f"The artifacts of {state.name} are not safe, so nothing was stopped or removed."
+            kept = note("The machines stay", detail, "Fix that, or give the artifacts up with --abandon-uploads.")
+            raise MusterError(*problem.diagnostics, kept) from None
+
+    def _store_completion(self) -> None:
+        """Stores it before the machines go, so that a teardown which is cut off never runs the job again."""
+        state = self._transaction.state
+        if not state.complete:
+            self._transaction.save(replace(state, complete=Completion(state.machines, state.resources)))
 
     @contextlib.contextmanager
     def _holding_autostop(self) -> Iterator[None]:
@@ -200,7 +246,12 @@ class ClusterApply:
             yield
 
     def _hold_autostop(self, seconds: int) -> None:
-        if self.plan.changes and self.state and self.state.spec.autostop and self.plan.mode != "destroy":
+        if (
+            self.plan.changes
+            and self.state
+            and (has_timer(self.state.spec) or has_timer(self.plan.spec))
+            and self.plan.mode != "destroy"
+        ):
             with self._quick_fleet() as fleet:
                 autostop.hold(fleet, seconds)
 

@@ -154,7 +154,7 @@ class ApplyOperation(Operation):
 
     def store_no_machines(self, *, forget_job: bool = False) -> None:
         state = self.transaction.state
-        self.transaction.save(replace(state, machines=(), job=None if forget_job else state.job))
+        self.transaction.save(replace(state, machines=(), job=None if forget_job and not state.complete else state.job))
 
     def store_result(self, machines: tuple[Machine, ...]) -> None:
         """Stores what the cloud has, whatever `converge` did. A planned change that did not happen is an error."""

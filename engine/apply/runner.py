@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 
-from muster.engine.apply import bills, reservations
+from muster.engine.apply import bills, finishing, reservations
 from muster.engine.apply.cluster import ClusterApply
 from muster.engine.apply.options import Options
 from muster.engine.cluster import Cluster
-from muster.engine.events import Report
+from muster.engine.events import Detached, Report
 from muster.engine.nodes.fleet import ensure_open_files, succeeded
 from muster.engine.nodes.logins import Logins
 from muster.engine.nodes.tasks import in_parallel
@@ -24,6 +24,7 @@ from muster.stacks.errors import CloudError, NoAccess
 
 _MAX_PARALLEL = 8  # each has a Pulumi and a provider of its own, which take hundreds of MB
 _LOCKING_GRACE = 2
+_TEARDOWN_LOCK_TIMEOUT = 900
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
                 transaction.clear_leftovers()
     works: dict[str, ClusterApply] = {}
     begun: dict[str, ClusterApply] = {}
+    following: set[str] = set()
+    changing = {cluster.name for cluster in plan.clusters if cluster.changes}
     locking: dict[str, Future[None]] = {cluster.name: Future() for cluster in plan.clusters}
     with _reporting_bills(store, begun), contextlib.ExitStack() as cleanup:
         logins = options.logins or cleanup.enter_context(Logins())
@@ -74,8 +77,48 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
             with gate:
                 begun[cluster.name] = work
                 follows = work.converge(gate)
-            job = work.follow() if follows else work.state.job if work.state else None
+            changing.discard(cluster.name)
+            job, problems = work.state.job if work.state else None, []
+            try:
+                if follows and job:
+                    following.add(cluster.name)
+                    job = work.follow()
+            except MusterError as problem:
+                problems.append(problem)
+            following.discard(cluster.name)
+            try:
+                if cluster.mode == "apply" and not cluster.recovers and (follows or not (job and job.live)):
+                    finish(cluster)
+            except MusterError as problem:
+                problems.append(problem)
+            if problems:
+                raise (
+                    problems[0]
+                    if len(problems) == 1
+                    else MusterError(*problems[0].diagnostics, *problems[1].diagnostics)
+                )
             return Outcome(cluster.name, job.status if job else None)
+
+        def finish(cluster: ClusterPlan) -> None:
+            handle, spec_path = Cluster(store, cluster.name, cluster.cloud, logins), plan.spec_paths.get(cluster.name)
+
+            def remove(teardown: ClusterPlan) -> None:
+                patient = replace(options, lock_timeout=max(options.lock_timeout, _TEARDOWN_LOCK_TIMEOUT))
+                with gate, contextlib.closing(ClusterApply(teardown, handle, spec_path, report, patient)) as work:
+                    cleanup.callback(work.close)
+                    work.check(None, {})
+                    begun[cluster.name] = work
+                    changing.add(cluster.name)
+                    work.converge(gate)
+                    changing.discard(cluster.name)
+
+            if (
+                cluster.change("teardown")
+                or cluster.spec.teardown != "never"
+                or cluster.spec.artifacts
+                or cluster.spec.uploads
+            ):
+                finishing.finish(handle, spec_path, report, remove)
 
         checked = in_parallel(plan.clusters, check)
         try:
@@ -85,7 +128,12 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
                 raise StalePlan(*problem.diagnostics) from None
             raise
         reservations.reserve(store, [work.plan for work in works.values()])
-        results = in_parallel(plan.clusters, carry_out)
+        try:
+            results = in_parallel(plan.clusters, carry_out)
+        except KeyboardInterrupt:
+            if following and not changing:
+                raise Detached(note("No longer following", "Each job goes on. Apply again to follow it.")) from None
+            raise
         if len(results) > 1 and any(isinstance(result, MusterError) for result in results):
             lines = map(_summary_line, plan.clusters, results)
             results.append(MusterError(note("Summary", "\n".join(["Each cluster went on by itself.", *lines]))))

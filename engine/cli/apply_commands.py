@@ -17,7 +17,9 @@ from muster.engine.views.rank_filter import RankFilter
 from muster.schemas.diagnostics import MusterError, failure
 
 _approval = click.option("-y", "--auto-approve", "--yes", "yes", is_flag=True, help="Do not ask.")
-_abandon = click.option("--abandon-uploads", is_flag=True, help="Do not wait for buckets' pending uploads.")
+_abandon = click.option(
+    "--abandon-uploads", is_flag=True, help="Give up pending uploads, and artifacts not yet fetched."
+)
 _keep = click.option("--keep-unreachable", is_flag=True, help="Keep a new machine that accepts no login, to debug it.")
 _retry = click.option("--retry-until-up", is_flag=True, help="Keep trying while there is no capacity or quota.")
 _common = options.combine(options.lock_timeout, options.where, options.formats)
@@ -38,7 +40,7 @@ _targets = options.combine(
 @click.option("--refresh", is_flag=True, help="First look for drift, and repair it.")
 @click.option("--reviewed", type=Path, metavar="PLANFILE", help="Go on only if the changes are those of this plan.")
 @options.combine(_approval, _retry, _keep, _abandon, options.redo, options.cost_cap, options.lock_timeout)
-@options.combine(options.overrides, options.where, options.formats)
+@options.combine(options.down, options.overrides, options.where, options.formats)
 def apply(paths: tuple[str, ...], yes: bool, **keys: Any) -> None:
     """Make clusters match their specs, or carry out a saved plan."""
     muster.apply_paths(*paths, callbacks=_callbacks(yes, may_overwrite=True), **keys)

@@ -110,13 +110,17 @@ def _parse_workers(context: click.Context, option: click.Parameter, given: tuple
     return {group: int(count) for group, _, count in (item.rpartition("=") for item in given)}
 
 
+variables = combine(
+    click.option("--env", "envs", metavar="K[=V]", multiple=True, callback=_parse_envs, help="Set a variable."),
+    click.option("--env-file", metavar="FILE", help="Set the variables of a dotenv file. --env beats it."),
+)
+down = click.option("--down", is_flag=True, help="Remove the machines when the job ends, as `teardown: always` does.")
 overrides = combine(
     click.option("-c", "--cluster", "name", metavar="NAME", help="The cluster's name, instead of the spec's."),
     click.option("--cloud", metavar="CLOUD", help="The cloud. `local` rehearses a spec on this machine."),
     click.option("--gpus", metavar="NAME[:COUNT]", help="Accelerators for each node."),
     click.option("--num-nodes", type=int, help="How many nodes."),
-    click.option("--env", "envs", metavar="K[=V]", multiple=True, callback=_parse_envs, help="Set a variable."),
-    click.option("--env-file", metavar="FILE", help="Set the variables of a dotenv file. --env beats it."),
+    variables,
     click.option(
         "--workers", metavar="GROUP=N", multiple=True, callback=_parse_workers, help="A Ray node type's count."
     ),

@@ -30,7 +30,9 @@ def validate(paths: tuple[str, ...], state: str | None, **overrides: Any) -> int
 @click.option("--destroy", is_flag=True, help="Plan the clusters' destruction.")
 @click.option("--refresh", is_flag=True, help="First look for drift, and plan its repair.")
 @click.option("--detailed-exitcode", is_flag=True, help="Exit 2 when there are changes.")
-@options.combine(options.redo, options.cost_cap, options.overrides, options.where, options.formats_for_review)
+@options.combine(
+    options.redo, options.cost_cap, options.down, options.overrides, options.where, options.formats_for_review
+)
 def plan(paths: tuple[str, ...], out: Path | None, detailed_exitcode: bool, **keys: Any) -> int:
     """Show what apply would do. Offline, unless --refresh is given."""
     made = muster.plan_paths(*paths, out=out, **keys)

@@ -7,7 +7,17 @@ import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from muster.engine.files.file_tree import FOLDER, Entry, FileTree, Listing, hash_of, in_bucket, read_file, stamp_of
+from muster.engine.files.file_tree import (
+    FETCHED_MARKER,
+    FOLDER,
+    Entry,
+    FileTree,
+    Listing,
+    hash_of,
+    in_bucket,
+    read_file,
+    stamp_of,
+)
 from muster.engine.files.git_folders import git_entries, without_credentials
 from muster.engine.files.ignores import IgnoreRules
 from muster.engine.files.stat_cache import DEVICE, INODE, StatCache
@@ -37,6 +47,14 @@ def scan(spec: ClusterSpec, spec_path: Path | None, among_specs: bool = False) -
     return tree
 
 
+def _artifact_folders(spec: ClusterSpec) -> set[str]:
+    return {os.path.realpath(os.path.expanduser(artifact.folder)) for artifact in spec.artifacts}  # noqa: PTH111
+
+
+def _is_marked(folder: str) -> bool:
+    return any(os.path.exists(f"{folder}/{marker}") for marker in (STORE_MARKER, FETCHED_MARKER))  # noqa: PTH110
+
+
 class _Scanner:
     def __init__(self, tree: FileTree, mount: Mount, spec_files: set[str], spec: ClusterSpec) -> None:
         self._tree, self._mount, self._report = tree, mount, tree.diagnostics.append
@@ -44,6 +62,7 @@ class _Scanner:
         self._credentials = CredentialFiles(mount, spec.mounts)
         self._volumes = [volume.target for volume in spec.volumes]
         self._spec_files = spec_files
+        self._results = _artifact_folders(spec)
         self._own_output: dict[int, int] = {}  # devices, by inode
         for descriptor in (1, 2):  # `muster plan > plan.txt` must not sync what it is writing
             with contextlib.suppress(OSError):
@@ -59,6 +78,12 @@ class _Scanner:
         if any((folder / STORE_MARKER).is_file() for folder in (self._source, *self._source.parents)):
             detail = f"{self._mount.source} is part of a state store, which holds keys and never goes to a node."
             self._report(error("State is never synced", detail, "Name another path.", at=at))
+            return
+        if any(self._source.is_relative_to(folder) for folder in self._results):
+            detail = f"{self._mount.source} is synced, and lies in a folder that gets artifacts, which never is."
+            self._report(
+                error("Artifacts would be synced back", detail, "Give them a folder of their own.", at=("artifacts",))
+            )
             return
         is_folder = stat.S_ISDIR(status.st_mode)
         if self._mount.takes_name and not is_folder:
@@ -105,6 +130,7 @@ class _Scanner:
             folders = {name for name in others if items[name].is_dir(follow_symlinks=False)}
             in_bare = in_bare or ("HEAD" in items and {"objects", "refs"} <= folders)
             unwanted = self._left_out(rules, prefix, items, folders)
+            unwanted.update({FETCHED_MARKER} & items.keys())
             if ".git" in items:
                 others.add(".git")
             for name in others | unwanted:
@@ -118,7 +144,7 @@ class _Scanner:
             self._clean_bare_files(base, items)
         for name in sorted(others - unwanted):
             source, is_folder = posixpath.join(folder, name), name in folders
-            if is_folder and (source in cache.folders or os.path.exists(f"{source}/{STORE_MARKER}")):  # noqa: PTH110
+            if is_folder and (source in cache.folders or source in self._results or _is_marked(source)):
                 continue
             if name == ".git":
                 self._add_git(base, prefix, rules.inside_git())

@@ -1,12 +1,14 @@
 """Ends a job: on request, to make way for the next, or before its machines or its mounts go."""
 
 import contextlib
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from muster.engine.agent import buckets, steps
 from muster.engine.events import Report
+from muster.engine.jobs import history, submit
+from muster.engine.jobs.cancelled import Cancelled
 from muster.engine.jobs.connect import connected
 from muster.engine.jobs.gang import Gang, as_exited
 from muster.engine.jobs.records import save_outcome
@@ -14,9 +16,10 @@ from muster.engine.nodes.access import Unreachable
 from muster.engine.nodes.fleet import Fleet, succeeded
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.tasks import on_each
+from muster.engine.state.ledger import Entry
 from muster.engine.state.lock import Locked, now
 from muster.engine.state.model import Job
-from muster.engine.state.store import Store
+from muster.engine.state.store import Store, key_of, logs_item
 from muster.engine.state.transaction import Transaction
 from muster.schemas.diagnostics import MusterError, failure, listed, warning
 from muster.stacks import retry
@@ -24,10 +27,22 @@ from muster.stacks import retry
 _APPLY_TIMEOUT = 30  # seconds in which an apply whose setup is cancelled is expected to end
 
 
-class Cancelled(NamedTuple):
-    job: int | None  # its number, if one was running
-    daemons: bool  # whether a Ray cluster's were stopped
-    setup: bool = False  # whether one was under way
+def cancel_chosen(store: Store, name: str, numbers: Sequence[int], *, everything: bool) -> Cancelled:
+    """Ends the jobs with these numbers, or else the spec's. Submitted ones go first, or one would take its GPUs."""
+    state = store.read_without_manifests(name) or store.require(name)
+    chosen = [history.find_job(store, name, state, number) for number in numbers]
+    ended: list[Entry] = []
+    if history.open_jobs(store, state):
+        with connected(store, state) as fleet:
+            wanted = [job for job in history.open_jobs(store, fleet.state) if everything or job.number in numbers]
+            ended = submit.cancel(store, fleet, wanted)
+            history.refresh(store, fleet)
+    ends_own = everything or not numbers or any(state.job and job.number == state.job.number for job in chosen)
+    return (cancel(store, name) if ends_own else Cancelled(None, daemons=False))._replace(
+        submitted=tuple(job.number for job in ended if job.status == "cancelled"),
+        remaining=tuple(job.number for job in history.open_jobs(store, state)),
+        cluster=name,
+    )
 
 
 def cancel(store: Store, name: str) -> Cancelled:
@@ -94,6 +109,24 @@ def cancel_previous_job(transaction: Transaction, fleet: Fleet, job: Job) -> Non
     succeeded(on_each(fleet.nodes, Node.connect))
     transaction.save_job(replace(job, status="cancelled", interrupted=True, ended_at=now()))
     succeeded(Gang(fleet, job).stop("cancelled"))
+
+
+def keep_missing_logs(transaction: Transaction, fleet: Fleet) -> None:
+    """Stores the logs that only the nodes have, such as those of a job that made way for the next."""
+    store, state = transaction.store, transaction.state
+    kept = {f"logs/{item}" for item in store.blobs.children(key_of(state.name, "logs"))}
+    ended = (job for job in history.all_jobs(store, state.name, state) if not (job.is_open or job.is_submitted))
+    missing = [job for job in ended if job.lineage == state.lineage and logs_item(job.number) not in kept]
+    if missing and fleet.nodes and not on_each(fleet.nodes[:1], Node.connect)[0]:
+        members = tuple(member.id for member in state.members)
+        for job in missing:
+            history.keep_logs(store, fleet, replace(job, hosts=members[: job.num_nodes]))
+
+
+def stop_submitted(store: Store, fleet: Fleet) -> None:
+    """Ends the submitted jobs, and stores their outcomes and logs. A head that cannot be reached is not waited for."""
+    with contextlib.suppress(Unreachable):
+        submit.cancel(store, fleet, history.open_jobs(store, fleet.state), "stopped")
 
 
 def stop_job(transaction: Transaction, fleet: Fleet, *, is_destroying: bool) -> None:

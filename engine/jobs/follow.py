@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from muster.engine.agent import steps
 from muster.engine.events import Output, Progress, Report
+from muster.engine.jobs import failures
 from muster.engine.jobs.gang import Gang
 from muster.engine.jobs.records import record_outcome
 from muster.engine.nodes import node_scripts, readiness
@@ -57,8 +58,8 @@ def _failure_of(fleet: Fleet, job: Job, tails: list[str]) -> MusterError:
         return failure("Job lost", f"{which} of {cluster} was lost with its machine. {why}".rstrip(), fix)
     others = ", so the other ranks were stopped" if len(job.members) > 1 else ""
     detail = f"Rank {rank} of {cluster} exited {job.exit_code}{others}."
-    if rank is not None and tails[rank]:
-        detail += f" Its last lines:\n{tails[rank]}"
+    if rank is not None:
+        detail += failures.explanation(tails, rank)
     return failure("Job failed", detail, f"See all of it: muster logs {cluster} --rank {rank}")
 
 

@@ -1,8 +1,11 @@
 """Runs a job as a gang: one script on every rank, all of which stop if one fails."""
 
+import contextlib
+import math
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -16,11 +19,12 @@ from muster.engine.nodes.access import Unreachable
 from muster.engine.nodes.fleet import Fleet, peer_timeout, succeeded
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.tasks import on_each
-from muster.engine.state.lock import now
+from muster.engine.state.lock import now, time_of
 from muster.engine.state.model import Job
+from muster.engine.state.step_fingerprints import has_timer
 from muster.schemas.diagnostics import MusterError
 
-_SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
+SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 class JobObservation(NamedTuple):
@@ -31,18 +35,18 @@ class JobObservation(NamedTuple):
 class Gang:
     def __init__(self, fleet: Fleet, job: Job) -> None:
         self._fleet, self.job = fleet, job
-        by_id = {node.member.id: node for node in fleet.nodes}
-        self._ranks = [by_id.get(member) for member in job.members]
+        self._ranks = fleet.by_id(job.members)
         self._nodes = [node for node in self._ranks if node and node.member.running]
 
-    def launch(self, environment: str, secrets: dict[str, str], *, is_followed: bool) -> None:
+    def launch(self, environment: str, secrets: dict[str, str], *, is_followed: bool, after_jobs: bool = False) -> None:
         """Starts every rank. On a failure, those that did start are stopped, and `job` becomes failed.
 
         After an interrupt, or with no rank in reach, the job may be running well. It stays as starting, so that the
         next apply takes it up and does not run it again.
         """
         job = self.job
-        timeout = peer_timeout(self._fleet.state)
+        timeout, catalog, spec = peer_timeout(self._fleet.state), self._fleet.catalog, self._fleet.state.spec
+        may_vanish = catalog.may_preempt(spec) or has_timer(spec)
 
         def start(node: Node) -> None:
             parent = routes.parent_of(node.rank)
@@ -50,7 +54,17 @@ class Gang:
             place = gang.Place(None if parent is None else job.members[parent], children, timeout)
             watching = [request(gang.watch, job.step_id, place)] if len(job.members) > 1 else []
             script, values = job.inputs.script, secrets.values()
-            node_scripts.launch(node, job.step_id, script, environment, values, watching, is_followed=is_followed)
+            node_scripts.launch(
+                node,
+                job.step_id,
+                script,
+                environment,
+                values,
+                watching,
+                is_followed=is_followed,
+                after_jobs_on=job.members[0] if after_jobs else "",
+                record_command=(may_vanish and catalog.record_command(node.member.machine.shape)) or "",
+            )
 
         results = on_each(self._nodes, start)
         if any(results) and not self._fleet.is_closed:
@@ -70,18 +84,20 @@ class Gang:
         cluster, step, stopping = self._fleet.state.name, self.job.step_id, threading.Lock()
 
         def watch(node: Node) -> tuple[Status, str]:
-            tail = node_scripts.Tail()
+            tail = node_scripts.new_tail(is_long=node.rank == 0)
 
             def on_line(text: str, transient: bool) -> None:
                 tail.add(text, transient)
                 report(Output(cluster, node.rank, text, transient))
 
-            status = _lost_if_down(lambda: node_scripts.follow(node, step, on_line, recent_only=recent_only))
+            status = _lost_if_down(
+                lambda: node_scripts.follow(node, step, on_line, recent_only=recent_only, on_time=tail.set_time)
+            )
             detail = "" if status.ok else str(status)
             report(Progress(cluster, node.rank, "run", "done" if status.ok else "failed", detail))
             if not status.ok and stopping.acquire(blocking=False):
                 self.stop("cancelled" if status.kind == "cancelled" else "stopped")
-            return status, tail.text(status)
+            return status, node_scripts.finished(tail, status)
 
         ends = succeeded(on_each(self._nodes, watch))
         if sum(status.ok for status, _ in ends) < len(self._ranks):
@@ -89,19 +105,28 @@ class Gang:
         # Nodes that reach each other come to the verdict by themselves.
         if not all(node.router.is_relayed for node in self._nodes[1:]):
             on_each(self._nodes, lambda node: node.call(gang.give_verdict, step, gang.SUCCEEDED))
-        return JobObservation(judge(self.job, []), [tail for _, tail in ends])
+        tails = [tail for _, tail in ends]
+        if recent_only:
+            with contextlib.suppress(MusterError):
+                tails[0] = node_scripts.read_to_keep(self._nodes[0], step, 0)[1]
+        return JobObservation(judge(self.job, [status for status, _ in ends]), tails)
 
-    def inspect(self) -> JobObservation:
-        """Reads the job's status from the nodes. Raises if it takes an unreachable node to know."""
+    def inspect(self, recorded: Mapping[int, Status] = {}) -> JobObservation:
+        """Reads the job's status from the nodes. Raises if it takes an unreachable node to know.
+
+        `recorded` has, by rank, what nodes that no longer run have left of it.
+        """
         tails = [""] * len(self._ranks)
 
         def look(rank: int) -> Status:
             def read(node: Node) -> Status:
-                status, tails[rank] = node_scripts.inspect(node, self.job.step_id)
+                status, tails[rank] = node_scripts.read_to_keep(node, self.job.step_id, rank)
                 return status
 
             node = self._ranks[rank]
-            return _lost_if_down(lambda: read(node)) if node and node.member.running else Status("lost")
+            if node and node.member.running:
+                return _lost_if_down(lambda: read(node))
+            return recorded.get(rank, Status("lost"))
 
         results = on_each(range(len(self._ranks)), look)
         job = judge(self.job, [Status("running") if isinstance(r, MusterError) else r for r in results])
@@ -125,7 +150,7 @@ def _lost_if_down(action: Callable[[], Status]) -> Status:
 
 def as_exited(job: Job) -> Job | None:
     """Returns a job that was read from the disks after a power-off, if it had exited before that."""
-    if not job.has_exited or job.exit_code in _SHUTDOWN_CODES:
+    if not job.has_exited or job.exit_code in SHUTDOWN_CODES:
         return None
     return replace(job, failed_rank=job.failed_rank if job.exit_code else None, interrupted=False, reported=False)
 
@@ -133,16 +158,20 @@ def as_exited(job: Job) -> Job | None:
 def judge(job: Job, statuses: list[Status]) -> Job:
     """Returns the job with its status. The first failure decides, and a lost machine before all: its peers fail too."""
     if all(status.ok for status in statuses):
-        return replace(job, status="succeeded", exit_code=0, ended_at=now())
+        return replace(job, status="succeeded", exit_code=0, ended_at=_end_of(statuses))
     ended = [(status, rank) for rank, status in enumerate(statuses) if not status.ok and status.kind != "running"]
     if job.status == "starting":
         ended = [(status, rank) for status, rank in ended if status.kind != "absent"]
     if not ended:
         return job if any(status.kind == "absent" for status in statuses) else replace(job, status="running")
-    precedence = {"lost": 0, "absent": 0, "exited": 1, "cancelled": 1, "stopped": 2}
-    first, rank = min(ended, key=lambda pair: (precedence[pair[0].kind], pair[0].time, pair[1]))
+    first, rank = ended[steps.first_failure([status for status, _ in ended])]
     if first.kind == "cancelled":
-        return replace(job, status="cancelled", ended_at=now())
+        return replace(job, status="cancelled", ended_at=_end_of([first]))
     if first.kind == "exited":
-        return replace(job, status="failed", failed_rank=rank, exit_code=first.code, ended_at=now())
+        return replace(job, status="failed", failed_rank=rank, exit_code=first.code, ended_at=_end_of([first]))
     return replace(job, status="lost", failed_rank=None if first.kind == "stopped" else rank, ended_at=now())
+
+
+def _end_of(statuses: list[Status]) -> str:
+    """Returns when the last of them ended, which may be long before anyone looks."""
+    return time_of(min(time.time(), max((status.time for status in statuses), default=math.inf)))

@@ -9,7 +9,7 @@ from muster.engine.state.blobs import Conflict, together
 from muster.engine.state.decoding import decode_job, encode_job
 from muster.engine.state.lock import RECORDING, Locked
 from muster.engine.state.model import Job
-from muster.engine.state.store import Store, job_item, key_of
+from muster.engine.state.store import Store, job_item, key_of, logs_item
 from muster.engine.state.transaction import Transaction
 from muster.schemas.credentials import redacted
 from muster.schemas.diagnostics import MusterError
@@ -18,7 +18,7 @@ from muster.schemas.placeholders import PREFIX
 
 def save_outcome(transaction: Transaction, job: Job, tails: list[str]) -> None:
     """Stores the outcome, for a command that holds the cluster's lock."""
-    if tails:
+    if any(tails):
         transaction.put(*_stored_tails(job, tails))
     transaction.save_job(job)
 
@@ -40,7 +40,8 @@ def record_outcome(store: Store, name: str, job: Job, tails: list[str]) -> None:
         stored = decode_job(content, document.run, store.blobs.describe(key))
         if not stored or _is_newer(job, stored):
             item, logs = _stored_tails(job, tails)
-            store.blobs.write(key_of(name, item), logs)
+            if any(tails):
+                store.blobs.write(key_of(name, item), logs)
             with contextlib.suppress(Conflict):  # the nodes keep the outcome too
                 store.blobs.swap(key, content, encode_job(job))
             if not store.bucket:
@@ -90,4 +91,4 @@ def _is_newer(job: Job, stored: Job | None) -> bool:
 def _stored_tails(job: Job, tails: list[str]) -> tuple[str, bytes]:
     if PREFIX in job.inputs.script:  # a job that release 0.1.0 started has no mask for what was typed
         tails = [redacted(tail) for tail in tails]
-    return f"logs/{job.step_id}.json", msgspec.json.encode(tails)
+    return logs_item(job.number), msgspec.json.encode(tails)

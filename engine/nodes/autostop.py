@@ -11,6 +11,7 @@ from muster.engine.nodes.fleet import Fleet, peer_timeout
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.tasks import on_each
 from muster.engine.state.model import ClusterState
+from muster.engine.state.step_fingerprints import has_timer
 from muster.schemas.diagnostics import MusterError
 from muster.schemas.spec import ClusterSpec
 from muster.stacks.provider import Catalog
@@ -21,25 +22,29 @@ _BOOT_POLL_SECONDS = 20  # well within the shortest idle time, which is a minute
 
 def unconfigured_minutes(spec: ClusterSpec) -> int:
     """Returns how long a new machine waits to be configured. The apply that makes it holds it, as it does any node."""
-    if not (spec.autostop and spec.autostop.idle_minutes):
+    if not (spec.autostop or spec.teardown == "always"):
         return 0
+    minutes = spec.autostop.idle_minutes if spec.autostop else None
     held = HOLD_SECONDS + spec.seconds("MUSTER_SSH_TIMEOUT", 0)
-    return spec.autostop.idle_minutes + math.ceil(held / 60)
+    return (minutes or idle.TIME_TO_LOOK // 60) + math.ceil(held / 60)
 
 
 def timer_config(state: ClusterState, node: Node, cloud: Catalog) -> idle.Settings | None:
     """Returns the settings of a node's timer, or None if it is not to power itself off."""
     wanted, command = state.spec.autostop, cloud.power_off_command(node.member.machine.shape)
-    if not (wanted and wanted.idle_minutes and command):
+    if not (has_timer(state.spec) and command):
         return None
-    members, limit = [member.id for member in state.members], 60 * wanted.idle_minutes
+    members, limit = [member.id for member in state.members], 60 * (wanted.idle_minutes or 0) if wanted else 0
     return idle.Settings(
         limit=limit,
         patience=max(limit, peer_timeout(state)),
-        waits_for=wanted.autostop_waits_for,
+        waits_for=wanted.autostop_waits_for if wanted else "jobs_and_ssh",
         power_off=command,
         head=members[0] if node.rank else "",
         peers=[member for member in members if member != node.member.id],
+        teardown=state.spec.teardown,
+        loses_disk=not node.capabilities.survives_power_off,
+        has_artifacts=bool(state.spec.artifacts),
     )
 
 

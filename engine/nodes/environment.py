@@ -31,6 +31,10 @@ def without_secrets(envs: Mapping[str, str], secrets: Collection[str]) -> dict[s
     return {name: value for name, value in envs.items() if name not in secrets}
 
 
+def job_variables(task_id: str, number: int) -> dict[str, str]:
+    return {"MUSTER_JOB_ID": task_id, "SKYPILOT_TASK_ID": task_id, "SKYPILOT_INTERNAL_JOB_ID": str(number)}
+
+
 class Environment:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._state, self._cloud = fleet, fleet.state, fleet.catalog
@@ -66,8 +70,7 @@ class Environment:
         """Returns the exports that setup or run gets beyond a login's."""
         spec, defaults, text = self._state.spec, {}, ""
         if job:
-            defaults = dict.fromkeys(("MUSTER_JOB_ID", "SKYPILOT_TASK_ID"), job.task_id)
-            defaults["SKYPILOT_INTERNAL_JOB_ID"] = str(job.number)
+            defaults = job_variables(job.task_id, job.number)
         if spec.is_service:  # as under Ray's own launcher
             defaults |= {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
         elif step == "setup":

@@ -142,6 +142,11 @@ class Fleet:
             raise failure("No such rank", detail, f"Use 0 to {len(self.nodes) - 1}.")
         return [self.nodes[rank] for rank in wanted]
 
+    def by_id(self, members: Iterable[str]) -> list[Node | None]:
+        """Returns the node of each member, or None for one that has left the cluster."""
+        nodes = {node.member.id: node for node in self.nodes}
+        return [nodes.get(member) for member in members]
+
     def why_lost(self, member: Member) -> str:
         return self._ask_about(member, self._provisioner.why_lost)
 

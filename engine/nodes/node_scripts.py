@@ -1,7 +1,6 @@
 """Starts and follows one detached script on one node."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from muster.engine.agent import logs, supervisor
@@ -11,6 +10,7 @@ from muster.engine.agent.supervisor import Command, Work
 from muster.engine.nodes.masking import LineSplitter
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.sources import Source
+from muster.engine.state.kept_logs import KEPT_BYTES, KeptLog, text_of
 from muster.schemas.placeholders import with_values
 
 TAIL_LINES = 20
@@ -20,19 +20,14 @@ _LARGE_WORK = 4 << 10  # characters from which a script crosses the wide network
 OnLine = Callable[[str, bool], None]
 
 
-class Tail:
-    """The last lines of a log."""
+def new_tail(*, is_long: bool) -> KeptLog:
+    return KeptLog() if is_long else KeptLog(TAIL_LINES, _TAIL_BYTES)
 
-    def __init__(self) -> None:
-        self._lines: deque[str] = deque(maxlen=TAIL_LINES)
 
-    def add(self, text: str, transient: bool) -> None:
-        if not transient:
-            self._lines.append(text[-_TAIL_BYTES:])
-
-    def text(self, status: Status) -> str:
-        notes = ["muster: the node's disk was full, so this log may be cut short."] if status.disk_was_full else []
-        return "\n".join([*self._lines, *notes][-TAIL_LINES:])[-_TAIL_BYTES:]
+def finished(tail: KeptLog, status: Status) -> str:
+    if status.disk_was_full:
+        tail.add("muster: the node's disk was full, so this log may be cut short.")
+    return tail.stored()
 
 
 def launch(
@@ -44,6 +39,8 @@ def launch(
     then: Sequence[Request] = (),
     *,
     is_followed: bool = False,
+    after_jobs_on: str = "",
+    record_command: str = "",
 ) -> None:
     """Starts a step, unless it was ever launched or stopped on this node.
 
@@ -53,7 +50,8 @@ def launch(
     unknown = [value for value in values if value and os.fsencode(value) not in node.facts.secrets]
     node.hide(values)
     commands = [Command(script)] if isinstance(script, str) else script
-    work = Work([Command(with_values(each.script, values), each.on_host) for each in commands], environment)
+    filled = [Command(with_values(each.script, values), each.on_host) for each in commands]
+    work = Work(filled, environment, after_jobs_on, record_command)
     is_large = len(environment) + sum(len(each.script) for each in commands) >= _LARGE_WORK
     sent = node.offer(Source.of_value(work)) if is_large else work
     if is_followed:
@@ -61,13 +59,29 @@ def launch(
     node.call_in_turn([request(supervisor.launch, step, sent, unknown, node.upload_timeout), *then])
 
 
-def follow(node: Node, step: str, on_line: OnLine, *, wait: bool = True, recent_only: bool = False) -> Status:
-    """Passes on the log, with no byte lost or doubled by a dropped connection."""
-    offset, mid_line, frames = -_TAIL_BYTES if recent_only else 0, False, 0
+def follow(
+    node: Node,
+    step: str,
+    on_line: OnLine,
+    *,
+    wait: bool = True,
+    recent_only: bool = False,
+    start: int = 0,
+    on_time: Callable[[int], None] | None = None,
+) -> Status:
+    """Passes on the log, with no byte lost or doubled by a dropped connection.
+
+    A negative `start` counts from the end. `on_time` is told when the next lines were written.
+    """
+    offset, mid_line, frames = -_TAIL_BYTES if recent_only else start, False, 0
     lines = LineSplitter(node.masker(), on_line)
 
     def on_output(descriptor: int, chunk: bytes) -> None:
         nonlocal offset, mid_line, frames
+        if descriptor == logs.TIME:
+            if on_time:
+                on_time(int(chunk))
+            return
         if descriptor == logs.POSITION:
             offset = int(chunk)
             mid_line = offset > 0
@@ -87,6 +101,17 @@ def follow(node: Node, step: str, on_line: OnLine, *, wait: bool = True, recent_
 
 def inspect(node: Node, step: str) -> tuple[Status, str]:
     """Returns the step's status, and the last lines of its log."""
-    tail = Tail()
-    status = follow(node, step, tail.add, wait=False, recent_only=True)
-    return status, tail.text(status)
+    status, stored = _read_end(node, step, is_long=False)
+    return status, text_of(stored)
+
+
+def read_to_keep(node: Node, step: str, rank: int) -> tuple[Status, str]:
+    """Returns a rank's status, and what the store keeps of its log: much of rank 0's, and of one that has failed."""
+    status, stored = _read_end(node, step, is_long=rank == 0)
+    return _read_end(node, step, is_long=True) if rank and status.code else (status, stored)
+
+
+def _read_end(node: Node, step: str, *, is_long: bool) -> tuple[Status, str]:
+    tail, size = new_tail(is_long=is_long), KEPT_BYTES if is_long else _TAIL_BYTES
+    status = follow(node, step, tail.add, wait=False, start=-size, on_time=tail.set_time)
+    return status, finished(tail, status)

@@ -1,15 +1,18 @@
 """Asks the cloud about a cluster's machines, and the nodes about its job."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from muster.engine.agent.steps import Status
 from muster.engine.cluster import Cluster
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT, Logins
 from muster.engine.observed import Observed
 from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.model import ClusterState, Job, Machine
+from muster.engine.state.step_fingerprints import has_timer
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import MusterError, warning
 from muster.stacks.machines import LiveMachine
@@ -22,18 +25,18 @@ def observe(
     cluster = Cluster.of(store, stored, logins)
     state = with_live_machines(stored, cluster.provisioner.observe(stored.identity) if live is None else live)
     if _went_off(cluster, stored, state) and cluster.provisioner.halted_themselves(stored.identity):
-        return Observed(_autostopped(stored, state))
+        return _with_recorded_end(_autostopped(stored, state), _recorded(cluster, stored, state))
     if state.job and not state.autostopped and (state.job.live or _disks_can_tell(state, state.job)):
-        return _observe_job(cluster, state, state.job)
+        return _observe_job(cluster, state, state.job, _recorded(cluster, stored, state))
     return Observed(state)
 
 
-def _observe_job(cluster: Cluster, state: ClusterState, stored: Job) -> Observed:
+def _observe_job(cluster: Cluster, state: ClusterState, stored: Job, recorded: dict[int, Status]) -> Observed:
     from muster.engine.jobs.gang import Gang, as_exited
 
     try:
         with contextlib.closing(cluster.connect(state, QUICK_LOGIN_TIMEOUT, only_looks=True)) as fleet:
-            seen = Gang(fleet, stored).inspect()
+            seen = Gang(fleet, stored).inspect(recorded)
     except MusterError as problem:
         if stored.may_have_exited:  # the apply that would run it again looks for itself
             return Observed(state)
@@ -49,10 +52,44 @@ def _observe_job(cluster: Cluster, state: ClusterState, stored: Job) -> Observed
     return Observed(replace(state, job=job), [] if job.live else seen.tails)
 
 
+def _recorded(cluster: Cluster, stored: ClusterState, state: ClusterState) -> dict[int, Status]:
+    """Returns, by rank, how the job ended on the nodes that have stopped or gone, as they recorded it with their cloud.
+
+    What a shutdown did to a script is not its own end.
+    """
+    job, running = stored.job, {member.id for member in state.members if member.running}
+    if not (job and job.live) or running >= {*job.members}:
+        return {}
+    from muster.engine.agent.supervisor import recorded_as
+    from muster.engine.jobs.gang import SHUTDOWN_CODES
+
+    machines = {member.id: member.machine.id for member in stored.members}
+    line, found = re.escape(recorded_as(stored.lineage, job.step_id)) + r"(exited \d+ [\d.]+)", {}
+    for rank, member in enumerate(job.members):
+        if member not in running and (machine_id := machines.get(member)):
+            ends = [
+                Status.parse(end) for end in re.findall(line, cluster.provisioner.recorded(stored.identity, machine_id))
+            ]
+            if ends and not any(end.code in SHUTDOWN_CODES for end in ends):
+                found[rank] = max(ends, key=lambda end: not end.ok)  # a machine's hosts may share one record
+    return found
+
+
+def _with_recorded_end(state: ClusterState, recorded: dict[int, Status]) -> Observed:
+    """Gives the job of a cluster that has powered itself off its outcome, if that is known without the disks."""
+    job, ends = state.job, list(recorded.values())
+    if not job or not (len(ends) == len(job.members) or not all(end.ok for end in ends)):
+        return Observed(state)
+    from muster.engine.jobs.gang import judge
+
+    statuses = [recorded.get(rank, Status("stopped")) for rank in range(len(job.members))]
+    return Observed(replace(state, job=judge(job, statuses)), [""] * len(statuses))
+
+
 def _went_off(cluster: Cluster, stored: ClusterState, state: ClusterState) -> bool:
     """Whether a cluster with autostop has powered off since it was last seen."""
     was_up, is_up = (any(member.running for member in each.members) for each in (stored, state))
-    is_due = state.spec.autostop and state.spec.power == "running" and not state.in_progress
+    is_due = has_timer(state.spec) and state.spec.power == "running" and not state.in_progress
     return bool(is_due and was_up and not is_up and not lost_disks(cluster, state))
 
 

@@ -44,6 +44,8 @@ def choose_cloud(file: SpecFile, state: ClusterState | None, open_catalog: Calla
     if state and not {None, state.cloud} & {*named}:
         detail = f"{state.name} is on {state.cloud}, and a cluster never moves to {named_cloud(file)} by itself."
         fix = f"Pass --cloud {state.cloud}, destroy it first, or give the new one another name with -c."
+        if any(flag.startswith("--cloud") for flag in state.origin.flags):
+            detail += f" The last apply had --cloud {state.cloud}."
         raise failure("Cluster is on another cloud", detail, fix, at=("resources", "cloud"))
     if state:
         return CloudChoice(open_catalog(state.cloud))

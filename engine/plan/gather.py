@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from muster.engine.files.file_tree import FileTree
 from muster.engine.files.scanning import scan
+from muster.engine.jobs import history
 from muster.engine.observed import Drift, Observed
-from muster.engine.plan import guards, origins
+from muster.engine.plan import guards, origins, submitted
 from muster.engine.plan.cloud_choice import choose_cloud, unknown_clouds
 from muster.engine.plan.default_store import DuplicateNames, default_address, refuse_repeated_destroy
 from muster.engine.plan.planner import Request, make_plan
@@ -55,9 +56,10 @@ def plan_specs(
                 found += observed.diagnostics
             path = file.path.resolve()
             root, is_among = root_of(path.parent), state.origin.among_specs if state else path.parent in whole
-            origin = origins.origin_of(path, root, file.claimed_name, is_among)
+            origin = replace(origins.origin_of(path, root, file.claimed_name, is_among), flags=file.flags)
             for env in file.spec.unfilled_envs:
-                fix = f"Pass --env {env}=VALUE."
+                had_it = state and f"--env {env}" in state.origin.flags
+                fix = f"Pass --env {env}=VALUE{', as the last apply did' if had_it else ''}."
                 found.append(error("Env has no value", f"{env} is required.", fix, at=("envs", env)))
             found += origins.origin_problems(file, root, origin, state, store) if state else duplicates.problems(file)
             chosen = choose_cloud(file, state, open_catalog)
@@ -65,7 +67,7 @@ def plan_specs(
             spec = chosen.cloud.resolve(file.spec)
             raise_errors(guards.spec_problems(spec, file.path, chosen.cloud, store, is_named=is_named))
             place = path.parent if origin.among_specs and path.name in beside(path.parent) else path
-            alike = (spec.mounts, tuple(volume.target for volume in spec.volumes), place)
+            alike = (spec.mounts, spec.artifacts, tuple(volume.target for volume in spec.volumes), place)
             tree = trees[spec.name] = scanned[alike] = scanned.get(alike) or scan(spec, path, origin.among_specs)
             found += [*tree.diagnostics, *chosen.diagnostics]
             # `node[2]` will do when there is one cluster.
@@ -78,8 +80,9 @@ def plan_specs(
             request = Request(spec, origin, tree.manifest, "apply", frozenset(named.values()), frozenset(rerun))
             request = replace(request, withheld=frozenset(tree.withheld), drift=drift)
             cluster, warnings = make_plan(request, state, chosen.cloud)
+            cluster, ended = _with_submitted_jobs(cluster, state, store, is_live=bool(refresh))
             clusters.append(replace(cluster, other_clouds=chosen.others))
-            found += warnings
+            found += [*warnings, *ended, *origins.notes_on_flags(cluster, state)]
         except MusterError as problem:
             found += problem.diagnostics
         diagnostics += sorted(map(file.document.locate, found), key=lambda located: located.line or 0)
@@ -117,9 +120,20 @@ def plan_stored(names: Sequence[str], mode: Mode, address: str | None, refresh: 
         power = {"stop": "stopped", "start": "running"}.get(mode, state.spec.power)
         request = Request(replace(state.spec, power=power), state.origin, None, mode, drift=observed.drift)
         cluster, warnings = make_plan(request, state, registry.open_catalog(state.cloud))
+        cluster, ended = _with_submitted_jobs(cluster, state, store, is_live=bool(refresh))
         clusters.append(cluster)
-        diagnostics += warnings
+        diagnostics += [*warnings, *ended]
     return replace(stored_plan(clusters, diagnostics, address), destroyed=destroyed)
+
+
+def _with_submitted_jobs(
+    plan: ClusterPlan, state: ClusterState | None, store: Store, *, is_live: bool
+) -> tuple[ClusterPlan, list[Diagnostic]]:
+    if not (state and submitted.ends_submitted_jobs(plan, state)):
+        return plan, []
+    return submitted.with_risks(
+        plan, state, history.still_open(store, state) if is_live else history.open_jobs(store, state)
+    )
 
 
 def stored_plan(clusters: Sequence[ClusterPlan], diagnostics: Sequence[Diagnostic], address: str | None) -> Plan:

@@ -27,6 +27,11 @@ def spec_problems(spec: ClusterSpec, path: Path, cloud: Catalog, store: Store, i
         detail = "In CI the default store goes with the runner, and leaves its machines billing."
         yield error("No store named", detail, "Set MUSTER_STATE, or `state` in muster.toml, to a bucket.")
     root = project_root(path).resolve()
+    for artifact in spec.artifacts:
+        folder = Path(os.path.realpath(os.path.expanduser(artifact.folder)))  # noqa: PTH111
+        if not folder.is_relative_to(root) or ".git" in folder.relative_to(root).parts:
+            detail = f"In CI a spec may not write the runner's own files, and {artifact.folder} is not in the checkout."
+            yield error("Path outside the checkout", detail, "Name a folder in the checkout.", at=("artifacts",))
     for mount in spec.mounts:
         if not Path(os.path.realpath(os.path.expanduser(mount.source))).is_relative_to(root):  # noqa: PTH111
             detail = f"In CI a spec may not read the runner's own files, and {mount.source} is outside the checkout."

@@ -27,6 +27,7 @@ class MachinePlanner(Struct, frozen=True):
     mode: Mode
     to_replace: Collection[str]
     drift: Drift
+    last_generation: int = 0  # of a cluster that starts over
 
     def plan(self) -> tuple[tuple[Machine, ...], list[CloudChange]]:
         """Returns the machines as they will be, and all the changes that the provisioner is to make."""
@@ -75,7 +76,7 @@ class MachinePlanner(Struct, frozen=True):
         if old and (old.id is None or old.fault) and self.mode == "stop":
             return old, None
         shape = old.shape if old and self.mode != "apply" else self.proposal.candidates[0].shapes[group]
-        generation = (self.state.generation if self.state else 0) + 1
+        generation = (self.state.generation if self.state else self.last_generation) + 1
         fresh = Machine(group, index, generation, shape, self.spec.power, (Host(),) * shape.hosts)
         if old is None:
             reason = "the cluster is growing" if self.state and self.state.machines else "new cluster"
@@ -119,7 +120,8 @@ class MachinePlanner(Struct, frozen=True):
             risks.append("loses_disk")
         if after and after.power == "running" and action in ("create", "replace", "start"):
             is_billed = after.shape.hourly_cost != 0
-            risks += ["never_stops"] if is_billed and after.shape.accelerators and not self.spec.autostop else []
+            ends = self.spec.autostop or self.spec.teardown == "always"
+            risks += ["never_stops"] if is_billed and after.shape.accelerators and not ends else []
         address = subject.address(self.spec.name)
         return CloudChange(address, "node", action, reason, _shown(before), _shown(after), risks=tuple(risks))
 

@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from muster.engine.state import projects
+from muster.engine.plans import ClusterPlan
+from muster.engine.state import projects, tracking
 from muster.engine.state.model import ClusterState, Origin
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
@@ -42,6 +43,34 @@ def checkout_of(root: Path) -> tuple[str, str | None]:
 
 def origin_of(file: Path, root: Path, claimed: str, among_specs: bool = False) -> Origin:
     return Origin(os.path.relpath(file, root), os.path.relpath(Path.cwd(), file.parent), claimed, among_specs)
+
+
+def spec_path_of(state: ClusterState) -> Path:
+    """Returns where a cluster's spec is: in this folder's project, or else in the one that it was applied in here."""
+    known = tracking.record_of(state)
+    roots = [root_above(Path.cwd()), *([Path(known.project)] if known and known.project else [])]
+    return next(
+        (root / state.origin.file for root in roots if (root / state.origin.file).is_file()),
+        roots[0] / state.origin.file,
+    )
+
+
+def base_folder(state: ClusterState, spec_path: Path | None = None) -> Path:
+    """Returns the folder at which the cluster's relative paths start."""
+    return Path(os.path.normpath((spec_path or spec_path_of(state)).resolve().parent / state.origin.base))
+
+
+def notes_on_flags(plan: ClusterPlan, state: ClusterState | None) -> Iterator[Diagnostic]:
+    """Names the flags that the last apply had and this command lacks, if the spec differs for it."""
+    given = {_subject(flag) for flag in plan.origin.flags} | {"--cloud"}
+    lacking = [flag for flag in state.origin.flags if _subject(flag) not in given] if state else []
+    if state and lacking and plan.changes and plan.spec != state.spec:
+        detail = f"The last apply of {state.name} had {listed(lacking, most=10)}, which this command lacks."
+        yield warning("A flag is missing", detail, "Pass it again, unless you mean to go back to what the file says.")
+
+
+def _subject(flag: str) -> str:
+    return flag.partition("=")[0] if flag.startswith(("--env ", "--workers ")) else flag.partition(" ")[0]
 
 
 def stored_names(path: Path, store: Store) -> list[str]:

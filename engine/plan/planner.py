@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from muster.engine.changes import AnyChange, RunChange, SettingsChange, StepChange
 from muster.engine.files.withheld_files import leftovers
 from muster.engine.observed import Drift, basis_of
+from muster.engine.plan import teardown
 from muster.engine.plan.costs import with_stored_prices
 from muster.engine.plan.machines import MachinePlanner
 from muster.engine.plans import ClusterPlan, Mode
@@ -40,6 +41,8 @@ def make_plan(request: Request, state: ClusterState | None, catalog: Catalog) ->
     if request.files is not None and (once_sent := leftovers(request.spec, request.files, request.withheld, state)):
         request = replace(request, files=request.files | once_sent)
     basis = basis_of(state, request.drift) if state else None
+    if state and request.mode == "apply" and (found := _plan_after_job(request, state, catalog, basis)):
+        return found
     if state and state.autostopped and request.mode == "apply" and request.spec.power == state.spec.power == "running":
         # An autostopped cluster starts again only for a change that it would need if it were running.
         plan, diagnostics = _plan(request, _as_if_running(state), catalog, basis)
@@ -48,6 +51,28 @@ def make_plan(request: Request, state: ClusterState | None, catalog: Catalog) ->
             cost = state.hourly_cost
             return replace(plan, machines=state.machines, cost_before=cost, cost_after=cost), diagnostics
     return _plan(request, state, catalog, basis)
+
+
+def _plan_after_job(
+    request: Request, state: ClusterState, catalog: Catalog, basis: str | None
+) -> tuple[ClusterPlan, list[Diagnostic]] | None:
+    """Plans a cluster that is complete, or whose teardown is due. Returns None if it is neither, or is to run again."""
+    if not (state.complete or (teardown.is_due(state.spec, state.job) and teardown.is_due(request.spec, state.job))):
+        return None
+    before = teardown.with_job_settled(teardown.as_before(state) if state.complete else state)
+    spec = replace(request.spec, power="running") if state.complete else request.spec
+    plan, diagnostics = _plan(replace(request, spec=spec), _as_if_running(before), catalog, basis)
+    if teardown.has_new_inputs(plan):
+        return None
+    if not state.complete and all(machine.id and not machine.fault for machine in state.machines):
+        return _plan(request, before, catalog, basis)  # which starts them, if they have stopped themselves
+    cost = state.hourly_cost
+    plan = replace(
+        plan, changes=(), machines=state.machines, resources=state.resources, cost_before=cost, cost_after=cost
+    )
+    if state.complete and not teardown.is_unfinished(state):
+        return plan, [*diagnostics, teardown.note_on_complete(state)]
+    return replace(plan, changes=(teardown.due_change(spec),)), diagnostics
 
 
 def _as_if_running(state: ClusterState) -> ClusterState:
@@ -59,6 +84,7 @@ def _as_if_running(state: ClusterState) -> ClusterState:
 def _plan(
     request: Request, state: ClusterState | None, catalog: Catalog, basis: str | None
 ) -> tuple[ClusterPlan, list[Diagnostic]]:
+    generation = state.generation if state and state.complete else 0
     if state and not state.established and request.mode == "apply":
         state, request = None, replace(request, drift=Drift())  # nothing has run there, so apply starts over
     proposal = with_stored_prices(_propose(request, state, catalog), state)
@@ -67,16 +93,22 @@ def _plan(
     if request.mode == "apply":
         request = replace(request, spec=_with_default_checks(request.spec, proposal, state))
     spec = request.spec
-    planner = MachinePlanner(spec, state, catalog, proposal, request.mode, request.replace, request.drift)
+    planner = MachinePlanner(spec, state, catalog, proposal, request.mode, request.replace, request.drift, generation)
     machines, cloud_changes = planner.plan()
     changes: list[AnyChange] = [*cloud_changes]
     files = None
     held: list[str] = []
-    if request.mode != "destroy" and spec.power == "running":
+    if request.mode != "destroy" and spec.power == "running" and machines:
         planning, held = _choose_files(request, _as_left_by(changes, state), machines)
         changes += _allowed_steps(request, planning, diagnostics)
         if planning.files is request.files:
             files = planning.files_fingerprint  # which takes a while for many files
+    if request.mode == "apply" and not request.recovers:
+        changes += teardown.change_for(spec, state, runs=any(isinstance(change, RunChange) for change in changes))
+    if request.mode == "destroy" and not changes:
+        changes.append(
+            SettingsChange(f"{spec.name}.settings", "settings", "delete", "only its record is left", {}, None)
+        )
     if held:
         detail = f"The detached job keeps the files that it started with: {listed(held)}."
         diagnostics.append(note(f"{counted(len(held), 'changed file')} held", detail, "Send them with --rerun run."))
@@ -97,7 +129,7 @@ def _plan(
         cost_before=state.hourly_cost if state else 0.0,
         cost_after=hourly_cost(machines),
     )
-    diagnostics += _objections(plan, state, catalog)
+    diagnostics += [*_objections(plan, state, catalog), *teardown.objections(plan, catalog)]
     if request.rerun and spec.power == "stopped":
         fix = "Set `power: running`."
         diagnostics.append(error("Cannot rerun", "The cluster is to be stopped.", fix, at=("power",)))
@@ -221,7 +253,10 @@ def _objections(plan: ClusterPlan, state: ClusterState | None, catalog: Catalog)
     if plan.mode == "start" and gone:
         detail = f"{listed(gone)}: no machine exists that can run."
         yield error("Cannot start", detail, "Run `muster apply` with the spec.")
-    if state and not state.established and plan.mode in ("stop", "start"):
+    if state and state.complete and plan.mode in ("stop", "start"):
+        detail = f"{state.name} is complete, and has no machines."
+        yield error(f"Cannot {plan.mode}", detail, "To run it again, apply its spec with --rerun run.")
+    elif state and not state.established and plan.mode in ("stop", "start"):
         yield error(f"Cannot {plan.mode}", "The first apply did not finish.", "Apply again, or destroy the cluster.")
 
 

@@ -8,8 +8,11 @@ R = TypeVar("R")
 
 STORE_MARKER = "muster-store"
 """A file of this name makes its folder a store, which is never synced."""
-BELONGINGS = ("pulumi", "jobs", "logs", "manifests", "files", "unreached")
+BELONGINGS = ("pulumi", "jobs", "manifests", "files", "unreached")
 """The folders that go with a cluster, when it is destroyed and when it moves."""
+
+LASTING = ("ledger", "logs")
+"""The folders that move with a cluster, and outlive it."""
 
 
 def names_manifest(document: bytes, file: str) -> bool:

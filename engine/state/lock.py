@@ -22,6 +22,7 @@ from muster.stacks.retry import poll, sleep
 RECORDING = "record"
 """An operation that holds the lock for one write, and so is worth waiting for."""
 _RECORDING_TIMEOUT = 10
+_TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 LEASE = 60.0
 """Seconds after its last renewal at which a lock may be taken over."""
 BUCKET_TRUST = 3.0
@@ -29,7 +30,11 @@ BUCKET_TRUST = 3.0
 
 
 def now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return datetime.now(UTC).strftime(_TIME_FORMAT)
+
+
+def time_of(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime(_TIME_FORMAT)
 
 
 def user_name() -> str:

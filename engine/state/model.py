@@ -116,6 +116,9 @@ class Job(StartedJob, frozen=True):
     interrupted: bool = False  # by a change that muster applied, so it is to run again
     recoveries: int = 0  # of its task
     reported: bool = False  # an apply was there to tell how it ended
+    by: str | None = None  # who started it, from which commit, on machines of what price
+    commit: str | None = None
+    hourly_cost: float | None = None
 
     def as_started(self) -> StartedJob:
         return StartedJob(self.number, self.task_id, self.inputs, self.members)
@@ -293,7 +296,11 @@ class ClusterState(Value, frozen=True):
 
         The result is hashed into saved plans, so it has the form that it had in format 1.
         """
-        job = replace(self.job, ended_at=None, reported=False) if self.job else None
+        job = (
+            replace(self.job, ended_at=None, reported=False, by=None, commit=None, hourly_cost=None)
+            if self.job
+            else None
+        )
         if job and job.status == "succeeded":
             job = replace(job, status="running", exit_code=None)
         elif job and job.status == "stopped":

@@ -13,7 +13,7 @@ import uuid
 from msgspec.structs import replace
 
 from muster.engine.state import documents, scrubbing, tracking
-from muster.engine.state.blobs import BELONGINGS
+from muster.engine.state.blobs import BELONGINGS, LASTING
 from muster.engine.state.decoding import MARKER_VERSION, MovedMarker, moved_marker_in
 from muster.engine.state.keys import read_keys, write_keys
 from muster.engine.state.model import ClusterState
@@ -39,7 +39,8 @@ def move(name: str, source: Store, target: Store, *, lock_timeout: float) -> Clu
             assert left
             arrived = _activate(old, new, left)
         old.clear_leftovers()
-        old.clear("history")
+        for folder in ("history", *LASTING):
+            old.clear(folder)
     tracking.track(target, arrived)
     return arrived
 
@@ -70,7 +71,7 @@ def _copy(old: Transaction, new: Transaction, state: ClusterState) -> MovedMarke
 
     renumbered = enumerate(source.history(name), first_entry)
     target.blobs.map(carry, [(history_item(was), history_item(becomes)) for becomes, was in renumbered])
-    for folder in BELONGINGS:
+    for folder in (*BELONGINGS, *LASTING):
         for rest in source.blobs.walk(key_of(name, folder)):  # one at a time: an archive may be large
             # Pulumi's own lock can only be stale, and .attrs files are its stand-in for a bucket's metadata.
             if not (folder == "pulumi" and (rest.startswith(".pulumi/locks/") or rest.endswith(".attrs"))):

@@ -3,11 +3,12 @@
 import contextlib
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from muster.engine.state import known_clusters
-from muster.engine.state.blobs import BELONGINGS, STORE_MARKER, names_manifest
+from muster.engine.state.blobs import BELONGINGS, LASTING, STORE_MARKER, names_manifest
 from muster.engine.state.folder_blobs import FolderBlobs
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.private_files import write_private
@@ -19,6 +20,8 @@ def is_needed(item: str, document: bytes) -> bool:
     """Whether the next command on the cluster with this document may need this item of its folder."""
     if item.startswith("manifests/"):  # the others are the history's, which is not copied
         return names_manifest(document, item)
+    if item.startswith("logs/"):  # they may be large, so only the last job's is copied
+        return re.search(rb'"number": %b\b' % re.sub(r"\D", "", item).encode(), document) is not None
     if item.startswith("unreached/"):  # a stale copy of this mark would make a machine in use look empty
         return False
     return not (item.startswith(_PULUMI_RECORDS) or item.endswith((".attrs", ".tmp")))
@@ -44,7 +47,7 @@ def copy_cluster(source: Path, target: Path, prefix: str) -> None:
         if _version(f"{old}/{item}") != _version(f"{new}/{item}"):
             _copy_file(old / item, new / item)
     _copy_file(old / "state.json", new / "state.json")
-    kept = ("pulumi/", "manifests/") if (new / "history").exists() else "pulumi/"
+    kept = ("pulumi/", "manifests/", *(f"{folder}/" for folder in LASTING)) if (new / "history").exists() else "pulumi/"
     for item in set(_items_in(new)).difference(items):
         if not item.startswith(kept):
             (new / item).unlink(missing_ok=True)
@@ -106,7 +109,7 @@ class RestoringFolder(FolderBlobs):
 def _items_in(cluster: Path) -> list[str]:
     """Lists the files as text: each job adds some, every write lists them, and a Path is slow to make."""
     start = len(str(cluster)) + 1
-    walked = (found for folder in BELONGINGS for found in os.walk(cluster / folder))
+    walked = (found for folder in (*BELONGINGS, *LASTING) for found in os.walk(cluster / folder))
     return [f"{parent[start:]}/{name}" for parent, _, names in walked for name in names]
 
 

@@ -10,13 +10,24 @@ from muster.schemas.spec import ClusterSpec, outermost
 def access_fingerprint(spec: ClusterSpec, members: Iterable[Member]) -> str:
     """Hashes what a login depends on. New addresses come only with a boot, which clears the record by itself."""
     addresses = [choice.host.private_address for choice in spec.choices if choice.host]
-    optional = filter(None, [autostop_summary(spec), addresses])
+    optional = filter(None, [autostop_summary(spec), addresses, teardown_summary(spec)])
     return fingerprint([spec.ssh_keys, spec.envs, [member.id for member in members], *optional])
 
 
 def autostop_summary(spec: ClusterSpec) -> str | None:
     wanted = spec.autostop
     return f"after {wanted.idle_minutes} min, waiting for {wanted.autostop_waits_for}" if wanted else None
+
+
+def teardown_summary(spec: ClusterSpec) -> str | None:
+    """Describes what the nodes' timers know of the job's end."""
+    said = [] if spec.teardown == "never" else [spec.teardown]
+    return ", ".join([*said, "after a fetch"] if spec.artifacts and has_timer(spec) else said) or None
+
+
+def has_timer(spec: ClusterSpec) -> bool:
+    """Whether the machines may power themselves off."""
+    return bool(spec.autostop) or spec.teardown != "never"
 
 
 def container_targets(spec: ClusterSpec) -> list[str]:

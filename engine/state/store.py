@@ -22,6 +22,8 @@ from muster.engine.state.safe_copies import RestoringFolder
 from muster.schemas.diagnostics import MusterError, did_you_mean, error, failure, listed
 from muster.stacks.registry import STORE_SCHEMES
 
+LEDGER = "ledger/current.json"
+
 RECENT = 3.0
 """Seconds for which what a command last stored in a bucket will do for its closing report."""
 
@@ -148,7 +150,7 @@ class Store:
 
     def read_ahead(self, name: str) -> None:
         """Fetches at once all that an apply reads. The caller holds the cluster's lock, and drops this with it."""
-        keys = (key_of(name, item) for item in ("state.json", "keys.json", *self._named_items.get(name, ())))
+        keys = (key_of(name, item) for item in ("state.json", "keys.json", LEDGER, *self._named_items.get(name, ())))
         folders = [key_of(name, "history"), key_of(name, "files")]
         self.blobs.read_ahead([key for key in keys if key not in self._manifests], folders)
 
@@ -252,14 +254,14 @@ class Store:
         if name not in self.early_locks:
             self.lock(name).wait_until_free(seconds)
 
-    def log_tails(self, state: ClusterState) -> list[str]:
-        """Returns, by rank, the end of the last job's logs, if muster saw it end."""
-        key = state.job and key_of(state.name, f"logs/{state.job.step_id}.json")
-        if not (key and (stored := self.blobs.read(key))):
+    def kept_logs(self, name: str, number: int, state: ClusterState | None = None) -> list[str]:
+        """Returns, by rank, the ends of a job's logs as `kept_logs.py` has them, if muster saw it end."""
+        key = key_of(name, logs_item(number))
+        if not (stored := self.blobs.read(key)):
             return []
         with documents.explained(file=self.blobs.describe(key), what="stored logs", fix="Delete the file."):
             tails = msgspec.json.decode(stored, type=list[str])
-        if state.former_basis and (held := credentials_held_by(self.read_document(state.name))):
+        if state and state.former_basis and (held := credentials_held_by(self.read_document(name))):
             return masked_tails(tails, held[1].values())
         return tails
 
@@ -280,6 +282,10 @@ def prefix_of(cluster: str) -> str:
 
 def job_item(job: StartedJob) -> str:
     return f"jobs/{job.number}.json"
+
+
+def logs_item(number: int) -> str:
+    return f"logs/run-{number}.json"
 
 
 def manifest_item(name: str) -> str:

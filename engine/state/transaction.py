@@ -13,6 +13,7 @@ from muster.engine.state import documents, scrubbing, tracking
 from muster.engine.state.blobs import BELONGINGS, Conflict, together
 from muster.engine.state.decoding import encode_job
 from muster.engine.state.history import History
+from muster.engine.state.ledger import Ledger, entry_of
 from muster.engine.state.lock import LockTakenOver, now, who
 from muster.engine.state.model import ClusterState, Job, StalePlan
 from muster.engine.state.store import Store, job_item, key_of, manifest_item
@@ -244,9 +245,18 @@ class Transaction:
             # Even if a write beside it fails, its serial is used up. The next document then stores everything again.
             self.current, self._written, self._is_inline = state, state, True
 
-        together(self.store.blobs, *self._puts(first))
-        together(self.store.blobs, swap, *self._puts(beside))
+        before = self._written
+        is_succeeded = before and before.job and not (state.job and state.job.number == before.job.number)
+        entering = [functools.partial(self._enter_job, before)] if before and is_succeeded else []
+        together(self.store.blobs, *self._puts(first), *([] if is_far else entering))
+        together(self.store.blobs, swap, *self._puts(beside), *(entering if is_far else []))
         self._is_inline = False
+
+    def _enter_job(self, state: ClusterState) -> None:
+        """Moves the job that state is about to drop into the ledger."""
+        if entry := entry_of(state):
+            self.confirm()
+            Ledger(self.store, self.name).add([replace(entry, status="ended") if entry.is_open else entry])
 
     def _puts(self, contents: dict[str, bytes]) -> list[Callable[[], None]]:
         return [functools.partial(self.put, item, content) for item, content in contents.items()]
@@ -260,7 +270,9 @@ class Transaction:
         self.store.blobs.clear(key_of(self.name, folder))
 
     def forget(self, *, purged: bool = False) -> None:
-        """Removes all but the history. The document goes first: the rest is useless without it."""
+        """Removes all but the histories and the logs. The document goes first: the rest is useless without it."""
+        if self.current:
+            self._enter_job(self.current)
         scrubbing.scrub(self.store, self.name, self.put)
         self.swap_document(None)
         self._forgotten = None if purged else self.current

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from muster.engine.changes import StepChange
-from muster.engine.state.step_fingerprints import access_fingerprint, autostop_summary
+from muster.engine.state.step_fingerprints import access_fingerprint, autostop_summary, has_timer, teardown_summary
 from muster.engine.steps.planning import Planning, ranks_of
 from muster.engine.steps.step import HostApply, Step
 from muster.schemas.spec import ClusterSpec
@@ -24,7 +24,9 @@ class Access(Step):
         before, after = _fields(applied), _fields(spec)
         if before["ssh_keys"] != after["ssh_keys"]:
             reason = "ssh_keys changed"
-        elif before != after:
+        elif before.get("teardown") != after.get("teardown") and any(m.host.access for m in planning.members):
+            reason = "teardown changed"
+        elif before.get("autostop") != after.get("autostop"):
             reason = "autostop changed" if "autostop" in before else "idle nodes power themselves off"
         elif ranks and not planning.later_changes:
             reason = "logins need the current envs, keys and peers"
@@ -42,7 +44,7 @@ class Access(Step):
 
         node, applying = host.node, host.applying
         with host.progress("connect"), node.router.joining_tree():
-            if host.spec.autostop:
+            if has_timer(host.spec):
                 node.defer(request(idle.hold, HOLD_SECONDS))
             applying.environment.configure(node, may_defer=host.record.access == applying.access_fingerprint)
             if "ready" not in host.changes:
@@ -54,4 +56,6 @@ def _fields(spec: ClusterSpec | None) -> dict[str, Any]:
     fields: dict[str, Any] = {"ssh_keys": list(spec.ssh_keys) if spec else []}
     if spec and (timer := autostop_summary(spec)):
         fields["autostop"] = timer
+    if spec and (teardown := teardown_summary(spec)):
+        fields["teardown"] = teardown
     return fields

@@ -79,7 +79,7 @@ class Run(Step):
             applying.next_job = state.job
         elif plan.spec.run:
             inputs = change.inputs if isinstance(change, RunChange) else StepInputs(plan.spec.run.text, {}, ())
-            applying.next_job = next_job(state, inputs, recovers=plan.recovers)
+            applying.next_job = next_job(applying.transaction.store, state, inputs, recovers=plan.recovers)
         if not (change and (old := state.job)):
             return
         if old.live and not applying.resumes_job:

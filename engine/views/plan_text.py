@@ -14,7 +14,7 @@ from muster.engine.views.inert import inert
 from muster.engine.views.text import dollars, gpus, table
 from muster.schemas.diagnostics import counted
 
-STEPS = ("sync", "mount", "setup", "run")
+STEPS = ("sync", "mount", "setup", "run", "teardown")
 RISKS = {
     "loses_disk": "loses the data on it",
     "interrupts_job": "interrupts the running job",
@@ -50,6 +50,8 @@ class Entry(msgspec.Struct, frozen=True):
     @property
     def verb(self) -> str:
         ranks = self.change.ranks
+        if self.change.action == "teardown":
+            return "at the end"
         if not ranks or self.change.action == "delete":
             return self.change.action
         return f"on {'ranks' if len(ranks) > 1 else 'rank'} {_ranges(ranks)}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from muster.engine.api import reports
+from muster.engine.api import job_reports, reports
 
 
 def schemas() -> dict[str, str]:
@@ -17,6 +17,7 @@ def schemas() -> dict[str, str]:
         "offers": reports.OffersReport,
         "drift": reports.DriftReport,
         "history": reports.HistoryReport,
+        "jobs": job_reports.JobsReport,
     }
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return {

@@ -150,7 +150,7 @@ class Lab:
         """Every report that a test reads is checked against its published schema."""
         report = json.loads(self.run(*words, "--format", "json", **options).out)
         name = _SCHEMA_OF.get(words[0], "status") if {"clusters", "offers", "findings"} & report.keys() else "messages"
-        _validator(name).validate(report)
+        _validator("jobs" if words[0] in ("jobs", "submit") and "jobs" in report else name).validate(report)
         return report
 
     def apply(self, *words, **options):

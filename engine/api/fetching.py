@@ -1,0 +1,68 @@
+"""fetch, which brings a cluster's artifacts here now."""
+
+import os
+from pathlib import Path
+
+from muster.engine.api.targets import PathLike, open_clusters
+from muster.engine.apply.refresh import refreshed
+from muster.engine.events import Report, ignore
+from muster.engine.jobs import artifacts, connect, history
+from muster.engine.nodes.fleet import Fleet
+from muster.engine.plan import origins
+from muster.engine.state.ledger import entry_of
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import failure
+from muster.schemas.spec import Artifact
+
+
+def fetch(
+    *targets: PathLike,
+    job: int | None = None,
+    to: PathLike | None = None,
+    state: PathLike | None = None,
+    on_event: Report = ignore,
+) -> None:
+    """Fetches the artifacts of the spec's job, even while it runs, and of the submitted jobs that have ended.
+
+    With `job`, it fetches only that one's. With `to` as well, that folder gets all that a submitted job wrote.
+    """
+    if to is not None and job is None:
+        raise failure("Which job?", "--to takes all that one submitted job wrote.", "Add --job N.")
+    store, names = open_clusters(targets, state)
+    for name in names:
+        stored = refreshed(store, store.require(name)).state
+        if not stored.machines:
+            raise failure("No machines", f"The machines of {name} have gone, and its artifacts were fetched before.")
+        with connect.connected(store, stored) as fleet:
+            fleet.report_to(on_event)
+            if job is None:
+                _fetch_all(store, fleet, on_event)
+            else:
+                _fetch_job(store, fleet, job, to, on_event)
+
+
+def _fetch_all(store: Store, fleet: Fleet, report: Report) -> None:
+    state, base = fleet.state, origins.base_folder(fleet.state)
+    if not artifacts.may_have_artifacts(store, fleet):
+        fix = f"Add `artifacts: {{out/: ./results}}` to its spec and apply, or use `muster cp {state.name}:PATH .`"
+        raise failure("No artifacts", f"{state.name} was applied without any.", fix)
+    if own := entry_of(state):
+        artifacts.fetch_one(fleet, own, state.spec.artifacts, base, report)
+    artifacts.fetch_ended(store, fleet, base, report)
+
+
+def _fetch_job(store: Store, fleet: Fleet, number: int, to: PathLike | None, report: Report) -> None:
+    state = fleet.state
+    history.refresh(store, fleet)
+    entry = history.find_job(store, state.name, state, number)
+    job = f"Job {number} of {state.name}"
+    if entry.lineage != state.lineage or not (entry.hosts or entry == entry_of(state)):
+        raise failure("No artifacts", f"{job} has not started, or a later one has taken its place.")
+    wanted = entry.artifacts if entry.is_submitted else state.spec.artifacts
+    if to is not None and not entry.snapshot:
+        raise failure("No folder of its own", f"{job} ran in the workdir.", f"Use `muster cp {state.name}:PATH .`")
+    if to is not None:
+        wanted = (Artifact(state.spec.script_folder, os.path.abspath(Path(to).expanduser())),)  # noqa: PTH100
+    if not (wanted or state.spec.uploads):
+        raise failure("No artifacts", f"{job} has none.", "Fetch all that it wrote with --to FOLDER.")
+    artifacts.fetch_one(fleet, entry, wanted, origins.base_folder(state), report)

@@ -1,0 +1,70 @@
+"""What `jobs` and `submit` return. Programs rely on these fields: add, and never rename or remove."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from muster.engine.api.reporting import messages
+from muster.engine.api.reports import Report
+from muster.engine.state.ledger import Entry, EntryStatus
+from muster.schemas.diagnostics import Diagnostic
+
+
+class JobRecord(Struct, gc=False):
+    cluster: str
+    number: int
+    id: str
+    source: Literal["spec", "submit"]
+    status: EntryStatus
+    exit_code: int | None
+    failed_rank: int | None
+    submitted_at: str
+    started_at: str | None
+    ended_at: str | None
+    duration: int | None  # seconds, so far if it runs
+    cost: float | None  # US dollars, for its share of the machines over that time
+    started_by: str | None
+    commit: str | None
+    envs: dict[str, str]
+    command: str
+    num_nodes: int
+    gpus: float | None  # on each node; null unless it was submitted with some
+    ranks: tuple[int, ...]  # a submitted job's nodes, once it has them
+    devices: tuple[tuple[int, ...], ...]  # and its GPUs on each
+
+
+class JobsReport(Report, kw_only=True):
+    """Oldest first."""
+
+    jobs: list[JobRecord]
+
+
+def job_record(entry: Entry, cluster: str = "") -> JobRecord:
+    seconds, rate = entry.seconds, entry.hourly_cost
+    return JobRecord(
+        cluster=cluster,
+        number=entry.number,
+        id=entry.task_id,
+        source="submit" if entry.is_submitted else "spec",
+        status=entry.status,
+        exit_code=entry.exit_code,
+        failed_rank=entry.failed_rank,
+        submitted_at=entry.submitted_at,
+        started_at=entry.started_at,
+        ended_at=entry.ended_at,
+        duration=seconds,
+        cost=None if seconds is None or rate is None else round(rate * seconds / 3600, 4),
+        started_by=entry.by,
+        commit=entry.commit,
+        envs=entry.envs,
+        command=entry.command,
+        num_nodes=entry.num_nodes,
+        gpus=entry.gpus or None,
+        ranks=entry.ranks,
+        devices=entry.devices,
+    )
+
+
+def jobs_report(records: Iterable[JobRecord], diagnostics: Iterable[Diagnostic] = ()) -> JobsReport:
+    return JobsReport(jobs=list(records), diagnostics=messages(diagnostics))

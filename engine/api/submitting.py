@@ -1,0 +1,167 @@
+"""submit, which runs a further job on a cluster that is up."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from muster.engine.api.job_reports import JobsReport, job_record, jobs_report
+from muster.engine.api.targets import PathLike, open_cluster
+from muster.engine.apply.secrets import for_masking
+from muster.engine.events import Report, ignore
+from muster.engine.files.file_tree import FileTree
+from muster.engine.files.scanning import scan
+from muster.engine.jobs import artifacts, connect, failures
+from muster.engine.jobs import submit as submitting
+from muster.engine.jobs.submit import Submission
+from muster.engine.nodes.fleet import Fleet
+from muster.engine.plan import origins
+from muster.engine.state.ledger import Entry
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store
+from muster.schemas.accelerators import UNKNOWN_GPU, canonical_name
+from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, listed, raise_errors
+from muster.schemas.spec import Artifact, Mount, Overrides
+from muster.schemas.task.submission import Task, read_submission
+
+_COMMAND_NOT_FOUND = 127
+
+
+def submit(
+    name: PathLike,
+    *words: str,
+    task: PathLike | None = None,
+    gpus: float | str | None = None,
+    num_nodes: int | None = None,
+    envs: Mapping[str, str] | None = None,
+    env_file: PathLike | None = None,
+    detach: bool = False,
+    state: PathLike | None = None,
+    lock_timeout: float = 0.0,
+    on_event: Report = ignore,
+) -> JobsReport:
+    """Runs these words, or a task file's `run`, beside the cluster's other jobs. Raises unless the job succeeds.
+
+    With `detach`, it returns once the job is in the line.
+    """
+    store, name = open_cluster(name, state)
+    stored = _require_ready(store.read_without_manifests(name) or store.require(name))
+    overrides = Overrides(
+        num_nodes=num_nodes, envs=dict(envs or {}), env_file=os.fspath(env_file) if env_file else None
+    )
+    asked = read_submission(stored.spec, Path(task) if task else None, shlex.join(words), overrides)
+    for diagnostic in asked.diagnostics:
+        on_event(diagnostic)
+    base = origins.base_folder(stored, Path(name) if Path(name).is_file() else None)
+    wanted = Submission(
+        script=asked.script,
+        envs=asked.spec.envs,
+        secrets=asked.secrets,
+        masks=list(for_masking(asked.spec, asked.secrets).values()),
+        gpus=_gpus(stored, str(gpus) if gpus is not None else asked.gpus),
+        num_nodes=asked.spec.num_nodes,
+        tree=_todays_files(stored, asked, base, on_event),
+        artifacts=_artifacts(stored, asked, base),
+        commit=origins.checkout_of(origins.root_above(Path.cwd() if task else base))[1],
+    )
+    with connect.connected(store, stored) as fleet:
+        fleet.report_to(on_event)
+        connect.running_nodes(fleet, [0])
+        entry = submitting.submit(store, fleet, wanted, lock_timeout, on_event)
+        if not detach:
+            entry = submitting.follow(store, fleet, entry, on_event)
+            _conclude(store, fleet, entry, base, on_event)
+    return jobs_report([job_record(entry, name)])
+
+
+def _require_ready(state: ClusterState) -> ClusterState:
+    if state.complete:
+        detail = f"{state.name} is complete, and has no machines."
+        raise failure("Node is not running", detail, "Apply a spec without `teardown`, with --rerun run.")
+    is_unfinished = any(record.status != "succeeded" for member in state.members for record in member.host.records)
+    if not state.established or state.in_progress or is_unfinished:
+        detail = f"The last apply of {state.name} has not finished, so its nodes are not set up."
+        raise failure("The cluster is not ready", detail, "Wait for it, or apply the spec again.")
+    return state
+
+
+def _gpus(state: ClusterState, text: str) -> float:
+    """Reads COUNT, NAME or NAME:COUNT. A name must be that of the cluster's GPUs."""
+    found = re.fullmatch(r"(?:([A-Za-z][^:]*?) *(?::|$))? *([0-9]{1,4}\.?[0-9]{0,6}|\.[0-9]{1,6})?", text.strip())
+    count = float(found[2] or (1 if found[1] else 0)) if found else -1.0
+    if not found or (count > 1 and not count.is_integer()):
+        detail = f'"{text}" is neither a number of GPUs nor a fraction of one.'
+        raise failure("Invalid value", detail, "Write it like --gpus 2, --gpus 0.5 or --gpus A100:1")
+    have = sorted({name for member in state.members for name in member.machine.shape.accelerators})
+    if found[1] and have and not {canonical_name(found[1], ()), UNKNOWN_GPU} & {*have}:
+        detail = f"The job wants {found[1]}, and {state.name} has {listed(have)}."
+        raise failure("Wrong GPU type", detail, f"Pass --gpus {count:g} to take those.")
+    return count
+
+
+def _todays_files(state: ClusterState, task: Task, base: Path, report: Report) -> FileTree | None:
+    """Reads the task file's workdir or, if it has none, the cluster's. A Ray cluster's jobs run in the home."""
+    spec, folder = state.spec, state.spec.script_folder
+    own = [mount for mount in task.spec.mounts if mount.field == ("workdir",)]
+    if spec.is_service and not own:
+        return None
+    if spec.is_service:
+        detail = f"{state.name} is a Ray cluster, which has no workdir."
+        raise failure("Not supported", detail, "Remove `workdir` from the task, and send the files with `muster sync`.")
+    inner = [m for m in spec.mounts if f"{m.target}/".startswith(f"{folder}/") and not (own and m.target == folder)]
+    spec_path = origins.spec_path_of(state)
+    if not spec_path.is_file():
+        if not own and inner:
+            detail = f"{state.name} was applied from {state.origin.file}, which is not here."
+            raise failure(
+                "Cannot find the workdir", detail, "Run this in the project, or submit a task with a workdir."
+            )
+        inner = []
+    mounts = (*own, *(_from(base, mount) for mount in inner))
+    results = [*(Artifact(a.path, str(artifacts.folder_of(a, base))) for a in spec.artifacts), *task.spec.artifacts]
+    tree = scan(replace(spec, mounts=mounts, artifacts=tuple(results)), spec_path)
+    raise_errors(tree.diagnostics)
+    for diagnostic in tree.diagnostics:
+        report(diagnostic)
+    return tree
+
+
+def _from(base: Path, mount: Mount) -> Mount:
+    return mount if mount.source.startswith("~") else replace(mount, source=os.path.relpath(base / mount.source))
+
+
+def _artifacts(state: ClusterState, task: Task, base: Path) -> tuple[Artifact, ...]:
+    """Returns the task file's artifacts, or else the cluster's. A job owns only those in its own folder."""
+    inner = f"{state.spec.script_folder}/"
+    if not task.spec.artifacts:
+        return tuple(each for each in state.spec.artifacts if f"{each.path}/".startswith(inner))
+    folders = (os.path.relpath(artifacts.folder_of(each, Path.cwd()), base) for each in task.spec.artifacts)
+    pairs = zip(task.spec.artifacts, folders, strict=True)
+    return tuple(Artifact(each.path, folder) for each, folder in pairs if f"{each.path}/".startswith(inner))
+
+
+def _conclude(store: Store, fleet: Fleet, entry: Entry, base: Path, report: Report) -> None:
+    """Fetches the job's artifacts, and raises unless that and the job have succeeded."""
+    problems = [] if entry.status == "succeeded" else [_failure_of(store, fleet.state, entry)]
+    try:
+        artifacts.fetch_one(fleet, entry, entry.artifacts, base, report)
+    except MusterError as problem:
+        problems += problem.diagnostics
+    raise_errors(problems)
+
+
+def _failure_of(store: Store, state: ClusterState, entry: Entry) -> Diagnostic:
+    job, rank = f"Job {entry.number} of {state.name}", entry.failed_rank or 0
+    if entry.status == "lost":
+        return error("Job lost", f"{job} was lost with the machine of its rank {rank}.", "Submit it again.")
+    if entry.status != "failed":
+        return error(f"Job {entry.status}", f"{job} was {entry.status} by another command.")
+    fix = f"See all of it: muster logs {state.name} --job {entry.number}"
+    if entry.exit_code == _COMMAND_NOT_FOUND and entry.command.startswith("'"):
+        fix = f"The words are run as they are. For a line of shell: muster submit {state.name} -- sh -c {entry.command}"
+    which = f"Rank {rank} of job {entry.number}" if entry.num_nodes > 1 else job
+    why = failures.explanation(store.kept_logs(state.name, entry.number), rank)
+    return error("Job failed", f"{which} exited {entry.exit_code}.{why}", fix)

@@ -1,0 +1,74 @@
+"""What an apply does once its job has ended: fetching the artifacts and perhaps removing the machines."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from muster.engine.apply.refresh import refreshed
+from muster.engine.cluster import Cluster
+from muster.engine.events import Report
+from muster.engine.jobs import artifacts, history
+from muster.engine.nodes import autostop
+from muster.engine.plan import origins, teardown
+from muster.engine.plan.planner import Request, make_plan
+from muster.engine.plans import ClusterPlan
+from muster.engine.state.model import ClusterState, StalePlan
+from muster.schemas.diagnostics import Diagnostic, MusterError, listed, note
+
+_TRIES = 3
+
+
+def finish(cluster: Cluster, spec_path: Path | None, report: Report, remove: Callable[[ClusterPlan], None]) -> None:
+    """Does nothing while the job runs. `remove` carries out the plan that takes the machines away."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            if plan := _prepare(cluster, spec_path, report):
+                remove(plan)
+            return
+        except StalePlan:  # another apply may have followed the same job
+            if not tries_left:
+                raise
+
+
+def _prepare(cluster: Cluster, spec_path: Path | None, report: Report) -> ClusterPlan | None:
+    """Makes the artifacts safe, and returns the teardown's plan if that is due."""
+    store, stored = cluster.store, cluster.store.read(cluster.name)
+    if not stored or (stored.complete and not teardown.is_unfinished(stored)):
+        return None
+    state = refreshed(store, stored, cluster.logins).state
+    if not state.complete and not _make_safe(cluster, state, origins.base_folder(state, spec_path), report):
+        return None
+    request = Request(state.spec, state.origin, None, "destroy")
+    return replace(make_plan(request, state, cluster.catalog)[0], completes=True)
+
+
+def _make_safe(cluster: Cluster, state: ClusterState, base: Path, report: Report) -> bool:
+    """Fetches the artifacts. Returns whether the machines are to go now."""
+    store, is_due = cluster.store, teardown.is_due(state.spec, state.job)
+    if not (is_due or any(member.running for member in state.members)):
+        return False
+    with contextlib.closing(cluster.connect(state)) as fleet:
+        if is_due:
+            autostop.hold(fleet, autostop.HOLD_SECONDS)
+            history.refresh(store, fleet)
+        try:
+            artifacts.fetch_ended(store, fleet, base, report, again=is_due)
+        except MusterError as problem:
+            raise MusterError(*problem.diagnostics, *([_machines_stay(state)] if is_due else [])) from None
+        if is_due and (others := history.open_jobs(store, state)):
+            autostop.hold(fleet, 0)
+            detail = f"Job {listed(job.number for job in others)} of {state.name} has yet to end."
+            report(note("The machines stay", detail, "They power off after it. The next apply removes them."))
+            return False
+    if is_due and state.spec.artifacts:
+        os.sync()  # these are about to be the only copies
+    return is_due
+
+
+def _machines_stay(state: ClusterState) -> Diagnostic:
+    detail = f"The artifacts of {state.name} are not safe, so nothing was removed."
+    fix = "Fix that, and run the same command: the job does not run again. Machines that can stop do so in an hour."
+    return note("The machines stay", detail, fix)

@@ -1,0 +1,88 @@
+"""Plans around a job's end: when the machines are to go, and what a complete cluster is compared with."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from muster.engine.changes import TeardownChange
+from muster.engine.plans import ClusterPlan
+from muster.engine.state.model import ClusterState, Job
+from muster.engine.state.step_fingerprints import has_timer
+from muster.schemas.diagnostics import Diagnostic, error, note, warning
+from muster.schemas.spec import ClusterSpec
+from muster.stacks.provider import Catalog
+
+
+def is_due(spec: ClusterSpec, job: Job | None) -> bool:
+    """Whether the job has ended as `teardown` wants. That of machines which powered themselves off may have."""
+    if spec.teardown == "never" or not job or job.interrupted:
+        return False
+    return job.status in ("succeeded", "ended") or (spec.teardown == "always" and job.status in ("failed", "cancelled"))
+
+
+def is_unfinished(state: ClusterState) -> bool:
+    """Whether a teardown was cut off."""
+    return bool(state.complete and (state.established or state.in_progress))
+
+
+def as_before(state: ClusterState) -> ClusterState:
+    """Returns a complete cluster with the machines that it had."""
+    assert state.complete
+    machines, resources = state.complete.machines, state.complete.resources
+    return replace(state, machines=machines, resources=resources, established=True, in_progress={}, complete=None)
+
+
+def with_job_settled(state: ClusterState) -> ClusterState:
+    """Keeps a job that failed from being run again, since its end is what the machines were waiting for."""
+    return replace(state, job=state.job and replace(state.job, status="succeeded", interrupted=False))
+
+
+def has_new_inputs(plan: ClusterPlan) -> bool:
+    return any(change.type == "run" or (change.type == "node" and change.disrupts) for change in plan.changes)
+
+
+def change_for(spec: ClusterSpec, state: ClusterState | None, *, runs: bool) -> list[TeardownChange]:
+    """Shows the teardown in a plan that starts the job, turns it on, or finds it due."""
+    is_new = bool(state and state.spec.teardown == "never" and any(machine.id for machine in state.machines))
+    has_ended = not runs and is_due(spec, state.job if state else None)
+    if spec.teardown == "never" or spec.power != "running" or not (runs or is_new or has_ended):
+        return []
+    when = "succeeds" if spec.teardown == "on_success" else "ends"
+    change = due_change(spec) if has_ended else _change(spec, f"the machines go when the job {when}")
+    return [replace(change, risks=("loses_disk",)) if is_new else change]
+
+
+def due_change(spec: ClusterSpec) -> TeardownChange:
+    return _change(spec, "the job has ended, so the machines go")
+
+
+def _change(spec: ClusterSpec, reason: str) -> TeardownChange:
+    if spec.artifacts or spec.uploads:
+        reason += ", once its artifacts are safe"
+    return TeardownChange(f"{spec.name}.teardown", "teardown", "teardown", reason, {}, None)
+
+
+def note_on_complete(state: ClusterState) -> Diagnostic:
+    fate = f"Job {state.job.number} {state.job.status}" if state.job else "Its job ended"
+    detail = f"{fate}, and the machines of {state.name} have gone. It runs again when its inputs change."
+    return note("The cluster is complete", detail, "To run it again as it is, pass --rerun run.")
+
+
+def objections(plan: ClusterPlan, catalog: Catalog) -> Iterator[Diagnostic]:
+    if plan.mode != "apply":
+        return
+    spec, at = plan.spec, ("teardown",)
+    shapes = [machine.shape for machine in plan.machines]
+    doomed = {bucket.name for bucket in spec.buckets if not bucket.persistent}
+    for upload in (upload for upload in spec.uploads if upload.name in doomed):
+        detail = f"{upload.name} has `persistent: false`, so it is deleted with the cluster, artifacts and all."
+        yield error("Artifacts would be lost", detail, "Send them to a bucket that stays.", at=("artifacts",))
+    if not (plan.change("run") and catalog.is_billed):
+        return
+    if spec.teardown != "never" and not all(map(catalog.power_off_command, shapes)):
+        detail = "These machines cannot power themselves off, so they bill until an apply sees the job end."
+        yield warning("Teardown needs a client", detail, "Follow the job, or apply again on a schedule.", at=at)
+    elif has_timer(spec) and spec.artifacts and not all(catalog.capabilities(s).survives_power_off for s in shapes):
+        detail = "These machines lose their disks when they power off, so they stay on until a client has fetched."
+        fix = "To let them go with no client attached, send the artifacts to a bucket."
+        yield warning("Machines wait for a fetch", detail, fix, at=("artifacts",))

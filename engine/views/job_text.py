@@ -1,0 +1,89 @@
+"""The table of jobs."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from muster.engine.api.job_reports import JobRecord, JobsReport
+from muster.engine.jobs.cancelled import Cancelled
+from muster.engine.views.inert import inert
+from muster.schemas.diagnostics import listed
+
+_HEADER = ("JOB", "STATUS", "STARTED", "DURATION", "COST", "GPUS", "BY", "COMMIT", "ENVS", "COMMAND")
+_WIDEST = 40
+
+
+def duration(seconds: int | None) -> str:
+    if seconds is None:
+        return "-"
+    hours, minutes = divmod(seconds // 60, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds % 60:02}s" if minutes else f"{seconds}s"
+
+
+def job_rows(jobs: Sequence[JobRecord]) -> list[tuple[str, ...]]:
+    """Returns a header and a row for each job, ready to print."""
+    cell = functools.cache(_cell)  # most repeat, and there may be many thousands
+    rows: list[tuple[str, ...]] = [_HEADER]
+    for job in jobs:
+        status = f"failed ({job.exit_code})" if job.status == "failed" and job.exit_code else job.status
+        cost = "-" if job.cost is None else f"${job.cost:,.2f}"
+        envs = " ".join([f"{name}={value}" for name, value in job.envs.items()])
+        who = (cell(job.started_by or ""), cell((job.commit or "")[:10]))
+        timing = (job.started_at or "-", duration(job.duration), cost)
+        rows.append((str(job.number), status, *timing, _gpus(job), *who, cell(envs), cell(job.command)))
+    return rows
+
+
+def _cell(text: str) -> str:
+    line = " ".join(text.split())
+    return inert(line if len(line) <= _WIDEST else f"{line[: _WIDEST - 3]}...") or "-"
+
+
+def _gpus(job: JobRecord) -> str:
+    if not job.gpus:
+        return "-"
+    return f"{job.gpus:g}x{job.num_nodes}" if job.num_nodes > 1 else f"{job.gpus:g}"
+
+
+def jobs_lines(report: JobsReport) -> Iterator[str]:
+    if not report.jobs:
+        yield "No jobs."
+        return
+    rows = job_rows(report.jobs)
+    if len({job.cluster for job in report.jobs}) > 1:
+        rows = [
+            (name, *row) for name, row in zip(["CLUSTER", *(job.cluster for job in report.jobs)], rows, strict=True)
+        ]
+    layout = "".join(f"%-{max(map(len, column))}s  " for column in list(zip(*rows, strict=True))[:-1]) + "%s"
+    yield from (layout % row for row in rows)
+
+
+def submitted_line(job: JobRecord) -> str:
+    line = f"Job {job.number} of {job.cluster}"
+    if job.status in ("waiting", "starting", "running"):
+        return f"{line} is submitted. Follow it: muster logs {job.cluster} --job {job.number} -f"
+    return f"{line} {job.status} after {duration(job.duration)}."
+
+
+def status_lines(report: JobsReport) -> Iterator[str]:
+    for job in report.jobs:
+        cause = f" (rank {job.failed_rank} exited {job.exit_code})" if job.status == "failed" and job.exit_code else ""
+        yield f"job {job.number} {job.status}{cause}"
+    if not report.jobs:
+        yield "no job"
+
+
+def cancelled_lines(cancelled: Cancelled, asked_for: Sequence[int]) -> Iterator[str]:
+    name = cancelled.cluster
+    ended = sorted([*filter(None, [cancelled.job]), *cancelled.submitted])
+    if cancelled.setup:
+        yield f"The setup of {name} is cancelled. The next apply runs it again."
+    yield from (f"Job {number} of {name} is cancelled." for number in ended)
+    yield from (f"Job {number} of {name} had ended already." for number in asked_for if number not in ended)
+    if cancelled.daemons:
+        yield f"The daemons of {name} are stopped. The next apply starts them again."
+    if asked_for:
+        return
+    if cancelled.remaining:
+        yield f"Submitted jobs go on: {listed(cancelled.remaining, most=10)}. End them with --job N, or --all."
+    elif not (ended or cancelled.setup or cancelled.daemons):
+        yield f"{name} has no running job."
