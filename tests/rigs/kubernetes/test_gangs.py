@@ -2,7 +2,9 @@
 
 import pytest
 
+from muster.stacks.kubernetes import pod_status
 from muster.stacks.kubernetes.pods import UNHELD_SECONDS
+from muster.stacks.records import records_in
 from tests.support.kubernetes.build import NO_SHELL
 from tests.support.kubernetes.namespace import resources
 from tests.support.lab import eventually, read_until
@@ -82,6 +84,7 @@ def test_autostop_frees_the_gpus_with_no_client_and_the_next_change_brings_them_
     for host in ("train-1", "train-0"):
         k("exec", k.pod(host), "-c", "node", "--", "bash", "-c", age)
     eventually(lambda: [pod["status"]["phase"] for pod in k.find("pods")] == ["Succeeded"] * 2, seconds=240)
+    assert all(" run-1 " in records_in(pod_status.termination_message(pod)) for pod in k.find("pods"))
     assert lab.findings(code=0) == set()
     assert "Nothing to recover" in lab.run("recover").err
     assert lab.status()["autostopped"] and lab.planned() == {}

@@ -39,6 +39,18 @@ def test_an_evicted_job_is_recovered_once_from_its_checkpoint(lab, k):
     starts = lab.shell("sort /ckpt/starts", "--ranks", "1").out.replace("[rank 1] ", "").splitlines()
     assert starts == [f"rank {rank} on train-{rank} from step {step} one" for rank in (0, 1) for step in (0, 7)]
     assert k.pod("train-0") == survivor and len(k.pods()) == 2
+
+    # A job ends with no one looking, and only then are its pods taken away.
+    lab.edit(run="until [ -e /ckpt/done ]; do sleep 0.2; done")
+    lab.apply("--detach")
+    k("exec", survivor, "--", "touch", "/ckpt/done")
+
+    def announcing():
+        return {event["involvedObject"]["name"] for event in k.find("events") if " run-3 " in event.get("message", "")}
+
+    eventually(lambda: len(announcing()) == 2)
+    k("delete", "pods", "--all")
+    assert "job 3 succeeded" in lab.run("recover").err and k.pods() == {}
     lab.run("destroy", "train", "-y")
     assert k.contents() == began
 

@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 
 def test_with_no_survivors_a_job_moves_inside_the_reviewed_list_and_keeps_its_bucket(lab, aws):
     mounts = {"/ckpt": {"name": "checkpoints", "persistent": False}}
-    run = "cat /ckpt/log > ~/seen; echo $SKYPILOT_TASK_ID | cat ~/seen - > /ckpt/log; sleep 999"
+    run = "cat /ckpt/log > ~/seen; echo $SKYPILOT_TASK_ID | cat ~/seen - > /ckpt/log; "
+    run += "until [ -e ~/done ]; do sleep 0.2; done"
     aws.spec(
         {"use_spot": True, "region": None, "accelerators": "A100-80GB:8"}, file_mounts=mounts, run=run, detach=True
     )
@@ -36,6 +37,13 @@ def test_with_no_survivors_a_job_moves_inside_the_reviewed_list_and_keeps_its_bu
     eventually(lambda: log() == [task, task])
     assert lab.status()["region"] == "us-west-2" and lab.planned("--refresh") == {}
     assert [group["GroupName"] for group in aws.inventory()["SecurityGroups"]] == ["default"]
+
+    # The job ends with no one looking, and only then is its machine taken away.
+    (instance,) = aws.alive()
+    (aws.machines.folder / instance.id / "root/home/muster/done").touch()
+    eventually(lambda: aws.machines.console(instance))
+    aws.client("ec2", "us-west-2").terminate_instances(InstanceIds=[instance.id])
+    assert "succeeded" in lab.run("recover").err and aws.alive() == []
     lab.run("destroy", "train", "-y")
     assert (aws.alive(), s3.list_buckets()["Buckets"]) == ([], [])
 
@@ -49,9 +57,10 @@ def test_a_machine_that_powers_itself_off_is_expected_and_one_that_someone_stops
     lab.apply("--refresh")
     eventually(lambda: aws.machines.halted(instance), seconds=300)
     assert "Stopped by autostop" in lab.run("drift").err and instance.state == "stopped"
-    lab.edit(run="echo again")
+    aws.spec({"autostop": {"idle_minutes": 30, "down": True}}, run="echo again")
     lab.run("plan", "train.yaml", "--out", "reviewed.plan")
     assert lab.run("apply", "train.yaml", "--reviewed", "reviewed.plan").by_rank() == {0: ["again"]}
+    assert instance.instance_initiated_shutdown_behavior == "terminate"
 
     # Its user data stays as it was made, since the provider would stop the machine to change it.
     assert b"-mmin +61" in base64.b64decode(str(instance.user_data))
@@ -59,3 +68,4 @@ def test_a_machine_that_powers_itself_off_is_expected_and_one_that_someone_stops
     assert lab.planned() == {"train.node[0]": "update", "train.access": "update"}
     lab.apply()
     assert (aws.alive(), aws.called("StopInstances")) == ([instance], [])
+    assert instance.instance_initiated_shutdown_behavior == "stop"

@@ -117,7 +117,15 @@ def test_a_private_spot_machine_grows_in_place_comes_back_after_preemption_and_c
     admitting = [rule for rule in gcp.every("firewalls") if rule.get("allowed") and rule.get("targetTags")]
     assert [block for rule in admitting for block in rule.get("sourceRanges", ())] == ["10.0.0.0/8"]
 
+    # A job ends with no one looking, and only then is its machine taken away.
+    lab.edit(run="until [ -e ~/done ]; do sleep 0.2; done")
+    lab.apply("--detach")
+    earlier = gcp.machines.logged_consoles()
+    (gcp.node(machine["name"]).root / "home/muster/done").touch()
+    eventually(lambda: gcp.machines.logged_consoles() != earlier)
     gcp.preempt(machine["name"])
+    assert "succeeded" in lab.run("recover").err and gcp.instances() == []
+    lab.edit(**keys)
     assert lab.planned("--refresh")["train.node[0]"] == "create"
     lab.apply()
     (successor,) = gcp.instances()
