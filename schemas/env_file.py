@@ -18,10 +18,11 @@ MAX_LINES = 5000
 
 def read_env_file(file: str, spec: ClusterSpec) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the envs, and the values of the spec's secrets. muster's own secrets are in neither."""
-    secrets = {*spec.secrets, *PASSPHRASES, *(("GIT_TOKEN", "GIT_SSH_KEY_PATH") if spec.checkout else ())}
+    wanted = {*spec.secrets, *spec.store_secrets}
+    secrets = {*wanted, *PASSPHRASES, *(("GIT_TOKEN", "GIT_SSH_KEY_PATH") if spec.checkout else ())}
     values = _values(file, secrets)
     envs = {name: value for name, value in values.items() if name not in secrets}
-    return envs, {name: value for name, value in values.items() if name in spec.secrets}
+    return envs, {name: value for name, value in values.items() if name in wanted}
 
 
 def _values(file: str, secrets: Collection[str]) -> dict[str, str]:

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from muster.schemas import shared_keys, validation
 from muster.schemas.diagnostics import Diagnostic, FieldPath, MusterError, collecting, error, raise_errors
 from muster.schemas.document import Document
+from muster.schemas.object_stores import read_stores
 from muster.schemas.pod_settings import read_pod_settings
-from muster.schemas.spec import Network, PodSettings
+from muster.schemas.spec import Network, ObjectStore, PodSettings
 from muster.schemas.yaml_reader import MAX_DEPTH
 
 FILE_NAME = "muster.toml"
@@ -27,6 +28,7 @@ class Settings(Struct, frozen=True):
     ssh_keys: tuple[str, ...] = ()
     max_hourly_cost: float | None = None
     kubernetes: PodSettings = PodSettings()
+    stores: dict[str, ObjectStore] = {}
 
 
 def find_settings(folder: Path) -> Settings:
@@ -61,6 +63,7 @@ def _read(path: Path) -> Settings:
         ssh_keys=shared_keys.read_ssh_keys(root["ssh_keys"]),
         max_hourly_cost=float(root["max_hourly_cost"].text) if root["max_hourly_cost"] else None,
         kubernetes=read_pod_settings(root["kubernetes"], PodSettings(), problems),
+        stores=read_stores(root["stores"], {}, problems),
     )
     if settings.cloud:
         with collecting(problems):

@@ -42,7 +42,7 @@ def edits_at_risk(copy: Copy) -> list[str]:
     since = (copy.record if copy.record.exists() else NODE.parent).stat().st_mtime_ns
     if not (changed := list(_changed_files(copy.target, since))):
         return []
-    rclone.provide(needs_fuse=False)
+    rclone.provide(copy.place, needs_fuse=False)
     rclone.await_access(copy.place, copy.source)
     source = f"bucket:{copy.source}"
     if changed == [copy.target]:
@@ -60,7 +60,7 @@ def make(copy: Copy) -> None:
     """Copies, unless that is done. One object becomes the target, and a prefix fills it."""
     if copy.is_made:
         return
-    rclone.provide(needs_fuse=False)
+    rclone.provide(copy.place, needs_fuse=False)
     has_content = rclone.await_access(copy.place, copy.source)
     folders.make_root(os.path.dirname(copy.target))
     source = f"bucket:{copy.source}"

@@ -27,8 +27,8 @@ def arrange(uploads: list[Upload]) -> None:
     if not uploads:
         _RECORD.unlink(missing_ok=True)
         return
-    rclone.provide(needs_fuse=False)
     for upload in uploads:
+        rclone.provide(upload.place, needs_fuse=False)
         rclone.await_access(upload.place, upload.destination)
     publish(_RECORD, encode(uploads), flush=True)
 

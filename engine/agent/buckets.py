@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from .messages import Refused, message, remote
 _RECORD, _LOCK, _CACHES = NODE / "buckets", NODE / "buckets.lock", NODE / "cache"
 _FUSE_SETTINGS = Path("/etc/fuse.conf")
 _UPLOAD_TIMEOUT = 600
+_END_TIMEOUT = 10
 
 
 @message
@@ -42,6 +44,9 @@ def arrange(mounts: list[Mount], copies: list[bucket_copies.Copy]) -> None:
             if old not in mounts:
                 _unmount(old)
                 shutil.rmtree(_CACHES / old.cache, ignore_errors=True)
+        for new in (mount for mount in mounts if mount not in _recorded()):
+            if rclone.has_keys(new.place) and _is_mounted(new.target) and not _servers(new.cache):
+                raise Refused(f"Something else is mounted at {new.target}. Give the bucket another target.")
         with contextlib.ExitStack() as undo:
             for mount in _missing(mounts):
                 _mount(mount)
@@ -88,6 +93,32 @@ def unmounted() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def stopped(place: str) -> Iterator[None]:
+    """Stops the mounts of a place while its keys change, and then starts them again."""
+    with locked(_LOCK):
+        mounts = [mount for mount in _recorded() if mount.place == place]
+        served = [mount for mount in mounts if _servers(mount.cache)]
+        for mount in served:
+            _end_servers(mount.cache)
+        yield
+        for mount in served:
+            _mount(mount)
+
+
+@remote
+def remove_all() -> None:
+    """Takes every mount off a host that muster leaves. The caller has waited for their uploads."""
+    if not _CACHES.is_dir():
+        return
+    with locked(_LOCK):
+        mounts = _recorded()
+        _RECORD.unlink(missing_ok=True)
+        _end_servers()
+        for mount in _missing(mounts):  # a dead rclone leaves its mount behind
+            _unmount(mount)
+
+
 @remote
 def lost(targets: list[str]) -> list[str]:
     """Returns the targets at which nothing is mounted."""
@@ -97,14 +128,14 @@ def lost(targets: list[str]) -> list[str]:
 def pending_uploads() -> list[str]:
     """Returns the objects that the mounts have yet to upload."""
     pending = [
-        Path(folder, name).relative_to(records)
+        (records.parent.parent.name, Path(folder, name).relative_to(records))
         for records in _CACHES.glob("*/vfsMeta/*")
         for folder, _, names in os.walk(records)
         for name in names
         if _is_pending(Path(folder, name))
     ]
-    scheme = "gs" if pending and any(mount.place == "gs" for mount in _recorded()) else "s3"
-    return sorted({f"{scheme}://{path}" for path in pending})
+    schemes = {mount.cache: rclone.scheme_of(mount.place) for mount in _recorded()} if pending else {}
+    return sorted({f"{schemes.get(cache, 's3')}://{path}" for cache, path in pending})
 
 
 @remote
@@ -155,12 +186,34 @@ def _is_mounted(target: str) -> bool:
 
 
 def _unmount(mount: Mount) -> None:
-    if not programs.run("fusermount3", "-uz", mount.target).ok:
-        programs.run("fusermount", "-uz", mount.target)
+    rclone.unmount(mount.target)
+
+
+def _servers(cache: str = "") -> dict[int, str]:
+    """Returns the target of each rclone that serves a mount of this node's, by pid, or just those with this cache."""
+    found = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            words = load(Path("/proc", pid, "cmdline")).split("\0")
+            if words[1:2] == ["mount"] and len(words) > 5 and f"{words[5]}/".startswith(f"{_CACHES / cache}/"):
+                found[int(pid)] = words[3]
+    return found
+
+
+def _end_servers(cache: str = "") -> None:
+    """Unmounts, and waits until rclone has gone. What it had yet to upload stays in its cache."""
+    for target in _servers(cache).values():
+        rclone.unmount(target)
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for pid in _servers(cache):
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+        if any(not _servers(cache) for _ in context.polling(_END_TIMEOUT)):
+            return
 
 
 def _mount(mount: Mount) -> None:
-    rclone.provide(needs_fuse=True)
+    rclone.provide(mount.place, needs_fuse=True)
     rclone.await_access(mount.place, mount.source)
     _unmount(mount)  # a dead rclone leaves its mount behind
     folders.make_root(mount.target)

@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.engine.agent import masks
+from muster.engine.apply.store_keys import store_keys
 from muster.engine.changes import StepChange
 from muster.engine.nodes.node import Node
 from muster.engine.plans import ClusterPlan
@@ -27,6 +28,11 @@ _CLOUD_LOGIN = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN
 
 
 def secret_values(plan: ClusterPlan, spec_path: Path | None, given: Mapping[str, str]) -> dict[str, str]:
+    """Looks up the secrets that the plan's scripts and buckets need."""
+    return _for_scripts(plan, spec_path, given) | store_keys(plan, spec_path, given)
+
+
+def _for_scripts(plan: ClusterPlan, spec_path: Path | None, given: Mapping[str, str]) -> dict[str, str]:
     """Looks up the secrets of a plan that runs a script.
 
     One that the spec lists comes from --env-file, the environment or the spec, in that order. An inferred one comes

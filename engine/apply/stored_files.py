@@ -19,11 +19,16 @@ from muster.stacks.provider import HasBuckets
 def upload_to_buckets(
     cluster: Cluster, plan: ClusterPlan, transaction: Transaction, tree: FileTree, report: Report
 ) -> None:
-    """Uploads the sources that have changed. Nothing is ever deleted from a bucket."""
+    """Uploads the sources that have changed. Nothing is ever deleted from a bucket.
+
+    Those for the spec's `stores` are left to the mount step, which has their keys.
+    """
     if not (plan.change("sync") or plan.change("bucket")):
         return
     state = transaction.state
-    sendable = (url for url in tree.manifest if in_bucket(url) and url not in tree.leftovers)
+    keyed = tuple(f"{bucket.store}://{bucket.name}/" for bucket in plan.spec.keyed_buckets)
+    in_buckets = (url for url in tree.manifest if in_bucket(url) and not url.startswith(keyed))
+    sendable = (url for url in in_buckets if url not in tree.leftovers)
     wanted = {url: tree.manifest[url] for url in sendable if not tree.manifest[url].startswith("link")}
     entries = {url: tree.entries[url] for url in wanted if plan.resends_files or state.uploaded.get(url) != wanted[url]}
     if entries and isinstance(cluster.provisioner, HasBuckets):
@@ -32,7 +37,8 @@ def upload_to_buckets(
         report(Progress(state.name, None, "upload", "started", counted(len(entries), "file")))
         cluster.provisioner.upload(state.identity, {url: entry.source for url, entry in entries.items()})
         report(Progress(state.name, None, "upload", "done"))
-    transaction.stage(replace(state, uploaded=wanted))
+    kept = {url: version for url, version in state.uploaded.items() if url.startswith(keyed)}
+    transaction.stage(replace(state, uploaded=kept | wanted))
 
 
 def store_snapshot(

@@ -72,4 +72,5 @@ def receiving(node: Node, spec: ClusterSpec, tree: FileTree, adopted: set[str], 
 
 
 def _always_needed(node: Node, spec: ClusterSpec) -> list[str]:
-    return with_parents(map(node.facts.absolute, (spec.script_folder, "~/.ssh/config", "~/.ssh/authorized_keys")))
+    paths = [spec.script_folder, "~/.ssh/config", "~/.ssh/authorized_keys", *(b.target for b in spec.bucket_mounts)]
+    return with_parents(map(node.facts.absolute, paths))

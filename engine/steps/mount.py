@@ -8,9 +8,9 @@ from muster.engine.changes import StepChange
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import Manifest
 from muster.engine.steps.planning import Planning, ranks_of
-from muster.engine.steps.step import Finding, HostApply, HostCheck, Step
+from muster.engine.steps.step import Applying, Finding, HostApply, HostCheck, Step
 from muster.schemas.diagnostics import listed, warning
-from muster.schemas.spec import ClusterSpec
+from muster.schemas.spec import BucketMount, ClusterSpec
 from muster.stacks.provider import HasBuckets
 
 _OPTIONS = {
@@ -39,22 +39,38 @@ class Mount(Step):
             reason = "a mount was lost"
         else:
             reason = "the buckets changed" if any(member.host.buckets for member in pending) else "not yet on the node"
-        after = {bucket.target: f"{bucket.mode} {bucket.store}://{bucket.path}" for bucket in planning.spec.buckets}
+        after = {bucket.target: _shown(bucket) for bucket in planning.spec.buckets}
         yield StepChange(planning.address(self.name), self.name, "mount", reason, None, after, ranks_of(pending))
+
+    def before_hosts(self, applying: Applying) -> None:
+        if applying.plan.spec.keyed_buckets and (applying.change(self.name) or applying.change("sync")):
+            from muster.engine.steps import object_stores
+
+            object_stores.fill_buckets(applying)
 
     def apply(self, change: StepChange, host: HostApply) -> None:
         from muster.engine.agent import buckets
 
         with host.progress(self.name):
             wanted = buckets_fingerprint(host.spec, host.applying.transaction.state.applied_files)
+            if host.spec.keyed_buckets:
+                _equip(host)
             if host.record.buckets == wanted:  # so what was copied stays as it is
                 host.node.call(buckets.restore)
             else:
                 _set_buckets(host)
             host.record = replace(host.record, buckets=wanted)
-        self.prepare(host)
+        self._report_replaced_edits(host)
 
     def prepare(self, host: HostApply) -> None:
+        """Renews the keys before a new job, since that starts the mounts again if they differ."""
+        if host.spec.keyed_buckets and host.record.buckets and "run" in host.changes and not host.applying.resumes_job:
+            from muster.engine.steps import object_stores
+
+            host.node.defer(*object_stores.calls_to_set_keys(host))
+        self._report_replaced_edits(host)
+
+    def _report_replaced_edits(self, host: HostApply) -> None:
         """Reports the files that had been edited inside the container, and that a sync or a copy has just replaced."""
         if not (host.node.member.host.container and ("sync" in host.changes or self.name in host.changes)):
             return
@@ -75,16 +91,39 @@ class Mount(Step):
         return Finding("mount_lost", f"a bucket at {listed(lost)}", f"nothing mounted{host.on_rank}", lost)
 
 
+def _shown(bucket: BucketMount) -> str:
+    """Says where a store's keys go, too, since a reviewer must see that."""
+    text = f"{bucket.mode} {bucket.store}://{bucket.path}"
+    if service := bucket.service:
+        text += f" at {service.endpoint or 'S3'}, with {listed(service.secrets) if service.secrets else 'no keys'}"
+    return text
+
+
+def _equip(host: HostApply) -> None:
+    """Gives a host what it needs to reach the spec's `stores`."""
+    from muster.engine.nodes import footprint
+    from muster.engine.steps import object_stores
+
+    if host.node.capabilities.is_shared:
+        footprint.start(host.node, host.spec)  # so that the targets' folders go when muster leaves
+    object_stores.provide_rclone(host.node)
+    host.node.defer(*object_stores.calls_to_set_keys(host))
+
+
 def _set_buckets(host: HostApply) -> None:
     """Mounts the buckets, and makes the copies that are new or whose local `source` has changed."""
-    from muster.engine.agent import bucket_copies, bucket_uploads, buckets, containers
+    from muster.engine.agent import bucket_copies, bucket_uploads, buckets, containers, stores
     from muster.engine.agent.messages import request
+    from muster.engine.steps.object_stores import place_of
 
     node, state, cloud = host.node, host.applying.transaction.state, host.applying.cluster.provisioner
     files, mounts, copies, uploads = state.applied_files, [], [], []
     for bucket in host.spec.buckets:
-        place = f"public-{bucket.store}"
-        if not bucket.is_public:
+        place, keyed_place = f"public-{bucket.store}", []
+        if bucket.service:
+            place = place_of(bucket)
+            keyed_place = [place]  # only these count in the fingerprints, which other buckets have long had
+        elif not bucket.is_public:
             assert isinstance(cloud, HasBuckets)
             place = cloud.bucket_place(state.identity, bucket.name)
         target = node.facts.absolute(bucket.target)
@@ -92,12 +131,14 @@ def _set_buckets(host: HostApply) -> None:
             uploads.append(bucket_uploads.Upload(place, bucket.target, bucket.path))
         elif bucket.mode == "COPY":
             uploaded = {path: files[path] for path in files if path.startswith(f"{bucket.store}://{bucket.name}/")}
-            inputs = fingerprint([bucket.store, bucket.path, uploaded])
+            inputs = fingerprint([bucket.store, bucket.path, uploaded, *keyed_place])
             copies.append(bucket_copies.Copy(place, bucket.path, target, fingerprint(bucket.target), inputs))
             changed = node.call(bucket_copies.edits_at_risk, copies[-1])
             host.applying.transfer.overwrites.move_aside(node, set(changed) - set(map(node.facts.absolute, files)))
         else:
             options = _OPTIONS[bucket.mode] + (["--read-only"] if bucket.read_only else [])
-            mounts.append(buckets.Mount(place, bucket.path, target, fingerprint([bucket.path, target]), options))
+            cache = fingerprint([bucket.path, target, *keyed_place])
+            mounts.append(buckets.Mount(place, bucket.path, target, cache, options))
     node.defer(request(bucket_uploads.arrange, uploads))
-    node.call_in_turn([request(buckets.arrange, mounts, copies), request(containers.refresh)])
+    drop_other_keys = request(stores.keep_only, [place_of(bucket) for bucket in host.spec.keyed_buckets])
+    node.call_in_turn([request(buckets.arrange, mounts, copies), drop_other_keys, request(containers.refresh)])

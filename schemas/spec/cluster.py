@@ -155,7 +155,17 @@ class ClusterSpec(Value, frozen=True):
     @property
     def own_buckets(self) -> list[BucketMount]:
         """The buckets that nodes reach through their role."""
-        return [bucket for bucket in self.buckets if not bucket.is_public]
+        return [bucket for bucket in self.buckets if not (bucket.is_public or bucket.service)]
+
+    @property
+    def keyed_buckets(self) -> list[BucketMount]:
+        """The buckets of the spec's `stores`."""
+        return [bucket for bucket in self.buckets if bucket.service]
+
+    @property
+    def store_secrets(self) -> list[str]:
+        """The secrets that hold their keys. Scripts get only those that `secrets` lists too."""
+        return sorted({name for bucket in self.buckets if bucket.service for name in bucket.service.secrets})
 
     @property
     def may_use_spot(self) -> bool:
@@ -173,15 +183,17 @@ class ClusterSpec(Value, frozen=True):
         return replace(self.in_store(store), network=network, cloud_networks={}, kubernetes=kubernetes)
 
     def in_store(self, store: str) -> "ClusterSpec":
-        """Puts the buckets that name no store in this one."""
+        """Puts the buckets that name no store in this one. Its own buckets need no keys, since nodes have a role."""
 
         def resolve_mount(mount: Mount) -> Mount:
             scheme, _, path = mount.target.partition("://")
             return replace(mount, target=f"{store}://{path}") if scheme == ANY_STORE else mount
 
         def resolve_bucket(bucket: BucketMount) -> BucketMount:
+            if bucket.service and (bucket.service.endpoint or bucket.store != store):
+                return bucket
             if bucket.store in (ANY_STORE, store):
-                return replace(bucket, store=store)
+                return replace(bucket, store=store, service=None)
             return replace(bucket, is_public=bucket.mode == "COPY" and not bucket.managed)
 
         buckets = tuple(map(resolve_bucket, self.buckets))
@@ -192,7 +204,8 @@ class ClusterSpec(Value, frozen=True):
         """Whether a bucket that was mounted must be unmounted."""
 
         def mounted(spec: ClusterSpec) -> set[object]:
-            return {(b.target, b.path, b.mode, b.read_only) for b in spec.buckets if b.is_mounted}
+            mounts = (bucket for bucket in spec.buckets if bucket.is_mounted)
+            return {(b.target, b.path, b.mode, b.read_only, b.service and (b.store, b.service)) for b in mounts}
 
         return not mounted(earlier) <= mounted(self)
 

@@ -27,6 +27,19 @@ class Checkout(Value, frozen=True):
     ref: str | None = None
 
 
+class ObjectStore(Value, frozen=True):
+    """A service that speaks S3. Its keys are the names of secrets, and a public one has none."""
+
+    endpoint: str | None = None  # None is S3 itself
+    region: str | None = None
+    access_key: str | None = None
+    secret_key: str | None = None
+
+    @property
+    def secrets(self) -> list[str]:
+        return [name for name in (self.access_key, self.secret_key) if name]
+
+
 class BucketMount(Value, frozen=True):
     """A bucket that is mounted on the nodes, copied to them, or gets an artifact: with UPLOAD, `target` goes there.
 
@@ -42,6 +55,7 @@ class BucketMount(Value, frozen=True):
     persistent: bool
     read_only: bool
     is_public: bool = False  # it is in another cloud, and so is copied without credentials
+    service: ObjectStore | None = None  # it is reached with this store's keys, and not through the nodes' role
 
     @property
     def path(self) -> str:

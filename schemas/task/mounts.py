@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import cast
 
-from muster.schemas.diagnostics import Diagnostic, collecting, failure, no_effect, warning
+from muster.schemas.diagnostics import Diagnostic, collecting, did_you_mean, failure, no_effect, warning
 from muster.schemas.document import Field
+from muster.schemas.object_stores import how_to_declare
 from muster.schemas.shared_keys import node_path
 from muster.schemas.spec import ANY_STORE, BucketMode, BucketMount, Checkout, Mount
 from muster.schemas.task.variables import Variables
@@ -16,7 +17,8 @@ WORKDIR = "~/sky_workdir"
 _URL = r"((https?|ssh|git)://([\w.-]+@)?[\w\[]|file:///|/|([\w][\w.-]*@)?\w[\w.-]*:(?![:-]|//))[^\s\0]+"
 _REF = r"[^\s\0:^~?*\[\\+-][^\s\0:^~?*\[\\]*"
 _CREDENTIALS = r"(?i)https?://[^/]*@|[^/]*://[^/@]*:[^/]*@|[^/@]*:[^/@]*@|.*\?"
-_STORES = {"s3": "s3", "gs": "gs", "gcs": "gs"}
+_CLOUD_STORES, _ALIASES = ("s3", "gs"), {"gcs": "gs"}
+_NOT_S3 = ("azure", "hf", "volume", "http", "https", "file")
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{1,61}[a-z0-9]")
 
 
@@ -83,10 +85,8 @@ def read_bucket(
     sources = [fill(item) for item in source.items()]
     url = next((text for text in sources if "://" in text), None)
     typed = (url.partition("://")[0] if url else fill(field["store"])).lower()
-    if (url or typed) and typed not in _STORES:
-        detail = f"muster mounts S3 and GCS buckets, not {typed}."
-        raise failure("Not supported", detail, "Copy the data in `setup`.", at=field.path)
-    store = _STORES.get(typed, ANY_STORE)
+    store = _store_named(typed, variables, field) if url or typed else ANY_STORE
+    service = variables.stores.get(store)
     mode = cast(BucketMode, fill(field["mode"]).upper() or "MOUNT") if is_map else "COPY"
     if mode not in ("COPY", "MOUNT", "MOUNT_CACHED"):
         raise failure("Invalid value", f'"{mode}" is not a mode.', "Use MOUNT, COPY or MOUNT_CACHED.", at=field.path)
@@ -113,9 +113,21 @@ def read_bucket(
             detail = f'Each item goes under its own name, and "{text}" has none.'
             raise failure("Invalid value", detail, "End it with the folder's name.", at=source.path)
         uploads.append(Mount(text, f"{store}://{name}{inner}", ("file_mounts", str(field.path[-1]))))
-    mount = BucketMount(target, store, name, prefix.strip("/"), mode, not url, persistent, read_only)
+    mount = BucketMount(target, store, name, prefix.strip("/"), mode, not url, persistent, read_only, service=service)
     problems += _warnings(field, mount, uploads, fill(field["store"]).lower())
     return mount, uploads
+
+
+def _store_named(typed: str, variables: Variables, field: Field) -> str:
+    store = _ALIASES.get(typed, typed)
+    if store in (*_CLOUD_STORES, *variables.stores):
+        return store
+    if store in _NOT_S3 or not store.isalnum():
+        detail = f"muster reaches GCS and the stores that speak S3, not {typed}."
+        raise failure("Not supported", detail, "Copy the data in `setup`.", at=field.path)
+    detail = f'Neither this file nor muster.toml has "{store}" among its `stores`.'
+    fix = did_you_mean(store, variables.stores) or how_to_declare(store)
+    raise failure("Unknown store", detail, fix, at=field.path)
 
 
 def has_unfilled_env(field: Field, variables: Variables) -> bool:
@@ -129,10 +141,12 @@ def _warnings(field: Field, mount: BucketMount, uploads: list[Mount], store: str
     if mount.prefix and mount.mode != "COPY":
         detail = f"muster mounts {mount.prefix}/ alone, where SkyPilot takes a sub-path only to COPY it."
         yield warning("Part of a bucket is mounted", detail, at=field["source"].path)
-    if store and _STORES.get(store) != mount.store:
+    if store and _ALIASES.get(store, store) != mount.store:
         yield no_effect("The source's address already names the store.", at=field["store"].path)
     if field["persistent"] and not field["persistent"].flag and not mount.managed:
         yield no_effect("muster deletes only buckets that it made.", at=field["persistent"].path)
+    elif not mount.persistent and mount.service and mount.service.endpoint:
+        yield no_effect("muster never deletes a bucket that it reaches with keys.", at=field["persistent"].path)
     for key in (key for key in field.entries() if key.startswith("_")):
         yield no_effect("Keys that start with _ are not read.", at=field[key].path)
     first: dict[str, Mount] = {}

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from muster.schemas import shared_keys, validation
 from muster.schemas.diagnostics import Diagnostic, collecting, dotted, error, no_effect
 from muster.schemas.document import Document, Field
+from muster.schemas.object_stores import read_stores
 from muster.schemas.pod_settings import read_pod_settings
 from muster.schemas.settings import Settings
 from muster.schemas.spec import KUBERNETES, MAX_NODES, ClusterSpec, Group, Network, Overrides, PodSettings
@@ -32,6 +33,7 @@ def read_task(
     problems += unsupported.check_keys(root)
     groups = _groups(root, overrides, problems)
     variables = read_variables(root, overrides, has_container or bool(groups[0].container), problems)
+    variables.stores = read_stores(root["stores"], settings.stores, problems)
     mounts, buckets = read_mounts(root, variables, problems)
     spec = ClusterSpec(
         name=overrides.name or root["name"].text or _name_from_file(document.file),
@@ -60,6 +62,10 @@ def read_task(
     problems += unsupported.check_scripts(root, spec)
     spec = with_volumes(spec, root["volumes"], variables, declarations, problems)
     spec = with_artifacts(spec, root["artifacts"], variables, problems)
+    for name in (name for name in spec.store_secrets if name in spec.envs):
+        detail = f"{name} is a store's key, and envs are shown in the plan."
+        fix = f"Export {name} instead. If scripts need it too, list it in secrets."
+        problems.append(error("Secret given as an env", detail, fix, at=("envs", name)))
     spec = with_teardown(spec, root["teardown"], overrides, problems)
     kubernetes = _pod_settings(root, spec, settings, problems)
     return replace(spec, cloud_networks=_cloud_networks(root, spec, problems), kubernetes=kubernetes), problems

@@ -8,7 +8,7 @@ from msgspec import Struct
 from muster.schemas.credentials import credential_names
 from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
 from muster.schemas.document import Document, Field
-from muster.schemas.spec import Overrides
+from muster.schemas.spec import ObjectStore, Overrides
 from muster.schemas.yaml_reader import MAX_BYTES
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -21,6 +21,7 @@ class Variables(Struct):
     unfilled: tuple[str, ...]
     secrets: tuple[str, ...]
     credentials: set[str]  # the envs that will be handled as secrets
+    stores: dict[str, ObjectStore] = {}  # by the scheme that their buckets' addresses have
     filled: int = 0  # characters, in all texts so far
 
     def fill(self, text: str) -> str:

@@ -8,6 +8,7 @@ from muster.schemas.spec import ClusterSpec, Resources, Volume
 from muster.schemas.task.variables import REGISTRY_LOGIN
 from muster.stacks.kubernetes import gpus, names
 from muster.stacks.machines import Shape
+from muster.stacks.roleless import buckets_without_keys, field_of
 from muster.stacks.unused_keys import unused_keys
 from muster.stacks.volumes import resource_name
 
@@ -28,11 +29,21 @@ def check(
     found = [*_on_unused_keys(spec), *_on_pod_config(spec), *_on_ports(spec, is_new), *_on_volumes(spec, applied)]
     found += (problem for choice in spec.choices for problem in _on_choice(choice))
     found += (problem for shape in shapes.values() for problem in _on_shape(shape))
-    for bucket in spec.buckets:
-        detail = f"Pods have no role with which to reach the bucket {bucket.name}, and no FUSE to mount it."
-        fix = f"Use a volume, or fetch it to {bucket.target} in setup, with credentials from `secrets`."
-        found.append(error("Not supported", detail, fix, at=("file_mounts",)))
+    found += [*buckets_without_keys(spec, "Pods"), *_on_mounted_buckets(spec)]
     return list(dict.fromkeys(found))
+
+
+def _on_mounted_buckets(spec: ClusterSpec) -> Iterator[Diagnostic]:
+    """muster never makes a pod privileged by itself: that takes a line which a reviewer sees."""
+    node: names.Manifest = next(iter(spec.kubernetes.pod_config.get("spec", {}).get("containers", ())), {})
+    rights = node.get("securityContext") or {}
+    if rights.get("privileged") is True or "SYS_ADMIN" in ((rights.get("capabilities") or {}).get("add") or ()):
+        return
+    for bucket in (bucket for bucket in spec.keyed_buckets if bucket.is_mounted):
+        detail = f"Mounting {bucket.store}://{bucket.name} needs FUSE, which a pod without privileges lacks."
+        fix = "Use `mode: COPY` to read it, and `artifacts` to write to it. Or, if the cluster allows it, set "
+        fix += "config.kubernetes.pod_config to {spec: {containers: [{securityContext: {privileged: true}}]}}."
+        yield error("A pod cannot mount", detail, fix, at=field_of(bucket))
 
 
 def _on_unused_keys(spec: ClusterSpec) -> Iterator[Diagnostic]:

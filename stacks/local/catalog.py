@@ -11,6 +11,7 @@ from muster.stacks import volumes
 from muster.stacks.local import sandbox
 from muster.stacks.machines import Shape, Site, differences
 from muster.stacks.provider import Candidate, Catalog, Effect, Proposal
+from muster.stacks.roleless import buckets_without_keys, field_of
 
 RESTARTING_FIELDS = ("instance_type", "accelerators", "cpus", "memory")
 _REPLACING_FIELDS = ("image", "use_spot", "confined")
@@ -66,6 +67,7 @@ def is_confined(shape: Shape) -> bool:
 
 
 def _shape(wanted: Resources, confined: bool, spec: ClusterSpec) -> Shape:
+    devices = {sandbox.FUSE: "(this machine's)"} if any(bucket.is_mounted for bucket in spec.buckets) else {}
     optional = {
         "cpus": wanted.cpus and str(wanted.cpus),
         "memory": wanted.memory and str(wanted.memory),
@@ -73,7 +75,7 @@ def _shape(wanted: Resources, confined: bool, spec: ClusterSpec) -> Shape:
         "image": next(iter(wanted.images.values()), None),
         "use_spot": wanted.use_spot,
         "labels": wanted.labels,
-        "volumes": volumes.mounts_attribute(spec),
+        "volumes": volumes.mounts_attribute(spec) | devices,
     }
     attributes = {"confined": confined, "disk_size": wanted.disk_size or _DEFAULT_DISK_GB}
     attributes |= {name: value for name, value in optional.items() if value}  # type: ignore[misc]
@@ -104,9 +106,12 @@ def _diagnostics(spec: ClusterSpec, confined: bool, is_new: bool) -> Iterator[Di
     if not confined:
         detail = "bubblewrap does not work here, so scripts can read and change all that you can."
         yield warning("Scripts run unconfined", detail)
-    for bucket in spec.buckets:
-        detail = f"Local nodes have no role with which to reach the bucket {bucket.name}."
-        yield error("Not supported", detail, f"Mount a local folder at {bucket.target} instead.", at=("file_mounts",))
+    yield from buckets_without_keys(spec, "Local nodes")
+    for bucket in spec.bucket_mounts:
+        yield from _on_target(bucket.target, confined, field_of(bucket))
+        if bucket.is_mounted and not confined:  # the mount would be this machine's, and outlast the node
+            detail = "Local nodes mount buckets only in a root of their own."
+            yield error("Not supported", detail, "Use `mode: COPY`.", at=field_of(bucket))
     for volume in spec.volumes:
         if not confined or any(group.container for group in spec.groups):
             detail = "Local nodes mount volumes only in a root of their own, and not in a container."
@@ -114,11 +119,16 @@ def _diagnostics(spec: ClusterSpec, confined: bool, is_new: bool) -> Iterator[Di
         elif _is_reserved(volume.target):
             yield _on_system_folder(volume.target, ("volumes",))
     for mount in spec.mounts:
-        if not confined and not mount.target.startswith("~"):
-            detail = f"{mount.target} would be this machine's own, since nodes have no root of their own here."
-            yield error("Mount outside the home", detail, "Use a target under ~/.", at=mount.field)
-        elif _is_reserved(mount.target):
-            yield _on_system_folder(mount.target, mount.field)
+        if "://" not in mount.target:
+            yield from _on_target(mount.target, confined, mount.field)
+
+
+def _on_target(target: str, confined: bool, at: FieldPath) -> Iterator[Diagnostic]:
+    if not confined and not target.startswith("~"):
+        detail = f"{target} would be this machine's own, since nodes have no root of their own here."
+        yield error("Mount outside the home", detail, "Use a target under ~/.", at=at)
+    elif _is_reserved(target):
+        yield _on_system_folder(target, at)
 
 
 def _is_reserved(target: str) -> bool:

@@ -13,6 +13,7 @@ USER = "muster"
 HOME = f"/home/{USER}"
 CONFIG = "/.node"
 HALTED = f"{CONFIG}/halted"  # left by a node that powered itself off
+FUSE = "/dev/fuse"
 SHARED_WITH_HOST = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/sys", "/nix")
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 RESERVED = (*SHARED_WITH_HOST, "/proc", "/dev", CONFIG)
@@ -52,7 +53,8 @@ def find_bash() -> Path:
 def command(root: Path, hostname: str, programs: Iterable[Path], volumes: Mapping[str, str]) -> list[str]:
     """Returns the start of a command line that runs inside `root`, where the programs' own folders are visible.
 
-    `volumes` has a folder of this machine's for each path on the node.
+    `volumes` has a folder of this machine's for each path on the node. With FUSE among those paths, the node gets
+    that device, and may mount.
     """
     config, bash = root / CONFIG.lstrip("/"), find_bash()
     accounts = {
@@ -70,11 +72,18 @@ def command(root: Path, hostname: str, programs: Iterable[Path], volumes: Mappin
     if Path("/etc/ssh").is_dir():
         words += ["--tmpfs", "/etc/ssh"]  # ssh refuses its files, whose owner has no name in here
     for target, folder in volumes.items():
+        if target == FUSE:
+            continue
         Path(folder).mkdir(parents=True, exist_ok=True)
         words += ["--bind", folder, HOME + target[1:] if target.startswith("~") else target]
     words += ["--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
     for gpu in sorted(Path("/dev").glob("nvidia*")):
         words += ["--dev-bind", str(gpu), str(gpu)]
+    if FUSE in volumes:
+        # The right holds only in the node's own user namespace. The mounts that a new mount namespace inherits there
+        # are locked, so what is read-only stays so.
+        words += ["--dev-bind-try", FUSE, FUSE, "--cap-add", "CAP_SYS_ADMIN"]
+        words += [shutil.which("unshare", path=SYSTEM_PATH) or "unshare", "--mount", "--propagation=shared"]
     return words
 
 

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from muster.schemas.diagnostics import Diagnostic, error, failure, listed, warning
+from muster.schemas.diagnostics import Diagnostic, failure, listed, warning
 from muster.schemas.spec import ClusterSpec, Network, Resources
 from muster.stacks.machines import Shape, Site, differences
 from muster.stacks.provider import Candidate, Capabilities, Catalog, Effect, Proposal
+from muster.stacks.roleless import buckets_without_keys
 from muster.stacks.unused_keys import unused_keys
 
 _WHICH_HOME = ("host", "user", "port")
@@ -80,7 +81,4 @@ def _diagnostics(spec: ClusterSpec) -> Iterator[Diagnostic]:
     if unused := unused_keys(spec.network, *_USED):
         detail = f"Your own hosts keep their network, whatever is asked by {listed(unused, most=len(unused))}."
         yield warning("Key has no effect", detail, at=("network", unused[0]))
-    for bucket in spec.buckets:
-        detail = f"muster cannot give your own hosts a role with which to reach the bucket {bucket.name}."
-        fix = f"Fetch it to {bucket.target} in setup, with credentials from `secrets`."
-        yield error("Not supported", detail, fix, at=("file_mounts",))
+    yield from buckets_without_keys(spec, "Your own hosts")

@@ -14,7 +14,7 @@ import rattler
 from rattler.index import index_fs
 
 from muster.engine.agent import micromamba
-from muster.stacks import node_archives, node_python, toolchain
+from muster.stacks import node_archives, node_python, rclone, toolchain
 from muster.stacks.kubernetes import openssh
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -28,6 +28,7 @@ CI_TOOLS = MIRROR / "ci"
 RAY = MIRROR / "ray"
 TORCH = MIRROR / "torch"
 PODMAN = MIRROR / "podman"
+SEAWEEDFS = MIRROR / "seaweedfs"
 OLDEST_PYTHON = MIRROR / "oldest-python"
 NEWEST_PYTHON = MIRROR / "newest-python"
 CACHE = MIRROR / "cache"
@@ -40,6 +41,7 @@ PROGRAMS = {
     # From 2.54 a node dies unless its agents start in a fixed 15 seconds, too few beside the other tests.
     RAY: ["ray-core ==2.53.0"],
     PODMAN: ["podman >=5", "runc"],
+    SEAWEEDFS: ["seaweedfs >=4.18"],
     TORCH: ["pytorch-cpu"],
     OLDEST_PYTHON: ["python 3.8.*"],
     NEWEST_PYTHON: ["python"],
@@ -77,9 +79,10 @@ def mirror_wheels():
 def install_tools():
     environment = os.environ | {"XDG_CACHE_HOME": str(CACHE), "MUSTER_CONDA_CHANNEL": CHANNEL.as_uri(), "PATH": ""}
     script = (
-        "from muster.stacks import node_python, toolchain\n"
+        "from muster.stacks import node_python, rclone, toolchain\n"
         "from muster.stacks.kubernetes import openssh\n"
-        f"toolchain.require('pulumi'); node_python.archive_for({MACHINE!r}); openssh.archive_for({MACHINE!r})"
+        f"toolchain.require('pulumi'); node_python.archive_for({MACHINE!r}); openssh.archive_for({MACHINE!r})\n"
+        f"rclone.program(); rclone.archive_for({MACHINE!r})"
     )
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
@@ -87,7 +90,8 @@ def install_tools():
 if __name__ == "__main__":
     shutil.rmtree(MIRROR, ignore_errors=True)
     mirror_channel(CHANNEL, toolchain.PACKAGES)
-    for packages in (node_python.PACKAGES, openssh.PACKAGES):
+    mirror_channel(CHANNEL, rclone.PACKAGES)
+    for packages in (node_python.PACKAGES, openssh.PACKAGES, rclone.NODE_PACKAGES):
         mirror_channel(CHANNEL, packages, node_archives.platform_of(MACHINE))
     mirror_channel(NODE_CHANNEL, NODE_PACKAGES)
     for prefix in PROGRAMS:
