@@ -82,7 +82,7 @@ def test_one_run_reports_every_independent_mistake():
         ("ready: [{tcp: 80, timeout: 5s, stable_for: 1m}]", "Invalid check", 1),
         ("network: {ssh_from: [10.0.0.1/8]}", "Invalid value", 1),
         (f'ssh_keys: ["{KEY}\\n{KEY}"]', "Invalid value", 1),
-        ("file_mounts: {/a: 'r2://b'}", "Not supported", 1),
+        ("file_mounts: {/a: 'r2://b'}", "Unknown store", 1),
         ("file_mounts:\n  /a:\n    name: No_Good", "Invalid bucket name", 3),
         ("network: {create: true, vpc: v}", "Conflicting keys", 1),
         ("network: {ssh_jump_host: '-oProxyCommand=x'}", "Invalid value", 1),

@@ -19,14 +19,17 @@ _SERVICES = ("master", "volume", "filer", "s3")
 
 
 class SeaweedFS:
-    """Only inside a network namespace of the test's own may `address` be another than loopback's."""
+    """For its first 20 seconds only one bucket takes objects, and a write to any other waits.
+
+    Only inside a network namespace of the test's own may `address` be another than loopback's.
+    """
 
     def __init__(self, folder, address="127.0.0.1"):
         folder.mkdir()
         keys = [{"accessKey": access, "secretKey": secret} for access, secret in ((ACCESS_KEY, SECRET_KEY), OTHER_KEYS)]
         identities = [
             {"name": "team", "credentials": keys, "actions": ["Admin"]},
-            {"name": "anonymous", "actions": ["Read:open", "List:open"]},
+            {"name": "anonymous", "actions": ["Read:data", "List:data"]},
         ]
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
         names = [f"{service}.port{suffix}" for service in _SERVICES for suffix in ("", ".grpc")]
@@ -39,8 +42,6 @@ class SeaweedFS:
             "ip.bind": "127.0.0.1",
             "s3.ip.bind": address,
             "master.telemetry": "false",
-            "master.raftHashicorp": "true",
-            "master.electionTimeout": "500ms",
             "master.volumeSizeLimitMB": 64,
             "volume.max": 500,  # each bucket takes several
             "volume.minFreeSpace": "10MiB",
@@ -62,7 +63,7 @@ class SeaweedFS:
         deadline = time.monotonic() + 120
         while True:
             with contextlib.suppress(BotoCoreError, ClientError):
-                self.add("ready", {"ready": "ready"})
+                self.s3.list_buckets()
                 return
             assert self.process.poll() is None and time.monotonic() < deadline, self._log.read_text()[-3000:]
             time.sleep(0.1)

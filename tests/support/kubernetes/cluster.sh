@@ -135,7 +135,7 @@ init() {
     start etcd --data-dir /run/etcd --listen-client-urls http://127.0.0.1:2379 \
         --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
     start containerd --config containerd.toml
-    start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $ADDRESS \
+    start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $ADDRESS --allow-privileged \
         --tls-cert-file server.crt --tls-private-key-file server.key --token-auth-file tokens.csv \
         --client-ca-file ca.crt --authorization-mode Node,RBAC --service-cluster-ip-range 10.96.0.0/24 \
         --service-account-issuer https://muster.test --service-account-key-file accounts.key \
