@@ -24,7 +24,7 @@ install: .venv/installed
 
 # Everything that the tests would download, so that they need nothing but loopback.
 .venv/mirror/complete: .venv/installed tests/support/mirror.py stacks/toolchain.py stacks/node_python.py \
-		stacks/node_archives.py stacks/kubernetes/openssh.py
+		stacks/node_archives.py stacks/kubernetes/openssh.py stacks/rclone.py
 	$(BIN)/python -m tests.support.mirror
 	touch $@
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
+from typing import Iterator
 
 from . import rclone
 from .context import NODE
@@ -30,6 +32,7 @@ def arrange(uploads: list[Upload]) -> None:
     for upload in uploads:
         rclone.provide(upload.place, needs_fuse=False)
         rclone.await_access(upload.place, upload.destination)
+    rclone.remember()
     publish(_RECORD, encode(uploads), flush=True)
 
 
@@ -41,5 +44,18 @@ def recorded() -> list[Upload]:
 def send(upload: Upload, source: str, subfolder: str) -> None:
     """Copies what differs of a file or a folder. Nothing is deleted from the bucket."""
     destination = f"{upload.destination}/{subfolder}".rstrip("/")
-    copied = rclone.run(upload.place, "copy", "--copy-links", source, f"bucket:{destination}")
+    options = ["--copy-links"]
+    if skipped := "".join(f"/{_as_pattern(name)}\n" for name in _broken_links(source)):
+        options += ["--exclude-from", "-"]  # or rclone fails, and the machine is kept for files that do not exist
+    copied = rclone.run(upload.place, "copy", *options, source, f"bucket:{destination}", stdin=os.fsencode(skipped))
     copied.require(f"Cannot upload {upload.path} to {destination}")
+
+
+def _broken_links(top: str) -> Iterator[str]:
+    for folder, _, names in os.walk(top):
+        paths = (os.path.join(folder, name) for name in names)
+        yield from (os.path.relpath(path, top) for path in paths if not os.path.exists(path))
+
+
+def _as_pattern(name: str) -> str:
+    return re.sub(r"[][{}*?\\]", r"\\\g<0>", name)

@@ -12,12 +12,13 @@ import tempfile
 
 from . import context, fuse, packages, pieces, programs
 from .context import NODE
-from .files import locked, publish
+from .files import load, locked, publish
 from .messages import Refused, remote
 from .programs import Finished
 
 STORES = NODE / "stores"
 _SENT = NODE / "rclone"  # the client's archive, unpacked
+_FOUND = NODE / "rclone.path"  # of the node's own
 _SYSTEM_AUTHORITIES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _NEWER_VERSION = "v1.68.2"
 _NOT_FOUND = 3  # rclone's exit status
@@ -55,10 +56,15 @@ def _program() -> list[str]:
     if helpers := fuse.helper_folder(_SENT):
         words.append(f"PATH={variables.get('PATH', os.defpath)}:{helpers}")
     if not _SENT.is_dir():
-        return [*words, "rclone"]
+        return [*words, "rclone" if programs.find("rclone") else load(_FOUND) or "rclone"]
     if "SSL_CERT_FILE" not in variables and not any(map(os.path.exists, _SYSTEM_AUTHORITIES)):  # as in a bare image
         words.append(f"SSL_CERT_FILE={_SENT / 'cacert.pem'}")
     return [*words, str(_SENT / "bin/rclone")]
+
+
+def remember() -> None:
+    """Notes where the node's own rclone is, for a process that lacks a login's PATH."""
+    publish(_FOUND, programs.find("rclone") or "")
 
 
 def unmount(target: str) -> None:

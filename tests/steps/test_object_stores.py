@@ -26,6 +26,26 @@ def test_a_wrong_key_or_bucket_is_found_before_any_machine_is_made(lab, server):
     assert lab.node_folders() == []
 
 
+def test_an_own_host_gets_rclone_and_is_left_as_it_was(lab, own, server):
+    lab.env["XDG_CACHE_HOME"] = str(CACHE)
+    own.boot("gpu").start(own.key.with_suffix(".pub").read_text().strip(), confined=True, volumes={FUSE: ""})
+    own.alias("gpu"), own.trust("gpu")
+    before = own.disk("gpu")
+    lab.spec(
+        resources={"cloud": "ssh"},
+        hosts=["gpu"],
+        stores={"s3": {"endpoint": server.endpoint, "access_key": "KEY_ID", "secret_key": "KEY"}},
+        file_mounts={"~/deep/ckpt": {"name": "data", "store": "s3", "mode": "MOUNT_CACHED"}},
+        artifacts={"~/deep/ckpt/last": "s3://data/own"},
+        run="echo -n 1 > ~/deep/ckpt/last",
+    )
+    lab.apply(env={"KEY_ID": ACCESS_KEY, "KEY": SECRET_KEY})
+    assert server.objects("data").items() >= {"last": "1", "own/last": "1"}.items()
+    lab.run("destroy", "train", "-y")
+    assert not [command for command in own.commands("gpu") if "rclone" in command]
+    assert own.disk("gpu") == before  # a folder that was still mounted could not have gone
+
+
 def test_local_nodes_copy_mount_and_upload_and_the_keys_stay_in_one_private_file(lab, server):
     stores = f'lab = {{endpoint = "{server.endpoint}"}}\nfree = {{endpoint = "{server.endpoint}", public = true}}'
     lab.write("muster.toml", f"[stores]\n{stores}")
@@ -39,7 +59,8 @@ def test_local_nodes_copy_mount_and_upload_and_the_keys_stay_in_one_private_file
     }
     run = """
         echo $(cat /copied/a.txt ~/single /inputs/labels.csv /direct/one.txt) ${LAB_SECRET_ACCESS_KEY-unset}
-        mkdir -p out; echo -n $MUSTER_NODE_RANK | tee out/rank /cached/$MUSTER_NODE_RANK >/direct/$MUSTER_NODE_RANK
+        mkdir -p out; ln -sf /gone 'out/[link]'
+        echo -n $MUSTER_NODE_RANK | tee out/rank /cached/$MUSTER_NODE_RANK >/direct/$MUSTER_NODE_RANK
     """
     lab.spec(num_nodes=2, file_mounts=mounts, artifacts={"out": "lab://data/results"}, run=run)
     lab.run("plan", "train.yaml", "--out", "saved")
@@ -72,23 +93,3 @@ def test_local_nodes_copy_mount_and_upload_and_the_keys_stay_in_one_private_file
     assert len(after := lab.node_processes("mount")) == 4 and not before & after
     assert OTHER_KEYS[1] in next(lab.home(1).glob(".muster/*/*/stores/lab@*")).read_text()
     assert lab.planned() == {}
-
-
-def test_an_own_host_gets_rclone_and_is_left_as_it_was(lab, own, server):
-    lab.env["XDG_CACHE_HOME"] = str(CACHE)
-    own.boot("gpu").start(own.key.with_suffix(".pub").read_text().strip(), confined=True, volumes={FUSE: ""})
-    own.alias("gpu"), own.trust("gpu")
-    before = own.disk("gpu")
-    lab.spec(
-        resources={"cloud": "ssh"},
-        hosts=["gpu"],
-        stores={"s3": {"endpoint": server.endpoint, "access_key": "KEY_ID", "secret_key": "KEY"}},
-        file_mounts={"~/deep/ckpt": {"name": "kept", "store": "s3", "mode": "MOUNT_CACHED"}},
-        artifacts={"~/deep/ckpt/last": "s3://kept/results"},
-        run="echo -n 1 > ~/deep/ckpt/last",
-    )
-    lab.apply(env={"KEY_ID": ACCESS_KEY, "KEY": SECRET_KEY})
-    assert server.objects("kept") == {"last": "1", "results/last": "1"}
-    lab.run("destroy", "train", "-y")
-    assert not [command for command in own.commands("gpu") if "rclone" in command]
-    assert own.disk("gpu") == before  # a folder that was still mounted could not have gone

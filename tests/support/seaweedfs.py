@@ -43,7 +43,7 @@ class SeaweedFS:
             "s3.ip.bind": address,
             "master.telemetry": "false",
             "master.volumeSizeLimitMB": 64,
-            "volume.max": 500,  # each bucket takes several
+            "volume.max": 50,
             "volume.minFreeSpace": "10MiB",
             "dir": ".",
             "s3.config": "s3.json",
@@ -53,8 +53,9 @@ class SeaweedFS:
         }
         command = [SEAWEEDFS / "bin/weed", "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
         self._log = folder / "log"
+        variables = {"HOME": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # one volume for a new bucket
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(command, cwd=folder, env={"HOME": str(folder)}, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log)
         self.s3 = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1").client(
             "s3", endpoint_url=self.endpoint, config=Config(retries={"total_max_attempts": 1}, proxies={})
         )
