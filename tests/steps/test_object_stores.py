@@ -1,7 +1,12 @@
-"""Buckets that are reached with keys, on a real SeaweedFS and with the real rclone and FUSE."""
+"""A real SeaweedFS: its buckets on nodes, with the real rclone and FUSE, and as the state store."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
+from muster.engine.state.store import Store
+from muster.engine.state.transaction import Transaction
 from muster.stacks.local.sandbox import FUSE
 from tests.support.lab import command_line
 from tests.support.mirror import CACHE
@@ -93,3 +98,35 @@ def test_local_nodes_copy_mount_and_upload_and_the_keys_stay_in_one_private_file
     assert len(after := lab.node_processes("mount")) == 4 and not before & after
     assert OTHER_KEYS[1] in next(lab.home(1).glob(".muster/*/*/stores/lab@*")).read_text()
     assert lab.planned() == {}
+
+
+def test_the_state_is_kept_locked_and_removed_there(lab, server, monkeypatch):
+    server.add("team")
+    variables = {
+        "AWS_ENDPOINT_URL_S3": server.endpoint.replace("127.0.0.1", "localhost"),
+        "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+        "MUSTER_STATE": "s3://team/ml",
+        "MUSTER_PASSPHRASE": "correct horse",
+    }
+    lab.env |= variables
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    lab.spec(run="echo trained")
+    lab.run("state", "init")
+    assert lab.apply().by_rank() == {0: ["trained"]}
+    assert any("/pulumi/.pulumi/stacks/" in key for key in server.objects("team"))
+
+    def count_under_the_lock(store):
+        with Transaction(store, "train", "apply", lock_timeout=900) as transaction:
+            transaction.save(replace(transaction.state, jobs_started=transaction.state.jobs_started + 1))
+
+    store = Store("s3://team/ml")
+    before = store.read("train").jobs_started
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(count_under_the_lock, [Store(store.address) for _ in range(4)]))
+    assert store.read("train").jobs_started == before + 4
+
+    lab.run("destroy", "train", "-y")
+    # This server goes on listing a folder for a while after its last object has gone.
+    assert (store.was_destroyed("train"), store.names(), lab.node_folders()) == (True, [], [])

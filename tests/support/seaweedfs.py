@@ -19,7 +19,7 @@ _SERVICES = ("master", "volume", "filer", "s3")
 
 
 class SeaweedFS:
-    """For its first 20 seconds only one bucket takes objects, and a write to any other waits.
+    """Writes wait during its first 20 seconds, so tests should share one.
 
     Only inside a network namespace of the test's own may `address` be another than loopback's.
     """
