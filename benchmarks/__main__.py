@@ -3,7 +3,10 @@
 import importlib
 import sys
 
-NAMES = ("planning", "workdir", "editing", "bucket_state", "syncing", "creating", "scaling", "idling", "kubernetes")
+NAMES = (
+    *("planning", "workdir", "editing", "submitting", "bucket_state"),
+    *("syncing", "creating", "scaling", "idling", "kubernetes"),
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {min(unknown)}. There are: {', '.join(NAMES)}.")

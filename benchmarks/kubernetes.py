@@ -73,8 +73,10 @@ def beside_skypilot(lab, sky):
     compare(f"Edit one file, and see the output of SkyPilot's {NODES} pods", [theirs], rounds=7)
     remove_theirs()
     lab.run(*APPLY[1:])
-    compare("The same on muster's", [ours], rounds=7)
-    goal("times faster than SkyPilot", theirs.median / ours.median, at_least=10)
+    submitted = job.side("muster submit", [MUSTER, "submit", NAME, "task.yaml"])
+    compare("The same on muster's", [ours, submitted], rounds=7)
+    for side in (ours, submitted):
+        goal(f"{side.name}, times faster than SkyPilot", theirs.median / side.median, at_least=10)
     remove_ours()
 
 

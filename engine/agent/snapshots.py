@@ -123,6 +123,9 @@ def _take(path: str, file_hash: str, name: str) -> bool:
     """Copies a file of the workdir's, if it has that hash. The copy is what is checked, since a job may be writing."""
     try:
         found, wanted = os.lstat(path), file_hash.partition(":")[2]
+        if stat.S_ISLNK(found.st_mode) and signatures.digest_of(target := os.readlink(os.fsencode(path))) == wanted:
+            publish(OBJECTS / name, target)
+            return True
         if not stat.S_ISREG(found.st_mode):
             return False
         with _new_object(name) as draft:

@@ -139,7 +139,7 @@ def stop_job(transaction: Transaction, fleet: Fleet, *, is_destroying: bool) -> 
         with contextlib.suppress(MusterError):  # the disks are read again before it is run again
             seen = gang.inspect()
             save_outcome(transaction, seen.job if seen.job.has_exited else stopped, seen.tails)
-    elif job and is_destroying:  # so that `recover` does not bring back what is half destroyed
+    elif job and is_destroying and job.status == "lost":  # so that `recover` does not bring back what is half destroyed
         transaction.save_job(replace(job, interrupted=True))
 
 

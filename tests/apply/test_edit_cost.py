@@ -7,6 +7,7 @@ import pytest
 
 from muster.engine.state.store import Store
 from tests.support import request_chains
+from tests.support.kept_logs import log_tails
 
 
 def serial(lab):
@@ -68,7 +69,7 @@ def test_an_edit_waits_for_six_requests_in_a_row_to_a_bucket(place, lab):
 
     assert requests_in_a_row("echo edited") == 6
     state = store.read("train")
-    assert (state.job.number, state.job.status, store.log_tails(state)) == (2, "succeeded", ["edited"])
+    assert (state.job.number, state.job.status, log_tails(store, state)) == (2, "succeeded", ["edited"])
     assert requests_in_a_row("sleep 999", "--detach") == 5
     assert (store.read("train").job.status, store.lock("train").holder()) == ("running", None)
     # The live job is stored as cancelled before it is stopped.

@@ -12,6 +12,7 @@ from muster.engine.state import documents, keys, repair, tracking
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
+from tests.support.kept_logs import log_tails
 from tests.support.model import manifest, plan_for, state_after
 
 pytestmark = pytest.mark.unit
@@ -55,14 +56,14 @@ def test_an_outcome_is_recorded_under_anothers_lock_and_leaves_the_document_as_i
         assert store.blobs.read(DOCUMENT) == document
         holder.save(replace(holder.state, project="another"))  # which knows the job as running
     after = store.read("train")
-    assert (after.job.status, store.log_tails(after), after.basis()) == ("succeeded", ["done"], before.basis())
+    assert (after.job.status, log_tails(store, after), after.basis()) == ("succeeded", ["done"], before.basis())
 
 
 def test_an_outcome_outlives_the_stores_folder(store):
     record_outcome(store, "train", ended(store.read("train").job), ["done"])
     shutil.rmtree(store.address)
     state = store.read("train")
-    assert (state.job.status, store.log_tails(state)) == ("succeeded", ["done"])
+    assert (state.job.status, log_tails(store, state)) == ("succeeded", ["done"])
 
 
 def test_a_late_outcome_changes_neither_a_cancelled_job_nor_a_later_one_nor_a_destroyed_cluster(store):
@@ -80,7 +81,7 @@ def test_a_late_outcome_changes_neither_a_cancelled_job_nor_a_later_one_nor_a_de
     with Transaction(store, "train", "destroy") as transaction:
         transaction.forget()
     record_outcome(store, "train", ended(namesake), ["late"])
-    assert {key.partition("/")[0] for key in store.blobs.walk("clusters/train")} == {"history"}
+    assert {key.partition("/")[0] for key in store.blobs.walk("clusters/train")} == {"history", "ledger"}
 
 
 @pytest.mark.parametrize("content", [None, b"", b'{"format_version": 1, "job": '])

@@ -12,6 +12,7 @@ from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.lock import Locked
 from muster.engine.state.store import Store, key_of
 from muster.engine.state.transaction import Transaction
+from tests.support.kept_logs import log_tails
 from tests.support.model import manifest, save_fields
 
 LOCK = key_of("train", "lock.json")
@@ -137,7 +138,7 @@ def test_the_slower_of_two_who_store_one_outcome_leaves_its_tails(shared, other,
         ended = replace(start_job(transaction), status="succeeded")
     monkeypatch.setattr(records, "together", with_the_other_between)
     record_outcome(shared, "train", ended, ["done"])
-    assert other.log_tails(other.read("train")) == ["done"]
+    assert log_tails(other, other.read("train")) == ["done"]
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "cancel", "destroy"])
@@ -152,11 +153,11 @@ def test_an_outcome_that_is_sent_unread_changes_only_a_job_that_still_runs(share
             transaction.forget()
     record_outcome(shared, "train", replace(job, status="succeeded"), ["succeeded"])
     if meanwhile == "destroy":
-        assert {key.partition("/")[0] for key in other.blobs.walk("clusters/train")} == {"history"}
+        assert {key.partition("/")[0] for key in other.blobs.walk("clusters/train")} == {"history", "ledger"}
         assert shared.read_recent("train") is None
     else:
         status, state = "cancelled" if meanwhile == "cancel" else "succeeded", other.read("train")
-        assert (state.job.status, other.log_tails(state), shared.read_recent("train").job) == (
+        assert (state.job.status, log_tails(other, state), shared.read_recent("train").job) == (
             status,
             [status],
             state.job,

@@ -7,6 +7,7 @@ from muster.engine.jobs.records import save_outcome
 from muster.engine.state import documents
 from muster.engine.state.store import Store, history_item, key_of
 from muster.engine.state.transaction import Transaction
+from tests.support.kept_logs import log_tails
 from tests.support.model import save_fields
 from tests.support.released_credentials import ENVS, MARKER, TASK, TYPED, state_as_released
 
@@ -30,13 +31,13 @@ def stored_text(here):
 
 def test_a_write_scrubs_the_history_and_the_logs_and_leaves_a_saved_plan_fresh(store, here):
     basis = store.require("train").basis()
-    assert store.log_tails(store.require("train")) == ["token ***"]
+    assert log_tails(store, store.require("train")) == ["token ***"]
     with Transaction(store, "train", "apply") as transaction:
         transaction.save(transaction.state)
         transaction.save(transaction.state)
     state = store.require("train")
     assert MARKER not in stored_text(here)
-    assert (state.basis(), store.history("train"), store.log_tails(state)) == (basis, [1, 2, 3], ["token ***"])
+    assert (state.basis(), store.history("train"), log_tails(store, state)) == (basis, [1, 2, 3], ["token ***"])
     with Transaction(store, "train", "apply") as transaction:
         save_fields(transaction, generation=9)
     assert store.require("train").former_basis == {}
@@ -56,4 +57,4 @@ def test_a_job_that_ends_after_the_scrub_does_not_bring_its_typed_token_back(her
         save_fields(transaction, generation=9)
     with Transaction(store, "train", "refresh") as transaction:
         save_outcome(transaction, transaction.state.job, [f"+ {TYPED}"])
-    assert MARKER not in stored_text(here) and store.log_tails(store.require("train")) == ["+ login ***"]
+    assert MARKER not in stored_text(here) and log_tails(store, store.require("train")) == ["+ login ***"]
