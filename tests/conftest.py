@@ -8,9 +8,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.lab import Lab
-
-pytest_plugins = ["tests.support.clouds", "tests.support.stores", "tests.support.tiers"]
+pytest_plugins = ["tests.support.clouds", "tests.support.stores", "tests.support.tiers", "tests.support.warm_starts"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +17,7 @@ settings.load_profile("seeded")
 # In a background job, commands would inherit that it is ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(200_000)  # or a worker keeps searching the emulators' models, which all stay
+os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"  # the emulator has its own, and moto's take half a second a region
 
 
 @pytest.fixture(autouse=True)
@@ -32,15 +31,15 @@ def no_user_settings(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def lab(tmp_path):
-    with contextlib.closing(Lab(tmp_path)) as lab:
+def lab(new_lab, tmp_path):
+    with contextlib.closing(new_lab(tmp_path)) as lab:
         yield lab
 
 
 @pytest.fixture(scope="module")
-def shared_lab(tmp_path_factory):
+def shared_lab(new_lab, tmp_path_factory):
     """For a module whose tests share one cluster. Such a module is one xdist group."""
-    with contextlib.closing(Lab(tmp_path_factory.mktemp("lab"))) as lab:
+    with contextlib.closing(new_lab(tmp_path_factory.mktemp("lab"))) as lab:
         yield lab
 
 

@@ -22,6 +22,7 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{mark}: {reason}, so it runs only with `--also {mark}`")
 
 
+@pytest.hookimpl(trylast=True)  # or the order would count on tests that -m then leaves out
 def pytest_collection_modifyitems(config, items):
     unrequested = ON_REQUEST.keys() - {config.getoption("also")}
     left_out = [item for item in items if any(map(item.get_closest_marker, unrequested))]
@@ -45,6 +46,7 @@ def _balanced(items):
             quick.append(item)
         else:
             working.append(item)
+    working.sort(key=lambda item: item.path, reverse=True)  # The longest are in steps/, and must not come last.
     ordered = []
     for item in waiting:
         ordered += [item, *working[:_BESIDE_EACH]]
