@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from muster.engine.api.targets import PathLike, open_store
+from muster.engine.api.targets import PathLike, open_cluster
 from muster.engine.events import ignore
 from muster.engine.jobs import connect
 from muster.schemas.diagnostics import Diagnostic, failure, listed, note, warning
@@ -17,7 +17,7 @@ _OPTIONS = ("ExitOnForwardFailure=yes", "LogLevel=ERROR", "BatchMode=yes", "Serv
 
 
 def forward(
-    name: str,
+    name: PathLike,
     *ports: int | str,
     state: PathLike | None = None,
     rank: int = 0,
@@ -30,11 +30,11 @@ def forward(
     pairs = [_read_pair(str(port)) for port in ports]
     if not pairs or len(dict(pairs)) < len(pairs):
         raise failure("Invalid ports", "Give one port or more, and each local one once.", "Write it like 8080 9000:80")
-    store = open_store(state)
+    store, name = open_cluster(name, state)
     routes = listed((f"localhost:{local} to port {remote}" for local, remote in pairs), most=len(pairs))
     ready = note("Forwarding", f"{routes} of {name}, rank {rank}.")
     while True:
-        with connect.temporary_config(store, name, rank) as (config, _):
+        with connect.temporary_config(store, name, [rank]) as (config, _):
             _serve(config, f"{name}-{rank}", pairs, lambda: on_event(ready))
         on_event(warning("The connection dropped", "Connecting again."))
         retry.sleep(1)

@@ -1,26 +1,29 @@
 """exec, ssh, ssh-config and cp, which log in to a cluster's nodes."""
 
 import contextlib
-import os
+import re
 import shlex
-import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from muster.engine.agent import commands
-from muster.engine.api.targets import PathLike, open_store
+from muster.engine.api.copying import copy
+from muster.engine.api.ssh_entries import ssh_config
+from muster.engine.api.stale_files import noting_stale_files
+from muster.engine.api.targets import PathLike, open_cluster
 from muster.engine.events import Report, ignore
 from muster.engine.jobs import connect
 from muster.engine.nodes.fleet import succeeded
 from muster.engine.nodes.node import Node
-from muster.engine.nodes.openssh import write_config
 from muster.engine.nodes.tasks import on_each
 from muster.schemas.diagnostics import failure
 from muster.stacks import toolchain
 from muster.stacks.transport.link import ConnectionFailed
 
+__all__ = ["copy", "execute", "ssh_command", "ssh_config"]
+
 
 def execute(
-    name: str,
+    name: PathLike,
     *words: str,
     state: PathLike | None = None,
     ranks: Sequence[int] | None = None,
@@ -31,9 +34,10 @@ def execute(
     """Runs a command on the nodes, with the variables and PATH that run has. Raises if it fails on any of them.
 
     `on_output` takes a rank, a file descriptor and bytes with the secrets masked. Empty bytes end that rank's output.
-    `on_event` is told of a relay that had to be gone round.
+    `on_event` is told, from any thread, of a relay that had to be gone round and of files that are out of date.
     """
-    store, command = open_store(state), shlex.join(words)
+    store, name = open_cluster(name, state)
+    stored, command = store.require(name), shlex.join(words)
 
     def run(node: Node) -> int:
         maskers, job = {1: node.masker(), 2: node.masker()}, fleet.state.job
@@ -57,18 +61,26 @@ def execute(
         finally:  # even after a failed login, or the later ranks' output would wait for ever
             on_output(node.rank, 1, b"")
 
-    with connect.connected(store, store.require(name)) as fleet:
+    with noting_stale_files(store, stored, ranks, on_event), connect.connected(store, stored) as fleet:
         fleet.report_to(on_event)
         nodes = connect.running_nodes(fleet, ranks)
         on_start([node.rank for node in nodes])
         codes = succeeded(on_each(nodes, run_to_end))
     if failed := [f"rank {node.rank} exited {code}" for node, code in zip(nodes, codes, strict=True) if code]:
-        raise failure("Command failed", f"{', '.join(failed).capitalize()}.")
+        raise failure("Command failed", f"{', '.join(failed).capitalize()}.", _shell_advice(name, words, codes))
+
+
+def _shell_advice(name: str, words: Sequence[str], codes: Sequence[int]) -> str:
+    """Names `sh -c` for a command that seems to have been meant for a shell."""
+    is_one_line = bool({126, 127} & {*codes}) and re.search(r"[\s|&;<>$*=]", words[0] if words else "")
+    if not (is_one_line or {"|", "||", "&&", ">", ">>", "<", "2>&1"} & {*words}):
+        return ""
+    return f"exec uses no shell. Write it like: muster exec {name} -- sh -c {shlex.quote(' '.join(words))}"
 
 
 @contextlib.contextmanager
 def ssh_command(
-    name: str,
+    name: PathLike,
     *words: str,
     state: PathLike | None = None,
     rank: int = 0,
@@ -76,7 +88,8 @@ def ssh_command(
     tty: bool = False,
 ) -> Iterator[list[str]]:
     """Yields the `ssh` command line that logs in to a node, or runs `words` there. It works until the block ends."""
-    with connect.temporary_config(open_store(state), name, rank) as (config, folder):
+    store, name = open_cluster(name, state)
+    with connect.temporary_config(store, name, [rank]) as (config, (node,)):
         command = [str(toolchain.require("ssh")), "-F", str(config)]
         command += ["-o", "ExitOnForwardFailure=yes", "-o", "LogLevel=ERROR"]
         for forward in forwards:
@@ -84,35 +97,5 @@ def ssh_command(
             command += ["-L", forward if len(parts) > 2 else f"{parts[0]}:localhost:{parts[-1]}"]
         if tty:
             command.append("-t")
-        login = f'node=~/{folder}; . "$node/agent.sh"; login_shell "$0"'
+        login = f'node=~/{node.folder}; . "$node/agent.sh"; login_shell "$0"'
         yield [*command, f"{name}-{rank}", shlex.join(["bash", "--norc", "-c", login, " ".join(words)])]
-
-
-def ssh_config(*names: str, state: PathLike | None = None) -> Iterator[str]:
-    """Yields each cluster's ~/.ssh/config entries: NAME for the head, and NAME-RANK for each node."""
-    store = open_store(state)
-    states = [store.require(name) for name in dict.fromkeys(names)] if names else store.states()
-    ranks = {f"{stored.name}-{member.rank}".lower(): stored.name for stored in states for member in stored.members}
-    for name in (stored.name for stored in states if stored.name.lower() in ranks):
-        detail = f"{name} is both a cluster and a node of {ranks[name.lower()]}, and ssh would take the first."
-        raise failure("Two hosts of one name", detail, "Ask for each cluster by itself, and keep them in two files.")
-    for stored in states:
-        connect.allow_own_logins(store, stored)
-        with connect.connected(store, stored) as fleet:
-            yield write_config(fleet).read_text()
-
-
-def copy(source: PathLike, target: PathLike, *, state: PathLike | None = None, rank: int = 0) -> None:
-    """Copies a file or folder to or from a node. One side is NAME:PATH, where PATH starts at the home."""
-    sides = [os.fspath(source), os.fspath(target)]
-    remote = [side for side in sides if ":" in side and "/" not in side.partition(":")[0]]
-    if len(remote) != 1:
-        raise failure("Cannot copy", "Exactly one side must be on a node.", "Write it like train:sky_workdir/out ./out")
-    name, _, path = remote[0].partition(":")
-    if path.startswith("~"):
-        path = path.removeprefix("~").lstrip("/")
-    sides[sides.index(remote[0])] = f"{name}-{rank}:{path}"
-    with connect.temporary_config(open_store(state), name, rank) as (config, _):
-        scp = [str(toolchain.require("scp")), "-S", str(toolchain.require("ssh")), "-F", str(config), "-r", "-p", "--"]
-        if subprocess.run([*scp, *sides], check=False).returncode:
-            raise failure("Cannot copy", "scp failed, for the reason above.", "Check both paths.")

@@ -11,7 +11,7 @@ from typing import TextIO
 import click
 
 from muster.engine.api import reporting, reports
-from muster.engine.cli import options, output
+from muster.engine.cli import hints, options, output
 from muster.schemas.diagnostics import Diagnostic, MusterError, error
 
 _COMMANDS_BY_MODULE = {
@@ -38,10 +38,25 @@ class _LoadedOnDemand(click.Group):
                     self.add_command(found)
         return super().get_command(ctx, cmd_name)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in self.list_commands(ctx) and (advice := hints.for_unknown_command(args[0])):
+            raise MusterError(error("No such command", f'muster has no "{args[0]}".', advice))
+        ctx.meta["words"] = tuple(args)
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> object:
-        """Runs the command, and keeps the bills of an error that click would drop."""
+        """Runs the command. It adds hints to an error, and keeps the bills of one that click would drop."""
         try:
             return super().invoke(ctx)
+        except click.UsageError as misuse:
+            if not (found := hints.for_failure(ctx.meta.get("words", ()), is_misuse=True)):
+                raise
+            raise MusterError(error("Wrong usage", misuse.format_message()), *found) from None
+        except MusterError as problem:
+            problem.diagnostics += tuple(hints.for_failure(ctx.meta.get("words", ()), is_misuse=False))
+            raise
         except KeyboardInterrupt as interrupt:
             if not (bills := _bills_of(interrupt)):
                 raise

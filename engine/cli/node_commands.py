@@ -1,4 +1,4 @@
-"""exec, ssh, ssh-config, cp and forward."""
+"""exec, ssh, ssh-config, cp, forward and sync."""
 
 import contextlib
 import os
@@ -62,12 +62,21 @@ def ssh_config(names: tuple[str, ...], state: str | None) -> None:
         click.echo(entries, nl=False)
 
 
+def _parse_ranks_or_all(context: click.Context, option: click.Parameter, given: str | None) -> list[int] | str | None:
+    return given if given == "all" else options.parse_ranks(context, option, given)
+
+
 @click.command()
 @click.argument("source")
 @click.argument("target")
-@options.combine(_rank, options.where)
+@click.option("--rank", type=int, help="Default: 0, the head.")
+@click.option("--ranks", metavar="all|R,R", callback=_parse_ranks_or_all, help="To each, or into TARGET/rank-N/.")
+@options.where
 def cp(**keys: Any) -> None:
-    """Copy a file or folder to or from a node. One side is NAME:PATH, where PATH starts at the home."""
+    """Copy a file or folder to or from a node. One side is NAME:PATH, where PATH starts at the home.
+
+    A folder becomes TARGET, or goes inside a TARGET that ends in a slash. A second copy updates the first.
+    """
     muster.copy(**keys)
 
 
@@ -79,3 +88,15 @@ def forward(name: str, ports: tuple[str, ...], **keys: Any) -> None:
     """Forward ports of this machine's loopback to a node, until interrupted."""
     with contextlib.suppress(KeyboardInterrupt):  # which is how it is meant to end
         muster.forward(name, *ports, on_event=lambda note: output.say([note]), **keys)
+
+
+@click.command()
+@click.argument("target", metavar="NAME|PATH")
+@click.option("--watch", is_flag=True, help="Go on sending each change, until interrupted.")
+@click.option("--allow-overwrite", is_flag=True, help="Replace files that have changed on a node, and keep a copy.")
+@options.combine(options.ignored_yes, options.lock_timeout, options.overrides, options.where)
+def sync(target: str, watch: bool, **keys: Any) -> None:
+    """Send the local files to the nodes, and run nothing."""
+    ending = contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext()
+    with ending, PlainProgress(several_clusters=False) as view:
+        muster.sync(target, watch=watch, on_event=view, **keys)

@@ -10,7 +10,7 @@ from muster.engine.nodes.fleet import Fleet, succeeded
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.openssh import temporary_folder, write_config
 from muster.engine.nodes.tasks import on_each
-from muster.engine.state.model import ClusterState
+from muster.engine.state.model import ClusterState, Member
 from muster.engine.state.store import Store
 from muster.engine.state.unreached import UnreachedMarks
 from muster.schemas.diagnostics import failure
@@ -31,24 +31,33 @@ def allow_own_logins(store: Store, state: ClusterState) -> None:
         marks.clear(machine)
 
 
+def require_running(cluster: str, member: Member) -> None:
+    if not member.running:
+        fix = f"Run `muster start {cluster}`." if member.machine.id else "Run `muster apply` with the spec."
+        raise failure("Node is not running", f"Rank {member.rank} of {cluster} is stopped or gone.", fix)
+
+
 def running_nodes(fleet: Fleet, ranks: Sequence[int] | None) -> list[Node]:
     """Returns these ranks' nodes, which must be running. One whose address has changed is configured again."""
-    nodes, name = fleet.select(ranks), fleet.state.name
+    if not fleet.nodes:
+        raise failure(
+            "Node is not running", f"{fleet.state.name} has no machines.", "Run `muster apply` with the spec."
+        )
+    nodes = fleet.select(ranks)
     for node in nodes:
-        if not node.member.running:
-            fix = f"Run `muster start {name}`." if node.member.machine.id else "Run `muster apply` with the spec."
-            raise failure("Node is not running", f"Rank {node.rank} of {name} is stopped or gone.", fix)
+        require_running(fleet.state.name, node.member)
     if outdated := [node for node in nodes if node.member.host.access is None]:
         succeeded(on_each(outdated, Environment(fleet).configure))
     return nodes
 
 
 @contextlib.contextmanager
-def temporary_config(store: Store, name: str, rank: int) -> Iterator[tuple[Path, str]]:
-    """Yields an ssh_config file, and the node's private folder."""
+def temporary_config(store: Store, name: str, ranks: Sequence[int] | None) -> Iterator[tuple[Path, list[Node]]]:
+    """Yields an ssh_config file, and these ranks' nodes, which have answered and are disconnected again."""
     with contextlib.ExitStack() as cleanup:
         with connected(store, store.require(name)) as fleet:
-            (node,) = running_nodes(fleet, [rank])
-            node.connect()
-            found = write_config(fleet, cleanup.enter_context(temporary_folder())), node.folder
-        yield found
+            nodes, keys = running_nodes(fleet, ranks), fleet.keys
+            succeeded(on_each(nodes, Node.connect))
+            folder = cleanup.enter_context(temporary_folder())
+            config = write_config(fleet.state, keys.client, keys.reveal, fleet.tunnel_command, folder)
+        yield config, nodes

@@ -18,7 +18,7 @@ from muster.engine.state import documents
 from muster.engine.state.decoding import setting_values_held_by
 from muster.engine.state.store import Store, key_of
 from muster.schemas.diagnostics import MusterError, failure
-from muster.schemas.machine_settings import revealing
+from muster.schemas.machine_settings import Edit, revealing
 
 if TYPE_CHECKING:  # an apply with nothing to do opens no key, and need not wait for this library
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -111,6 +111,15 @@ def read_keys(store: Store, cluster: str) -> ClusterKeys:
         raise failure("Cannot open the keys", detail, "Set it as it was at the cluster's first apply.") from None
     setting_values = functools.cache(functools.partial(_setting_values, store, cluster, client))
     return ClusterKeys(client, peer, setting_values)
+
+
+def unsealed(private_key: str) -> KeyPair:
+    return _opened(private_key, None)
+
+
+def revealer(store: Store, cluster: str, client: KeyPair) -> Edit:
+    """Returns `ClusterKeys.reveal` for a caller that has the client's key, and may lack the passphrase."""
+    return revealing(functools.cache(functools.partial(_setting_values, store, cluster, client)))
 
 
 @functools.lru_cache(maxsize=256)
