@@ -20,13 +20,14 @@ from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, note
 from muster.stacks import retry
 
-_SHORTEST_PAUSE = 0.2
+_SHORTEST_PAUSE = 0.3
 _PAUSE_PER_LOOK = 10  # so that looking at a large tree takes a tenth of a core at most
 _SETTLING = 0.05  # an editor may save by removing the file and writing another
 _RESCAN_EVERY = 60  # for what no stamp shows, such as git's own ignore lists
 _LOGINS_KEPT = 30  # an older connection may have died unnoticed, as when a laptop sleeps
 _LONGEST_RETRY = 15
 _TRIES_ON_NODES = 3
+_QUIET_FAILURES = 8  # in a row, each with other files
 
 
 def watch(watched: Sequence[tuple[SyncTarget, ClusterState]], options: Options, report: Report) -> NoReturn:
@@ -61,7 +62,9 @@ class _Watcher:
         self._scanned_at = self._used_at = -math.inf
         self._tried: object = None  # the files of the last try
         self._retry_at = 0.0
-        self._failures = self._failures_on_nodes = 0
+        self._failures = 0  # in a row
+        self._tries = self._failures_on_nodes = 0  # with these files
+        self._owes_news = True  # the user has not been told that all is well
         self._has_reached_nodes = False
         self._said: set[Diagnostic] = set()
 
@@ -75,9 +78,10 @@ class _Watcher:
         tree = self._scan()
         files = (tree.manifest, tree.diagnostics, _content(self._target.spec_path))
         if files != self._tried:
-            self._tried, self._failures_on_nodes = files, 0
+            self._tried, self._tries, self._failures_on_nodes = files, 0, 0
         elif not is_retry:
             return
+        self._tries += 1
         try:
             self._sync(tree)
         except _Destroyed:
@@ -110,9 +114,9 @@ class _Watcher:
             tree = self._scan()
         check_spec(target, self._state, store)
         was_sent = send(target, self._state, tree, self._options, self._pass_on)
-        if not was_sent and (self._failures > 1 or self._used_at == -math.inf):
+        if self._owes_news and not was_sent:
             self._report(Progress(target.name, None, "sync", "done", "up to date"))
-        self._retry_at, self._failures = math.inf, 0
+        self._retry_at, self._failures, self._owes_news = math.inf, 0, False
         self._said = {found for found in self._said if found.severity != "error"}
         for found in tree.diagnostics:
             self._pass_on(found)
@@ -133,13 +137,14 @@ class _Watcher:
             self._report(event)
 
     def _note_failure(self, diagnostics: list[Diagnostic]) -> None:
-        """Plans the next try. A first failure is not shown, since it is mostly a file caught while it was saved."""
+        """Plans the next try. A failure is shown once it repeats, since most come from a file caught as it is saved."""
         self._failures += 1
         self._failures_on_nodes += self._has_reached_nodes
-        self._retry_at = time.monotonic() + min(_LONGEST_RETRY, _SHORTEST_PAUSE * 2 ** min(self._failures - 1, 10))
+        self._retry_at = time.monotonic() + min(_LONGEST_RETRY, _SHORTEST_PAUSE * 2 ** min(self._tries - 1, 10))
         if self._failures_on_nodes >= _TRIES_ON_NODES:  # each counts as work there, and would put autostop off
             self._retry_at = math.inf
-        if self._failures > 1:
+        if self._tries > 1 or self._failures > _QUIET_FAILURES:
+            self._owes_news = True
             for found in diagnostics:
                 self._pass_on(found)
 

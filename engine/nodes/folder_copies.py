@@ -91,6 +91,8 @@ def _extract(stream: IO[bytes], target: Path) -> None:
     with tarfile.open(fileobj=stream, mode="r|", bufsize=_BUFFER) as archive:
         for member in archive:
             path = _inside(target, member.name)
+            if member.isdir() and path.is_file():
+                raise failure("Cannot copy", f"{path} is a file here, and a folder on the node.", "Move it away.")
             if member.isdir():
                 path.mkdir(member.mode & 0o777 | 0o700, parents=True, exist_ok=True)
             elif member.islnk():  # tar sends a file that has several names once

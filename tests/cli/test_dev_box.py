@@ -127,6 +127,7 @@ def test_an_entry_outlives_a_restart_and_a_replacement(lab):
     lab.run("stop", "train", "-y", env=colleague)
     stopped = as_an_editor("ssh", "train", "true")
     assert stopped.returncode == 255 and "muster start train" in stopped.stderr
+    lab.write("code/model.py", "while it is stopped")
     assert "muster start train" in lab.run("sync", "train", code=1).err
 
     lab.apply("--detach", "--replace", "node[1]", "--allow-destroy", env=SECRETS | colleague)
