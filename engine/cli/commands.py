@@ -62,6 +62,8 @@ class _LoadedOnDemand(click.Group):
                 raise
             with contextlib.suppress(OSError):
                 click.echo(err=True)  # after the ^C
+            if type(interrupt) is not KeyboardInterrupt:  # Detached: only the following has ended, and its notes say so
+                raise MusterError(*bills) from None
             raise MusterError(error("Interrupted", fix="Run the same command to go on."), *bills) from None
         except BrokenPipeError as problem:
             if not (bills := _bills_of(problem)):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from muster.engine.cli import commands, hints, options
+from muster.schemas.diagnostics import note
 
 pytestmark = pytest.mark.unit
 
@@ -43,6 +44,17 @@ def test_another_tools_command_gets_musters_word(failing, line, advice):
 @pytest.mark.parametrize("line", ["logs dev --rank 3 --nothing", "exec dev -- cat task.yaml", "cancel dev"])
 def test_a_failure_of_another_kind_gets_no_hint(failing, line):
     assert "muster's words" not in failing(line)
+
+
+def test_leaving_a_job_that_goes_on_is_not_called_an_error(failing, monkeypatch):
+    class Detached(KeyboardInterrupt):
+        diagnostics = (note("Job 3 goes on"),)
+
+    def follow(*words, **keys):
+        raise Detached
+
+    monkeypatch.setattr("muster.engine.api.jobs.logs", follow)
+    assert failing("logs dev -f").strip() == "note: Job 3 goes on"
 
 
 def test_every_hint_names_commands_that_exist():
