@@ -139,9 +139,11 @@ def _choose_files(
     if spec.checkout and "sync" in rerun:  # which may bring another commit, that no fingerprint knows of
         rerun |= {"setup", "run"}
     fresh = Planning(spec, state, members, applied if request.files is None else request.files, rerun, request.drift)
+    fresh.ignores_synced = request.files is None  # `start` takes up what the stop interrupted, after a `sync` too
     if not (spec.detach and state and state.job and spec.mounts == state.spec.mounts) or rerun:
         return fresh, []
-    unchanged = Planning(spec, state, members, applied)  # without the drift, which is no reason to send new files
+    # Without the drift, which is no reason to send new files.
+    unchanged = Planning(spec, state, members, applied, ignores_synced=fresh.ignores_synced)
     watchers = [script for script in (spec.setup, spec.run) if script and script.watch is not None]
     if any(unchanged.watched(script) != fresh.watched(script) for script in watchers):
         return fresh, []

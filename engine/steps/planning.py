@@ -51,6 +51,7 @@ class Planning(Struct, dict=True):
     files: Manifest
     rerun: Collection[str] = ()
     drift: Drift = Drift()
+    ignores_synced: bool = False  # files that were sent since a script ran do not make it run again
     later_changes: list[StepChange] = []  # of the steps after the one that is being planned
     _inputs: dict[tuple[str, HostScript], StepInputs | None] = {}
     _watched: dict[object, str] = {}
@@ -84,6 +85,9 @@ class Planning(Struct, dict=True):
 
         What ran with them stays done. The next real change drops the timeouts.
         """
+        for ran in self._last_inputs if self.ignores_synced else ():
+            if replace(inputs, files=ran.files) == replace(ran, envs=without_timeouts(ran.envs)):
+                return ran
         if self.state and any(self._stored_timeouts):
             stored, job = self.state.setups, self.state.job
             for timeouts in self._stored_timeouts:
@@ -94,12 +98,15 @@ class Planning(Struct, dict=True):
 
     @cached_property
     def _stored_timeouts(self) -> list[dict[str, str]]:
-        """The timeouts in the inputs of what the hosts last ran, and of the job."""
+        return [{name: ran.envs[name] for name in TIMEOUTS if name in ran.envs} for ran in self._last_inputs]
+
+    @cached_property
+    def _last_inputs(self) -> list[StepInputs]:
+        """The inputs of what the hosts last ran, and of the job."""
         if not (state := self.state):
             return []
         keys = dict.fromkeys(record.inputs for member in self.members for record in member.host.records)
-        ran = [state.setups[key] for key in keys if key in state.setups] + ([state.job.inputs] if state.job else [])
-        return [{name: inputs.envs[name] for name in TIMEOUTS if name in inputs.envs} for inputs in ran]
+        return [state.setups[key] for key in keys if key in state.setups] + ([state.job.inputs] if state.job else [])
 
     def _find_inputs(self, group: str, kind: HostScript) -> StepInputs | None:
         spec, head, envs = self.spec, self.members[0], without_timeouts(self.spec.envs)

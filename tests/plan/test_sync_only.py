@@ -3,8 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from muster.engine.plan.planner import Request, make_plan
 from muster.engine.plan.sync_only import obstacle, plan_sync
-from tests.support.model import carried_out, manifest, plan_for, state_after
+from tests.support.model import LOCAL, ORIGIN, carried_out, manifest, plan_for, state_after
 
 pytestmark = pytest.mark.unit
 KEYS = {"workdir": ".", "setup": "pip install .", "run": "python train.py"}
@@ -20,6 +21,12 @@ def test_a_sync_leaves_setup_and_run_to_the_next_plan():
     assert plan_sync(state, manifest(BEFORE)).changes == ()
     assert [change.type for change in plan_sync(state, manifest(AFTER)).changes] == ["sync"]
     assert [change.type for change in plan_for(KEYS, AFTER, synced(state)).changes] == ["setup", "run"]
+
+
+def test_start_takes_up_the_stopped_job_after_a_sync():
+    state = synced(state_after(KEYS, BEFORE, "stopped"))
+    plan, warnings = make_plan(Request(state.spec, ORIGIN, None, "start"), state, LOCAL)
+    assert [change.type for change in plan.changes] == ["run"] and warnings == []
 
 
 @pytest.mark.parametrize(
