@@ -42,7 +42,8 @@ def check_spec(target: SyncTarget, state: ClusterState, store: Store) -> SpecFil
     if sync_only.has_other_mounts(found[0].spec.in_store(cloud.store), state.spec):
         detail = f"The workdir or file_mounts of {state.name} are not those that were applied."
         raise failure("The mounts have changed", detail, "Run `muster apply` with the spec.")
-    raise_errors(guards.spec_problems(state.spec, target.spec_path, cloud, store, is_named=True))
+    applied = local_files.with_absolute_paths(state, target.spec_path)
+    raise_errors(guards.spec_problems(applied, target.spec_path, cloud, store, is_named=True))
     return found[0]
 
 

@@ -99,7 +99,7 @@ class _Watcher:
 
     def _scan(self) -> FileTree:
         spec_path = self._target.spec_path
-        sources = [Path(mount.source) for mount in local_files.applied_mounts(self._state, spec_path)]
+        sources = [Path(mount.source) for mount in local_files.with_absolute_paths(self._state, spec_path).mounts]
         self.stamps = Stamps([spec_path, *sources])
         self.stamps.add(tree := local_files.scan_as_applied(self._state, spec_path))
         self._scanned_at = time.monotonic()

@@ -94,7 +94,7 @@ def forward(name: str, ports: tuple[str, ...], **keys: Any) -> None:
 @click.argument("target", metavar="NAME|PATH")
 @click.option("--watch", is_flag=True, help="Go on sending each change, until interrupted.")
 @click.option("--allow-overwrite", is_flag=True, help="Replace files that have changed on a node, and keep a copy.")
-@options.combine(options.ignored_yes, options.lock_timeout, options.overrides, options.where)
+@options.combine(options.ignored_yes, options.lock_timeout, options.overrides, options.down, options.where)
 def sync(target: str, watch: bool, **keys: Any) -> None:
     """Send the local files to the nodes, and run nothing."""
     ending = contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext()

@@ -11,7 +11,7 @@ from muster.engine.files.withheld_files import leftovers
 from muster.engine.plan import origins
 from muster.engine.state.model import ClusterState, Manifest
 from muster.engine.state.store import Store
-from muster.schemas.spec import Mount
+from muster.schemas.spec import ClusterSpec
 
 
 def spec_path_here(state: ClusterState, store: Store) -> Path | None:
@@ -21,15 +21,20 @@ def spec_path_here(state: ClusterState, store: Store) -> Path | None:
     return path if path.is_file() and not origins.is_another_projects(state, root, store) else None
 
 
-def applied_mounts(state: ClusterState, spec_path: Path) -> tuple[Mount, ...]:
-    """Returns the mounts as last applied. Relative sources start where they did then, whatever the current folder."""
-    base = ((origins.project_root(spec_path) / state.origin.file).parent / state.origin.base).resolve()
-    return tuple(replace(mount, source=str(base / os.path.expanduser(mount.source))) for mount in state.spec.mounts)  # noqa: PTH111
+def with_absolute_paths(state: ClusterState, spec_path: Path) -> ClusterSpec:
+    """Returns the spec as last applied. Its local paths start where they did then, whatever the current folder."""
+    base = origins.base_folder(state, origins.project_root(spec_path) / state.origin.file)
+
+    def absolute(path: str) -> str:
+        return str(base / os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
+
+    mounts = tuple(replace(mount, source=absolute(mount.source)) for mount in state.spec.mounts)
+    artifacts = tuple(replace(artifact, folder=absolute(artifact.folder)) for artifact in state.spec.artifacts)
+    return replace(state.spec, mounts=mounts, artifacts=artifacts)
 
 
 def scan_as_applied(state: ClusterState, spec_path: Path) -> FileTree:
-    spec = replace(state.spec, mounts=applied_mounts(state, spec_path))
-    return scan(spec, spec_path, state.origin.among_specs)
+    return scan(with_absolute_paths(state, spec_path), spec_path, state.origin.among_specs)
 
 
 def counted_files(state: ClusterState, tree: FileTree) -> Manifest:

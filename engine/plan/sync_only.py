@@ -49,10 +49,10 @@ def holding_job(state: ClusterState) -> Job | None:
 def obstacle(state: ClusterState) -> Diagnostic | None:
     """Says why the cluster cannot take a sync now."""
     name, apply = state.name, "Run `muster apply` with the spec."
+    if state.complete or not state.members:
+        return error("Node is not running", f"{name} has no machines.", apply)
     if not state.established or state.in_progress or any(machine.pending for machine in state.machines):
         return error("The last apply did not finish", f"The machines of {name} are not all up.", apply)
-    if not state.members:
-        return error("Node is not running", f"{name} has no machines.", apply)
     if down := [member for member in state.members if not member.running]:
         fix = f"Run `muster start {name}`." if all(member.machine.id for member in down) else apply
         return error("Node is not running", f"Rank {listed(m.rank for m in down)} of {name} is stopped or gone.", fix)

@@ -17,9 +17,10 @@ SECRETS = {"TOKEN": "a-long-enough-secret", "MUSTER_PASSPHRASE": "sesame"}
 SPEC = {
     "num_nodes": 2,
     "workdir": "code",
+    "artifacts": {"out/": "code/fetched"},
     "secrets": {"TOKEN": None},
     "setup": "echo setup >> ~/ledger",
-    "run": "echo run >> ~/ledger; sleep 999",
+    "run": "echo run >> ~/ledger; echo started; sleep 999",
 }
 
 
@@ -41,13 +42,20 @@ def on_nodes(lab, name):
 def test_sync_sends_the_files_and_leaves_the_rest_to_the_next_apply(lab):
     job = lab.node_processes("999")
     lab.write("code/model.py", "second")
+    lab.write("code/fetched/result", "never sent back")
     lab.edit(envs={"NEW": "1"}, protect=True)
     behind = lab.run("exec", "train.yaml", "--ranks", "0", "--", "cat", "model.py")
     assert behind.out == "first" and "model.py" in behind.err and "muster sync train" in behind.err
 
     assert "running job" in lab.run("sync", "train", cwd=lab.project / "code").err
     assert on_nodes(lab, "model.py") == {"second"} and lab.node_processes("999") == job
+    assert not (lab.home(0) / "sky_workdir/fetched").exists()
     assert (lab.home(0) / "ledger").read_text() == "setup\nrun\n"
+    following = lab.start("logs", "train", "-f", bufsize=0)
+    read_until(following, "started")
+    following.send_signal(signal.SIGINT)
+    said = lab.finish(following, code=1).err
+    assert "goes on" in said and "error" not in said
     assert lab.planned() == {"train.setup": "setup", "train.run": "run", "train.settings": "update"}
     failed = lab.run("exec", "tr*", "--ranks", "0", "--", "ls | head", code=1)
     assert "sh -c 'ls | head'" in failed.err and "behind" not in failed.err

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from muster.engine.cli import commands, hints, options
+from muster.engine.events import Detached
 from muster.schemas.diagnostics import note
 
 pytestmark = pytest.mark.unit
@@ -27,6 +28,7 @@ def failing(here, monkeypatch, capsys):
     [
         ("launch -c dev task.yaml", "muster apply FILE"),
         ("--state other down dev", "muster destroy NAME"),
+        ("jobs launch task.yaml", "muster apply FILE --down"),
         ("queue dev", "muster jobs NAME"),
         ("rsync_up cluster.yaml", "muster sync FILE"),
         ("cost-report", "muster cost"),
@@ -47,11 +49,8 @@ def test_a_failure_of_another_kind_gets_no_hint(failing, line):
 
 
 def test_leaving_a_job_that_goes_on_is_not_called_an_error(failing, monkeypatch):
-    class Detached(KeyboardInterrupt):
-        diagnostics = (note("Job 3 goes on"),)
-
     def follow(*words, **keys):
-        raise Detached
+        raise Detached(note("Job 3 goes on"))
 
     monkeypatch.setattr("muster.engine.api.jobs.logs", follow)
     assert failing("logs dev -f").strip() == "note: Job 3 goes on"
