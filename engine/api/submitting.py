@@ -28,6 +28,7 @@ from muster.schemas.spec import Artifact, Mount, Overrides
 from muster.schemas.task.submission import Task, read_submission
 
 _COMMAND_NOT_FOUND = 127
+_SYNC_TIMEOUT = 5  # seconds for which a lock is waited for in any case, since `sync --watch` takes it at each edit
 
 
 def submit(
@@ -48,6 +49,7 @@ def submit(
     With `detach`, it returns once the job is in the line.
     """
     store, name = open_cluster(name, state)
+    store.wait_until_free(name, max(lock_timeout, _SYNC_TIMEOUT))
     stored = _require_ready(store.read_without_manifests(name) or store.require(name))
     overrides = Overrides(
         num_nodes=num_nodes, envs=dict(envs or {}), env_file=os.fspath(env_file) if env_file else None
@@ -70,7 +72,7 @@ def submit(
     with connect.connected(store, stored) as fleet:
         fleet.report_to(on_event)
         connect.running_nodes(fleet, [0])
-        entry = submitting.submit(store, fleet, wanted, lock_timeout, on_event)
+        entry = submitting.submit(store, fleet, wanted, on_event)
         if not detach:
             entry = submitting.follow(store, fleet, entry, on_event)
             _conclude(store, fleet, entry, base, on_event)

@@ -53,10 +53,9 @@ def gpus_of(member: Member) -> int:
     return sum(count for name, count in member.machine.shape.accelerators.items() if not name.startswith("tpu-"))
 
 
-def submit(store: Store, fleet: Fleet, wanted: Submission, lock_timeout: float, report: Report) -> Entry:
+def submit(store: Store, fleet: Fleet, wanted: Submission, report: Report) -> Entry:
     """Sends the files to each node that the job may get, numbers it, and puts it in the line."""
     state, head = fleet.state, fleet.nodes[0]
-    store.wait_until_free(state.name, lock_timeout)
     nodes = _candidates(fleet, wanted, report)
     snapshot = _send_files(store, state, nodes, wanted, report)
     entry = _enter(store, state, wanted, snapshot, nodes[0].member)
