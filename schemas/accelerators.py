@@ -16,6 +16,7 @@ NAMES = (
     *("Inferentia", "Inferentia2", "Trainium", "Trainium2"),
 )
 UNKNOWN_GPU = "GPU"  # for a machine whose family has GPUs of a type that the catalog does not name
+_NOT_NVIDIA = ("tpu-", "MI", "Radeon", "Gaudi", "Inferentia", "Trainium", "Qualcomm")
 _OTHER_SPELLINGS = {"RTX PRO Server 6000": "RTXPRO6000"}
 # GB on each of the GPUs that clouds rent with x86 machines, as advertised.
 _MEMORY = {
@@ -49,6 +50,11 @@ def canonical_name(typed: str, at: FieldPath) -> str:
 def normalize_names(accelerators: Mapping[str, float]) -> dict[str, float]:
     """Gives one name to a GPU that the clouds' catalogs spell in two ways."""
     return {_OTHER_SPELLINGS.get(name, name): count for name, count in accelerators.items()}
+
+
+def nvidia_count(accelerators: Mapping[str, int]) -> int:
+    """Counts the accelerators that nvidia-smi lists."""
+    return sum(count for name, count in accelerators.items() if not name.startswith(_NOT_NVIDIA))
 
 
 def by_memory(vendor: str | None, wanted: Quantity, at: FieldPath) -> list[str]:

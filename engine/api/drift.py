@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from muster.engine.api import reporting
 from muster.engine.api.reports import DriftReport, Finding
-from muster.engine.api.targets import PathLike, store_address
+from muster.engine.api.targets import PathLike, cluster_names, is_pattern, store_address
 from muster.engine.nodes.tasks import in_parallel
 from muster.engine.observe.survey import survey
 from muster.engine.observed import Observed
@@ -36,7 +36,9 @@ def drift(*targets: PathLike, state: PathLike | None = None) -> DriftReport:
     paths = [path for path in paths if path.exists() or origins.from_folder(path, states)]
     folders = [path for path in paths if not path.is_file()]
     files = [file for path in paths for file in (specs_in(path) if path in folders else [path])]
-    names = [store.require(target).name for target in given if Path(target) not in paths]
+    named = [target for target in given if Path(target) not in paths]
+    names = cluster_names([target for target in named if is_pattern(target)], store)
+    names += (store.require(target).name for target in named if not is_pattern(target))
     names += (name for file in files for name in origins.names_from(file, states))
     abandoned, doubts = origins.orphans(store, folders, {*names, *map(claimed_name, files)})
     names += (stored.name for folder in folders for stored in origins.from_folder(folder, states))
@@ -48,7 +50,7 @@ def drift(*targets: PathLike, state: PathLike | None = None) -> DriftReport:
     surveys, diagnostics = _survey_all(store, list(dict.fromkeys(names)))
     diagnostics += (*_unapplied(store, files, states, abandoned), *doubts)
     findings = [
-        Finding(each.subject, found.state.name, each.kind, each.expected, each.actual, each.hourly_cost)
+        Finding(each.subject, found.state.name, each.kind, each.expected, each.actual, each.hourly_cost, each.advice)
         for found in surveys
         for each in found.findings
     ]

@@ -159,6 +159,7 @@ class Finding(Struct):
     expected: str
     actual: str
     hourly_cost: float | None  # of a stray machine
+    advice: str = ""  # for what `apply --refresh` does not repair
 
 
 class DriftReport(Report, kw_only=True):

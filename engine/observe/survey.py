@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from muster.engine.cluster import Cluster
 from muster.engine.nodes.logins import Logins
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.tasks import on_each
+from muster.engine.observe.gpus import check_gpus
 from muster.engine.observe.live import lost_disks, observe
 from muster.engine.observed import Drift, Observed
 from muster.engine.state.blueprints import blueprint_of
@@ -23,6 +25,12 @@ from muster.stacks.errors import NotThisCloud
 from muster.stacks.machines import Deviation, LiveMachine
 
 _LOGIN_TIMEOUT = 30
+
+
+class _HostResult(NamedTuple):
+    findings: list[Finding]
+    gpus: list[Deviation | Diagnostic]
+    idle_seconds: int
 
 
 def survey(store: Store, stored: ClusterState, logins: Logins | None = None) -> Observed:
@@ -41,7 +49,8 @@ def survey(store: Store, stored: ClusterState, logins: Logins | None = None) -> 
     with _collecting(diagnostics):
         to_repair += _inspect_cloud(cluster, state) if is_settled else ()
     running = [member for member in stored.members if member.running]
-    if not is_settled or any(step.is_unfinished(stored, member) for member in running for step in STEPS):
+    has_unfinished_step = any(step.is_unfinished(stored, member) for member in running for step in STEPS)
+    if has_unfinished_step or state.in_progress or not (state.established or state.complete):
         findings.append(Deviation(state.name, "unfinished", "a finished apply", "one that failed or was cut off"))
 
     hosts: dict[str, Host] = {}
@@ -52,13 +61,15 @@ def survey(store: Store, stored: ClusterState, logins: Logins | None = None) -> 
             diagnostics += result.diagnostics
             idle_times.append(0)
             continue
-        idle_times.append(result[1])
-        for found in result[0]:
+        idle_times.append(result.idle_seconds)
+        to_repair += (found for found in result.gpus if isinstance(found, Deviation))
+        diagnostics += (found for found in result.gpus if isinstance(found, Diagnostic))
+        for found in result.findings:
             deviation = Deviation(address, found.kind, found.expected, found.actual)
             (to_repair if found.needs_restart else findings).append(deviation)
             if found.host:
                 hosts.setdefault(member.id, found.host)
-        if on_host := {found.kind: found.paths for found in result[0] if found.paths}:
+        if on_host := {found.kind: found.paths for found in result.findings if found.paths}:
             paths[member.id] = on_host
 
     diagnostics += (warning("Cannot be repaired", f"{d.subject}: {d.actual}.", d.advice) for d in to_repair if d.advice)
@@ -84,13 +95,14 @@ def _inspect_cloud(cluster: Cluster, state: ClusterState) -> list[Deviation]:
 
 def _check_hosts(
     cluster: Cluster, state: ClusterState, diagnostics: list[Diagnostic]
-) -> dict[Node, tuple[list[Finding], int] | MusterError]:
-    """Returns each running host's findings, and the seconds for which it has been idle."""
+) -> dict[Node, _HostResult | MusterError]:
+    """Checks each running host."""
 
-    def check(node: Node) -> tuple[list[Finding], int]:
+    def check(node: Node) -> _HostResult:
         findings = [found for step in STEPS if (found := step.check(HostCheck(node, node.member.host, state)))]
+        gpus = check_gpus(node, state.name, is_billed=cluster.catalog.is_billed)
         # Only Ray knows what Ray runs.
-        return findings, 0 if state.spec.is_service else node.call(idleness.seconds, "jobs_and_ssh")
+        return _HostResult(findings, gpus, 0 if state.spec.is_service else node.call(idleness.seconds, "jobs_and_ssh"))
 
     if any(member.running for member in state.members):
         timeout = min(_LOGIN_TIMEOUT, state.spec.seconds("MUSTER_SSH_TIMEOUT", _LOGIN_TIMEOUT))

@@ -107,7 +107,9 @@ def drift_lines(report: reports.DriftReport) -> Iterator[str]:
         yield f"    expected: {inert(finding.expected)}"
         yield f"    found:    {inert(finding.actual)}{cost}"
     if report.findings:
-        yield style(f"{counted(len(report.findings), 'finding')}. To repair: muster apply PATH --refresh", bold=True)
+        is_repairable = any(not finding.advice for finding in report.findings)
+        fix = "To repair: muster apply PATH --refresh" if is_repairable else "To repair, follow the warnings' advice."
+        yield style(f"{counted(len(report.findings), 'finding')}. {fix}", bold=True)
     if report.has_errors:
         yield "muster could not see everything."
     elif not report.findings:
