@@ -1,12 +1,15 @@
 """Makes the reports from plans and states."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Literal
 
 from muster.engine.api import reports
 from muster.engine.changes import Change
 from muster.engine.plans import ClusterPlan, Plan
 from muster.engine.state.lock import now
-from muster.engine.state.model import ClusterState, Job, Member, members_of
+from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Job, Member, members_of
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic
 from muster.stacks.machines import HOURS_A_MONTH
@@ -55,9 +58,11 @@ def _changed(cluster: str, change: Change) -> reports.ResourceChange:
     return reports.ResourceChange(*what, list(change.ranks), list(change.risks), difference)
 
 
-def status_report(store: Store, names: Iterable[str], diagnostics: Iterable[Diagnostic]) -> reports.StatusReport:
-    """Reports those of these clusters that still exist, as they are stored."""
-    clusters = [cluster_status(state, None) for name in names if (state := store.read_recent(name))]
+def status_report(
+    store: Store, names: Iterable[str], diagnostics: Iterable[Diagnostic], seen: Mapping[str, ClusterState] = {}
+) -> reports.StatusReport:
+    """Reports those of these clusters that still exist: as they were `seen`, or else as they are stored."""
+    clusters = [cluster_status(state, None) for name in names if (state := seen.get(name) or store.read_recent(name))]
     return reports.StatusReport(clusters=clusters, diagnostics=messages(diagnostics))
 
 
@@ -67,6 +72,7 @@ def lock_holder(store: Store, name: str) -> str | None:
 
 
 def cluster_status(state: ClusterState, locked_by: str | None) -> reports.ClusterStatus:
+    setup = _setup_status(state, is_applying=bool(locked_by))
     return reports.ClusterStatus(
         name=state.name,
         cloud=state.cloud,
@@ -87,7 +93,41 @@ def cluster_status(state: ClusterState, locked_by: str | None) -> reports.Cluste
         spent=round(state.spent_by(now()), 2),
         autostopped=state.autostopped,
         parked=[machine.address(state.name) for machine in state.machines if machine.standby],
+        setup=setup,
+        unfinished=not locked_by and (bool(setup) or _is_unfinished(state)),
+        complete=bool(state.complete),
+        service_url=_service_url(state),
     )
+
+
+def _setup_status(state: ClusterState, *, is_applying: bool) -> reports.SetupStatus | None:
+    """Finds a script that has failed, or else the first that was not seen to end."""
+    members = state.members
+    unended: Literal["running", "unfinished"] = "running" if is_applying else "unfinished"
+    for stored in ("failed", "started"):
+        for script in HOST_SCRIPTS:
+            if ranks := [m.rank for m in members if (record := getattr(m.host, script)) and record.status == stored]:
+                return reports.SetupStatus(script, "failed" if stored == "failed" else unended, ranks)
+    return None
+
+
+def _is_unfinished(state: ClusterState) -> bool:
+    """Whether an apply ended before it had made the machines, or started the job."""
+    if any(machine.pending for machine in state.machines):
+        return False
+    if state.in_progress or not (state.established or state.complete):
+        return True
+    return bool(state.spec.run and state.spec.power == "running" and not (state.job or state.complete))
+
+
+def _service_url(state: ClusterState) -> str | None:
+    if not (state.spec.probe and state.job and state.job.status == "running"):
+        return None
+    head = next(members_of(state.machines), None)
+    if not (head and head.running and head.host.endpoint):
+        return None
+    address = head.host.endpoint.address
+    return f"http://{f'[{address}]' if ':' in address else address}:{state.spec.probe.port}"
 
 
 def _node_status(state: ClusterState, member: Member) -> reports.NodeStatus:
@@ -103,9 +143,17 @@ def _node_status(state: ClusterState, member: Member) -> reports.NodeStatus:
         machine_id=machine.id,
         fault=machine.fault,
         pending=machine.pending,
+        accelerators=machine.shape.accelerators,
     )
 
 
 def _job_report(job: Job) -> reports.JobReport:
     outcome = (job.ended_at, job.failed_rank, job.exit_code)
-    return reports.JobReport(job.number, job.task_id, job.status, job.started_at, *outcome)
+    return reports.JobReport(job.number, job.task_id, job.status, job.started_at, *outcome, _duration(job))
+
+
+def _duration(job: Job) -> int | None:
+    with contextlib.suppress(ValueError, TypeError):  # a record that was edited by hand
+        if end := now() if job.live else job.ended_at:
+            return max(0, int((datetime.fromisoformat(end) - datetime.fromisoformat(job.started_at)).total_seconds()))
+    return None

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from muster.engine.changes import Action, Risk
-from muster.engine.state.model import JobStatus
+from muster.engine.state.model import HostScript, JobStatus
 
 
 class Message(Struct):
@@ -96,6 +96,18 @@ class PlanReport(Report, kw_only=True):
     resource_changes: list[ResourceChange]
 
 
+class GpuReading(Struct):
+    """A number is null where the driver gives none."""
+
+    index: int
+    name: str
+    utilization: int | None  # per cent
+    memory_used: int | None  # MiB
+    memory_total: int | None
+    uncorrectable_errors: int | None
+    fault: str | None
+
+
 class NodeStatus(Struct):
     rank: int
     id: str
@@ -107,6 +119,9 @@ class NodeStatus(Struct):
     machine_id: str | None
     fault: str | None
     pending: str | None = None  # why it waits in a queue
+    accelerators: dict[str, int] = {}  # of its machine
+    gpus: list[GpuReading] | None = None  # only with --refresh or --watch, and where there is an nvidia-smi
+    reading_problem: str | None = None  # why some or all readings are missing
 
 
 class JobReport(Struct):
@@ -117,6 +132,15 @@ class JobReport(Struct):
     ended_at: str | None
     failed_rank: int | None
     exit_code: int | None
+    duration_seconds: int | None = None  # so far, if it runs
+
+
+class SetupStatus(Struct):
+    """A script that comes before the job, and has not succeeded on these ranks."""
+
+    script: HostScript
+    status: Literal["running", "failed", "unfinished"]
+    ranks: list[int]
 
 
 class ClusterStatus(Struct):
@@ -142,6 +166,10 @@ class ClusterStatus(Struct):
     store: str | None = None  # these three are set by `status --all`
     standing: Literal["stored", "store_gone", "purged"] | None = None
     destroy_command: str | None = None
+    setup: SetupStatus | None = None
+    unfinished: bool = False  # the last apply failed or was cut off
+    complete: bool = False  # its job has ended, and `teardown` has removed its machines
+    service_url: str | None = None
 
     @property
     def running_nodes(self) -> int:
@@ -167,6 +195,40 @@ class DriftReport(Report, kw_only=True):
 
     checked: list[str]
     findings: list[Finding]
+
+
+class ClusterSpend(Struct):
+    """All the clusters that have had one name."""
+
+    name: str
+    spent: float
+    unpriced_hours: float
+    cloud: str
+    destroyed: bool
+    hourly_cost: float | None  # now
+
+
+class PersonSpend(Struct):
+    person: str
+    spent: float
+    unpriced_hours: float
+
+
+class LabelSpend(Struct):
+    label: str  # KEY=VALUE
+    spent: float
+    unpriced_hours: float
+
+
+class CostReport(Report, kw_only=True):
+    """`spent` is in US dollars, and leaves out the machine-hours in `unpriced_hours`. The largest come first."""
+
+    since: str | None
+    spent: float
+    unpriced_hours: float
+    clusters: list[ClusterSpend]
+    people: list[PersonSpend]
+    labels: list[LabelSpend]
 
 
 class Offered(Struct):
@@ -212,3 +274,7 @@ class HistoryReport(Report, kw_only=True):
 
 def to_json(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value, order="deterministic"), indent=2).decode()
+
+
+def to_json_line(value: object) -> str:
+    return msgspec.json.encode(value, order="deterministic").decode()

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from muster.engine.api.reporting import cluster_status, lock_holder
 from muster.engine.api.reports import ClusterStatus, HistoryEntry, HistoryReport, StatusReport, StoredDocument
-from muster.engine.api.targets import PathLike, open_store
+from muster.engine.api.selection import stored_clusters
+from muster.engine.api.targets import PathLike, open_cluster, open_store
 from muster.engine.state import documents, moving, purged_clusters, repair
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -21,21 +22,21 @@ def state_init(*, state: PathLike | None = None) -> tuple[str, bool]:
     return store.location, store.initialise()
 
 
-def state_list(*names: str, state: PathLike | None = None) -> StatusReport:
-    """Reports clusters as they are stored. With no name, it reports all of them."""
-    store = open_store(state)
-    states = [*map(store.require, names)] if names else store.states()
+def state_list(*targets: PathLike, state: PathLike | None = None) -> StatusReport:
+    """Reports clusters as they are stored. With no target, it reports all of them."""
+    store, states = stored_clusters(targets, state)
     return StatusReport(clusters=[cluster_status(s, lock_holder(store, s.name)) for s in states], diagnostics=[])
 
 
-def state_pull(name: str, *, state: PathLike | None = None) -> bytes:
+def state_pull(name: PathLike, *, state: PathLike | None = None) -> bytes:
     """Returns one cluster's state document."""
-    return documents.encode(open_store(state).require(name))
+    store, name = open_cluster(name, state)
+    return documents.encode(store.require(name))
 
 
-def state_history(name: str, *, state: PathLike | None = None) -> HistoryReport:
+def state_history(name: PathLike, *, state: PathLike | None = None) -> HistoryReport:
     """Lists the documents that a cluster has had, even if it is destroyed."""
-    store = open_store(state)
+    store, name = open_cluster(name, state)
     current = repair.unless_damaged(store, name, store.read_document(name))
     document = current.as_document() if current else None  # an entry of format 1 has its manifests inline
     entries = [
@@ -63,10 +64,10 @@ def _summary(state: ClusterState) -> StoredDocument:
 
 
 def state_restore(
-    name: str, which: int | str, *, state: PathLike | None = None, force: bool = False, lock_timeout: float = 0.0
+    name: PathLike, which: int | str, *, state: PathLike | None = None, force: bool = False, lock_timeout: float = 0.0
 ) -> ClusterStatus:
     """Makes a document from a cluster's history current, under a new serial. `which` is a serial or an entry."""
-    stored = repair.restore(open_store(state), name, str(which), force=force, lock_timeout=lock_timeout)
+    stored = repair.restore(*open_cluster(name, state), str(which), force=force, lock_timeout=lock_timeout)
     return cluster_status(stored, None)
 
 
@@ -77,22 +78,23 @@ def state_push(
     return cluster_status(repair.push(open_store(state), Path(file), force=force, lock_timeout=lock_timeout), None)
 
 
-def state_move(name: str, to: PathLike, *, state: PathLike | None = None, lock_timeout: float = 0.0) -> str:
+def state_move(name: PathLike, to: PathLike, *, state: PathLike | None = None, lock_timeout: float = 0.0) -> str:
     """Moves a cluster, whole, to another store, and returns that store's location."""
-    store, address = open_store(state), os.fspath(to)
+    store, name = open_cluster(name, state)
+    address = os.fspath(to)
     other = Store(address, TARGET_PASSPHRASE) if os.environ.get(TARGET_PASSPHRASE) else Store(address)
     moving.move(name, store, other, lock_timeout=lock_timeout)
     return other.location
 
 
-def state_forget(name: str, *, state: PathLike | None = None, force: bool = False) -> Diagnostic | None:
+def state_forget(name: PathLike, *, state: PathLike | None = None, force: bool = False) -> Diagnostic | None:
     """Takes a cluster out of its store, and keeps its keys elsewhere. Returns a warning of what may be left.
 
     In the store where they are kept, `force` drops them for good, and the result is None.
     """
     from muster.engine.apply import purge
 
-    store = open_store(state)
+    store, name = open_cluster(name, state)
     stored = store.require(name)
     if force and purged_clusters.holds(store, stored):
         with Transaction(store, name, "forget") as transaction:

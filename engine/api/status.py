@@ -1,29 +1,36 @@
 """status, of one store or of every store that this machine has applied in."""
 
+import contextlib
+import fnmatch
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from muster.engine.api import reporting
-from muster.engine.api.reports import ClusterStatus, StatusReport
-from muster.engine.api.targets import PathLike, open_store
+from muster.engine.api.reports import ClusterStatus, GpuReading, StatusReport
+from muster.engine.api.selection import stored_clusters
+from muster.engine.api.targets import PathLike, cluster_names, is_pattern, open_store
 from muster.engine.apply.refresh import refreshed
+from muster.engine.observe.watcher import Watcher
 from muster.engine.state import known_clusters, locations, projects, purged_clusters, tracking
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
+from muster.schemas.accelerators import nvidia_count
 from muster.schemas.diagnostics import Diagnostic, MusterError, counted, did_you_mean, failure, note, warning
 from muster.stacks import registry
 
 
-def status(*names: str, state: PathLike | None = None, refresh: bool = False, all_stores: bool = False) -> StatusReport:
-    """Reports clusters, their nodes and their jobs. With no name, it reports all of them."""
+def status(
+    *targets: PathLike, state: PathLike | None = None, refresh: bool = False, all_stores: bool = False
+) -> StatusReport:
+    """Reports clusters, their nodes and their jobs. With no target, it reports all of them."""
     if all_stores:
-        return _in_every_store(names, refresh=refresh)
-    store = open_store(state)
+        return _in_every_store(targets, state, refresh=refresh)
+    store, states = stored_clusters(targets, state)
     diagnostics: list[Diagnostic] = []
-    states = [*map(store.require, names)] if names else store.states()
     tracking.untrack_ended(store)
     for stored in states:
         locations.notice(store, stored)
@@ -34,17 +41,26 @@ def status(*names: str, state: PathLike | None = None, refresh: bool = False, al
     return StatusReport(clusters=clusters, diagnostics=reporting.messages(diagnostics))
 
 
-def _in_every_store(names: Sequence[str], *, refresh: bool) -> StatusReport:
+def _in_every_store(targets: Sequence[PathLike], state: PathLike | None, *, refresh: bool) -> StatusReport:
     """Reports all that this machine has applied. A store or cloud that cannot be asked is only a warning."""
     diagnostics: list[Diagnostic] = []
     _notice_stores_nearby(diagnostics)
     everything = known_clusters.everything()
     listed = [known.name for known in everything]
-    for name in (name for name in names if name not in listed):
-        fix = did_you_mean(name, listed) or "Leave out the name."
-        raise failure("No such cluster", f'This machine knows of no "{name}".', fix)
+    names = [name for target in targets for name in _known_names(os.fspath(target), listed, state)]
     found = [_of_known(known, diagnostics, refresh=refresh) for known in everything if known.name in names or not names]
     return StatusReport(clusters=[*filter(None, found)], diagnostics=reporting.messages(diagnostics))
+
+
+def _known_names(target: str, listed: Sequence[str], state: PathLike | None) -> list[str]:
+    if target in listed:
+        return [target]
+    if Path(target).exists():
+        return cluster_names([target], open_store(state, [target]))
+    if is_pattern(target) and (matching := [name for name in listed if fnmatch.fnmatchcase(name, target)]):
+        return matching
+    fix = did_you_mean(target, listed) or "Leave out the name."
+    raise failure("No such cluster", f'This machine knows of no "{target}".', fix)
 
 
 def _notice_stores_nearby(diagnostics: list[Diagnostic]) -> None:
@@ -87,8 +103,24 @@ def _cannot_see(known: KnownCluster, problem: MusterError) -> Diagnostic:
 
 def _status(store: Store, state: ClusterState, diagnostics: list[Diagnostic], *, refresh: bool) -> ClusterStatus:
     locked_by = reporting.lock_holder(store, state.name)
-    if refresh or not registry.open_catalog(state.cloud).is_billed:
-        seen = refreshed(store, state)
-        state = seen.state
+    if not refresh and registry.open_catalog(state.cloud).is_billed:
+        return reporting.cluster_status(state, locked_by)
+    with contextlib.closing(Watcher(store)) as watcher:
+        seen = refreshed(store, state, watcher.logins)
         diagnostics += seen.diagnostics
-    return reporting.cluster_status(state, locked_by)
+        report = reporting.cluster_status(seen.state, locked_by)
+        with_gpus = {m.id for m in seen.state.members if refresh and nvidia_count(m.machine.shape.accelerators)}
+        return with_node_details(report, store, seen.state, watcher, with_gpus)
+
+
+def with_node_details(
+    report: ClusterStatus, store: Store, state: ClusterState, watcher: Watcher, members: set[str]
+) -> ClusterStatus:
+    """Adds the readings of these members' GPUs."""
+    found = watcher.read_gpus(state, members)
+    for node, member in zip(report.nodes, state.members, strict=True):
+        node.reading_problem = found.failures.get(member.id) if member.running else None
+        if readings := found.readings.get(member.id):
+            node.gpus = [GpuReading(**vars(gpu)) for gpu in readings.gpus]
+            node.reading_problem = readings.complaint or None
+    return report

@@ -8,7 +8,9 @@ import muster
 from muster.engine.api.reports import ClusterStatus
 from muster.engine.cli import options, output
 from muster.engine.views import text
+from muster.engine.views.status_text import status_lines
 
+_target = click.argument("name", metavar="NAME|PATH")
 _force = click.option("--force", is_flag=True, help="Go ahead even if muster would forget what exists.")
 
 
@@ -19,22 +21,23 @@ def group(state: str | None) -> None:
 
 
 @group.command("list")
+@click.argument("targets", nargs=-1, metavar="[NAME|PATH]...")
 @options.combine(options.where, options.formats)
-def list_clusters(state: str | None) -> None:
+def list_clusters(targets: tuple[str, ...], state: str | None) -> None:
     """List the clusters in the store."""
-    output.show(muster.state_list(state=state), text.state_lines)
+    output.show(muster.state_list(*targets, state=state), text.state_lines)
 
 
 @group.command()
-@click.argument("name")
+@_target
 @options.combine(options.where, options.formats)
 def show(name: str, state: str | None) -> None:
     """Show one cluster as it is stored."""
-    output.show(muster.state_list(name, state=state), lambda r: [*text.state_lines(r), "", *text.status_lines(r)])
+    output.show(muster.state_list(name, state=state), lambda r: [*text.state_lines(r), "", *status_lines(r)])
 
 
 @group.command()
-@click.argument("name")
+@_target
 @options.where
 def pull(**keys: Any) -> None:
     """Print one cluster's state document."""
@@ -50,7 +53,7 @@ def init(state: str | None) -> None:
 
 
 @group.command()
-@click.argument("name")
+@_target
 @options.combine(options.where, options.formats)
 def history(**keys: Any) -> None:
     """List the documents that a cluster has had, even if it is destroyed."""
@@ -58,7 +61,7 @@ def history(**keys: Any) -> None:
 
 
 @group.command()
-@click.argument("name")
+@_target
 @click.argument("which", metavar="SERIAL|ENTRY")
 @options.combine(_force, options.lock_timeout, options.where)
 def restore(**keys: Any) -> None:
@@ -85,7 +88,7 @@ def push(what: str, to: str | None, force: bool, **keys: Any) -> None:
 
 
 @group.command()
-@click.argument("name")
+@_target
 @options.combine(_force, options.where)
 def forget(name: str, **keys: Any) -> None:
     """Take a cluster out of its store, and change no machine. Its keys are kept, for a later destroy.

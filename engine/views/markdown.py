@@ -6,7 +6,7 @@ from muster.engine.api import reports
 from muster.engine.api.reports import Cost, DriftReport, Message, PlannedCluster, PlanReport, Report
 from muster.engine.views.markdown_page import Fold, Page, code
 from muster.engine.views.plan_text import FAILOVER, RISKS, STEPS, Entry, candidate_rows, folded, location, tally
-from muster.engine.views.text import dollars, job_line
+from muster.engine.views.text import dollars, work_line
 from muster.schemas.diagnostics import counted
 
 _SEVERE_RISKS = ("loses_disk", "interrupts_job")
@@ -69,10 +69,14 @@ def messages_markdown(report: Report) -> str:
     page = Page(f"**Failed, with {counted(errors, 'error')}.**" if errors else "**No errors.**")
     _add_messages(page, report.diagnostics)
     if isinstance(report, reports.StatusReport):
-        rows = ((code(c.name), f"{c.running_nodes:,} of {len(c.nodes):,}", job_line(c.job)) for c in report.clusters)
+        rows = ((code(c.name), _running(c), work_line(c)) for c in report.clusters)
         page.table(("cluster", "nodes running", "job"), rows, "cluster")
     page.folds(_quotations(report.diagnostics))
     return page.text()
+
+
+def _running(cluster: reports.ClusterStatus) -> str:
+    return "none: it is complete" if cluster.complete else f"{cluster.running_nodes:,} of {len(cluster.nodes):,}"
 
 
 def _total(costs: Sequence[Cost]) -> Cost:

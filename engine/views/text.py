@@ -9,11 +9,6 @@ from muster.engine.views.inert import inert
 from muster.schemas.diagnostics import counted, listed
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
-_STANDINGS = {
-    "stored": "in {}",
-    "store_gone": "was in {}, which has gone. If the project has moved, run `muster status` there.",
-    "purged": "purged, so its machines may still exist; kept in {}",
-}
 
 
 def message_lines(messages: Iterable[reports.Message]) -> Iterator[str]:
@@ -67,34 +62,30 @@ def job_line(job: reports.JobReport | None) -> str:
     return f"job {job.number} {job.status}{cause}"
 
 
-def status_lines(report: reports.StatusReport) -> Iterator[str]:
-    if not report.clusters:
-        yield "No clusters."
-    for cluster in report.clusters:
-        site = cluster.cloud if cluster.region == cluster.cloud else f"{cluster.cloud} {cluster.zone or cluster.region}"
-        yield f"{style(cluster.name, bold=True)} on {site}: {job_line(cluster.job)}"
-        if cluster.locked_by:
-            yield f"  locked by {inert(cluster.locked_by)}"
-        if cluster.standing and cluster.store and cluster.destroy_command:
-            yield f"  {_STANDINGS[cluster.standing].format(inert(cluster.store))}"
-            yield f"  to destroy it: {inert(cluster.destroy_command)}"
-        if cluster.applied_by:
-            commit = f" {cluster.commit[:10]}" if cluster.commit else ""
-            yield f"  {inert(cluster.applied_by)} applied{commit} at {cluster.applied_at}"
-        if cluster.autostopped:
-            yield "  powered off by autostop"
-        if cluster.parked:
-            yield f"  stopped, and kept for later: {listed(cluster.parked)}"
-        if cluster.hourly_cost != 0 or cluster.spent:
-            yield f"  {dollars(cluster.hourly_cost)} an hour; about {dollars(cluster.spent)} so far"
-        for reason in dict.fromkeys(node.pending for node in cluster.nodes if node.pending):
-            yield f"  pending: {inert(reason)}"
-        rows = [(n.rank, n.resource, n.fault or n.power, n.address, n.port, n.instance_type) for n in cluster.nodes]
-        yield from (f"  {line}" for line in table([("RANK", "NODE", "POWER", "ADDRESS", "PORT", "TYPE"), *rows]))
+def work_line(cluster: reports.ClusterStatus, *, with_duration: bool = False) -> str:
+    """Says how the cluster's setup and its job stand."""
+    job, parts = cluster.job, []
+    if setup := cluster.setup:
+        how = {"running": "is running", "failed": "failed", "unfinished": "did not finish"}[setup.status]
+        parts.append(f"{setup.script} {how} on rank{'s' if len(setup.ranks) > 1 else ''} {listed(setup.ranks)}")
+    elif cluster.unfinished:
+        parts.append("the last apply did not finish")
+    if job and with_duration and job.duration_seconds is not None:
+        word = "for" if job.status in ("starting", "running") else "after"
+        parts.append(f"{job_line(job)} {word} {job.duration_seconds}")
+    elif job or not parts:
+        parts.append(job_line(job))
+    return "; ".join(parts)
+
+
+def complete_line(name: str, cluster: reports.ClusterStatus) -> str:
+    return f"{name} is complete: {job_line(cluster.job)}, and its machines are gone."
 
 
 def closing_line(cluster: reports.ClusterStatus) -> str:
-    line = f"{cluster.name}: {cluster.running_nodes} of {len(cluster.nodes)} nodes running, {job_line(cluster.job)}."
+    if cluster.complete:
+        return complete_line(cluster.name, cluster)
+    line = f"{cluster.name}: {cluster.running_nodes} of {len(cluster.nodes)} nodes running, {work_line(cluster)}."
     if cluster.job and cluster.job.status == "running":
         return f"{line} Follow it: muster logs {cluster.name} -f"
     return line
