@@ -161,7 +161,7 @@ def test_a_cluster_that_stopped_itself_is_asked_about_and_then_counts_as_stopped
 def test_the_record_moves_with_its_cluster_and_a_purge_is_said(lives, here):
     lives.create("train", 10)
     with Transaction(lives.store, "train", "apply") as held:
-        keys.write_keys(held, keys.ClusterKeys.generate())
+        keys.create_keys(held)
     for edit in range(5):
         lives.wait(1)
         lives.change("train", project=f"edit {edit}")
