@@ -92,7 +92,7 @@ def _names(targets: Sequence[PathLike], store: Store) -> list[str]:
     """Resolves the targets as other commands do, except that a name or a pattern also finds destroyed clusters."""
     known = spend_history.all_names(store)
     names = [] if targets else known
-    for target in map(os.fspath, targets):
+    for target in (os.fspath(each) for each in targets):
         if is_pattern(target) and not Path(target).exists():
             names += [name for name in known if fnmatch.fnmatchcase(name, target)] or cluster_names([target], store)
         else:

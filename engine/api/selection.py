@@ -13,7 +13,7 @@ def stored_clusters(targets: Sequence[PathLike], state: PathLike | None) -> tupl
     store, names = open_clusters(targets, state)
     if not targets:
         return store, store.states()
-    given = set(map(os.fspath, targets))
+    given = {os.fspath(target) for target in targets}
     states = [store.require(name) if name in given else store.read(name) for name in names]
     if not any(states):
         raise store.no_such_cluster(names[0])

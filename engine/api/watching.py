@@ -85,7 +85,7 @@ def _report(
 def _look(store: Store, stored: ClusterState, watcher: Watcher) -> tuple[ClusterStatus, list[Diagnostic]]:
     locked_by = reporting.lock_holder(store, stored.name)
     seen = watcher.observe(stored)
-    if not locked_by and (seen.tails or seen.state.autostopped != stored.autostopped):
+    if watcher.has_news:
         with contextlib.suppress(MusterError):  # whoever may not write the store can still watch
             seen = refreshed(store, stored, watcher.logins)
     report = reporting.cluster_status(seen.state, locked_by)

@@ -38,9 +38,10 @@ class Watcher:
         self._store, self.logins = store, Logins()
         self._live: list[LiveMachine] = []
         self._asked_at = -math.inf
-        self._asked_of: tuple[str, int] | None = None
+        self._asked_of: tuple[object, ...] = ()
         self._cloud_failure: MusterError | None = None
-        self._blind: Observed | None = None  # the last look, if it could not see the job
+        self._final: Observed | None = None  # the last look, if the nodes have no more to say of the job
+        self.has_news = False  # the last call found a job's end or an autostop, which is not stored yet
         self._failures: dict[str, str] = {}
 
     def close(self) -> None:
@@ -48,19 +49,23 @@ class Watcher:
 
     def observe(self, stored: ClusterState) -> Observed:
         """Returns the job as it is now, and the machines as the cloud last listed them."""
-        cluster, version = Cluster.of(self._store, stored, self.logins), (stored.lineage, stored.serial)
+        cluster = Cluster.of(self._store, stored, self.logins)
+        version, self.has_news = (stored.lineage, stored.serial, stored.job), False
         if version != self._asked_of or time.monotonic() - self._asked_at >= CLOUD_INTERVAL:
             self._asked_at, self._asked_of = time.monotonic(), version
-            self._cloud_failure, self._blind, self._failures = None, None, {}
+            self._cloud_failure, self._final, self._failures = None, None, {}
             try:
                 self._live = cluster.provisioner.observe(stored.identity)
             except MusterError as problem:
                 self._cloud_failure = problem
         if self._cloud_failure:
             raise MusterError(*self._cloud_failure.diagnostics)
-        seen = self._blind or observe(self._store, stored, self.logins, self._live)
-        if seen.diagnostics:
-            self._blind = seen
+        if self._final:
+            return self._final
+        seen = observe(self._store, stored, self.logins, self._live)
+        self.has_news = bool(seen.tails) or (seen.state.autostopped and not stored.autostopped)
+        if seen.diagnostics or not (seen.state.job and seen.state.job.live):
+            self._final = seen
         return seen
 
     def read_gpus(self, state: ClusterState, members: set[str]) -> NodeReadings:

@@ -14,7 +14,7 @@ from muster.engine.state.transaction import Transaction
 from muster.engine.views.status_text import status_lines
 from muster.engine.views.text import closing_line
 from muster.schemas.diagnostics import MusterError
-from muster.stacks.machines import Endpoint
+from muster.stacks.machines import Endpoint, Site
 from tests.support.model import state_after
 
 pytestmark = pytest.mark.unit
@@ -24,6 +24,10 @@ KEYS = {"num_nodes": 2, "setup": "install", "run": "train"}
 def shown(state, locked_by=None):
     report = StatusReport(clusters=[reporting.cluster_status(state, locked_by)], diagnostics=[])
     return [unstyle(line) for line in status_lines(report)]
+
+
+def without_machines(state, folder):
+    return replace(state, machines=(), site=Site("local", pins={"folder": str(folder / "nodes")}))
 
 
 def with_setups(*statuses):
@@ -59,7 +63,7 @@ def test_a_service_has_an_address_while_its_job_runs_and_a_job_has_a_duration():
 
 def test_a_complete_cluster_has_no_table_and_no_drift(here):
     state = state_after(KEYS, {})
-    state = replace(state, machines=(), established=False, complete=Completion(state.machines, ()))
+    state = replace(without_machines(state, here), established=False, complete=Completion(state.machines, ()))
     said = "train is complete: job 1 succeeded, and its machines are gone."
     assert shown(state) == [said] == [closing_line(reporting.cluster_status(state, None))]
     assert survey(Store("store"), state).findings == []
@@ -71,7 +75,9 @@ def test_a_target_is_a_name_a_spec_a_folder_or_a_pattern(here, monkeypatch):
     for name in ("sw-1", "sw-2", "sw-3", "other"):
         file = f"sweep/{name}.yaml" if name != "other" else "other.yaml"
         (here / file).write_text("resources: {cloud: local}\n")
-        state = replace(state_after({}, {}), name=name, lineage=name, machines=(), origin=Origin(file, ".", name))
+        state = replace(
+            without_machines(state_after({}, {}), here), name=name, lineage=name, origin=Origin(file, ".", name)
+        )
         with Transaction(Store("store"), name, "apply") as transaction:
             transaction.save(state)
             if name == "sw-3":

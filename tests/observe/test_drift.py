@@ -79,6 +79,7 @@ def test_a_dead_job_and_a_failing_check_are_repaired_and_a_node_out_of_reach_is_
 def test_a_failed_setup_is_drift_a_stray_outlives_other_changes_and_a_cancelled_job_is_not_recovered(lab):
     lab.spec(resources={"cloud": "local", "use_spot": True}, num_nodes=2, setup="exit 1", run="sleep 999")
     lab.apply(code=1)
+    assert lab.run("status").out.startswith("train on local: setup failed on rank")
     (stray := lab.node_folders()[0].with_name("someones-copy")).mkdir()
     assert lab.findings() == {("train", "unfinished"), ("train.stray[someones-copy]", "stray")}
     lab.edit(setup="true", num_nodes=3)
@@ -87,6 +88,7 @@ def test_a_failed_setup_is_drift_a_stray_outlives_other_changes_and_a_cancelled_
 
     lab.node(1).delete()
     assert "is cancelled" in lab.run("cancel", "train").out
-    assert "was cancelled" in lab.run("recover").err
+    recovered = lab.run("recover")
+    assert "was cancelled" in recovered.err and "2 of 3 nodes running" in recovered.out
     lab.run("destroy", "train", "-y")
     assert lab.node_folders() == []
