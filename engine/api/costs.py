@@ -18,8 +18,9 @@ from muster.engine.state import spend_history, spending
 from muster.engine.state.decoding import StateMoved
 from muster.engine.state.lock import now
 from muster.engine.state.model import ClusterState
-from muster.engine.state.spend_history import Period, time_of
+from muster.engine.state.spend_history import Period, parse_time
 from muster.engine.state.spending import Mark
+from muster.engine.state.step_fingerprints import has_timer
 from muster.engine.state.store import Store
 from muster.schemas import units
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure, listed, note, warning
@@ -74,12 +75,12 @@ def cost(*targets: PathLike, since: str | None = None, state: PathLike | None = 
 
 
 def _start_of(since: str) -> datetime:
-    present = time_of(now())
+    present = parse_time(now())
     try:
         if units.is_duration(since) and since[-1].isalpha():
             start = present - timedelta(seconds=units.seconds(since))
         else:
-            start = time_of(since if datetime.fromisoformat(since).tzinfo else f"{datetime.fromisoformat(since)}Z")
+            start = parse_time(since if datetime.fromisoformat(since).tzinfo else f"{datetime.fromisoformat(since)}Z")
     except (ValueError, OverflowError):
         fix = "Write a duration like 30d or 12h, or a date like 2025-03-01."
         raise failure("Invalid --since", f'"{since}" is not a time that muster can count from.', fix) from None
@@ -110,7 +111,7 @@ def _account(store: Store, name: str, start: datetime | None) -> _Account:
         current = store.read_without_manifests(name)
     marks = spend_history.read_marks(store, name, current, now())
     whole = list(spend_history.periods(marks))
-    if not marks or (start and time_of(marks[-1].at) < start):
+    if not marks or (start and parse_time(marks[-1].at) < start):
         return _Account(None, [], diagnostics)
     periods = [part for period in whole if (part := period.since(start))]
     diagnostics += _doubts(marks, start)
@@ -128,7 +129,7 @@ def _may_have_stopped(state: ClusterState) -> bool:
     if spending.terms_of(state).is_free or not any(member.running for member in state.members):
         return False
     spec = state.spec
-    return bool(spec.autostop or spec.teardown != "never" or registry.open_catalog(state.cloud).may_preempt(spec))
+    return has_timer(spec) or registry.open_catalog(state.cloud).may_preempt(spec)
 
 
 def _look(store: Store, stored: ClusterState, diagnostics: list[Diagnostic]) -> ClusterState:
@@ -149,15 +150,20 @@ def _look(store: Store, stored: ClusterState, diagnostics: list[Diagnostic]) -> 
 
 def _doubts(marks: list[Mark], start: datetime | None) -> Iterator[Diagnostic]:
     """Says where the machines' real end is not known."""
-    excess = 0.0
+    excess, estimated_at = 0.0, None
     for before, mark in itertools.pairwise(marks):
-        end = time_of(mark.at)
+        end = parse_time(mark.at)
         if mark.last_seen_on and before.lineage == mark.lineage:
-            unseen = end - max(filter(None, (time_of(mark.last_seen_on), start)))
+            unseen = end - max(filter(None, (parse_time(mark.last_seen_on), start)))
             excess += max(0.0, before.terms.rate - mark.terms.rate) * max(0.0, unseen / timedelta(hours=1))
+        if mark.is_estimated and not (start and end < start):
+            estimated_at = mark.at
         if mark.purged and not (start and end < start):
             detail = f"{mark.name} was forgotten at {mark.at}, with machines that may have billed since."
             yield warning("Spend may be too low", detail)
+    if estimated_at:
+        detail = f"{marks[0].name} powered itself off, and counts until {estimated_at}, going by its last job's end."
+        yield note("Spend may be too low", detail)
     if round(excess, 2):
         detail = f"{marks[0].name} powered itself off, and counts until muster saw that: up to ${excess:,.2f} too much."
         yield note("Spend may be too high", detail)

@@ -3,16 +3,20 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from muster.engine.api import reports
 from muster.engine.changes import Change
 from muster.engine.plans import ClusterPlan, Plan
+from muster.engine.state.ledger import Entry
 from muster.engine.state.lock import now
 from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Job, Member, members_of
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic
 from muster.stacks.machines import HOURS_A_MONTH
+
+if TYPE_CHECKING:
+    from muster.engine.observe.watcher import NodeReadings
 
 
 def messages(diagnostics: Iterable[Diagnostic]) -> list[reports.Message]:
@@ -95,9 +99,25 @@ def cluster_status(state: ClusterState, locked_by: str | None) -> reports.Cluste
         parked=[machine.address(state.name) for machine in state.machines if machine.standby],
         setup=setup,
         unfinished=not locked_by and (bool(setup) or _is_unfinished(state)),
-        complete=bool(state.complete),
+        complete=bool(state.complete and not state.machines),
         service_url=_service_url(state),
     )
+
+
+def detailed_status(
+    state: ClusterState, locked_by: str | None, submitted: Iterable[Entry], found: "NodeReadings"
+) -> reports.ClusterStatus:
+    """Adds the submitted jobs, and the readings of the GPUs."""
+    report = cluster_status(state, locked_by)
+    report.submitted = [
+        reports.SubmittedJob(e.number, e.status, e.command, e.gpus or None, e.ranks, e.by, e.seconds) for e in submitted
+    ]
+    for node, member in zip(report.nodes, state.members, strict=True):
+        node.reading_problem = found.failures.get(member.id) if member.running else None
+        if readings := found.readings.get(member.id):
+            node.gpus = [reports.GpuReading(**vars(gpu)) for gpu in readings.gpus]
+            node.reading_problem = readings.complaint or None
+    return report
 
 
 def _setup_status(state: ClusterState, *, is_applying: bool) -> reports.SetupStatus | None:
@@ -112,12 +132,14 @@ def _setup_status(state: ClusterState, *, is_applying: bool) -> reports.SetupSta
 
 
 def _is_unfinished(state: ClusterState) -> bool:
-    """Whether an apply ended before it had made the machines, or started the job."""
+    """Whether an apply ended before it had made or removed the machines, or started the job."""
     if any(machine.pending for machine in state.machines):
         return False
-    if state.in_progress or not (state.established or state.complete):
+    if state.complete:  # which is stored before the machines go
+        return bool(state.machines or state.in_progress)
+    if state.in_progress or not state.established:
         return True
-    return bool(state.spec.run and state.spec.power == "running" and not (state.job or state.complete))
+    return bool(state.spec.run and state.spec.power == "running" and not state.job)
 
 
 def _service_url(state: ClusterState) -> str | None:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from muster.engine.changes import Action, Risk
+from muster.engine.state.ledger import EntryStatus
 from muster.engine.state.model import HostScript, JobStatus
 
 
@@ -132,7 +133,17 @@ class JobReport(Struct):
     ended_at: str | None
     failed_rank: int | None
     exit_code: int | None
-    duration_seconds: int | None = None  # so far, if it runs
+    duration: int | None = None  # seconds, so far, if it runs
+
+
+class SubmittedJob(Struct):
+    number: int
+    status: EntryStatus
+    command: str
+    gpus: float | None  # on each node
+    ranks: tuple[int, ...]  # once it has its nodes
+    started_by: str | None
+    duration: int | None  # seconds so far
 
 
 class SetupStatus(Struct):
@@ -170,6 +181,7 @@ class ClusterStatus(Struct):
     unfinished: bool = False  # the last apply failed or was cut off
     complete: bool = False  # its job has ended, and `teardown` has removed its machines
     service_url: str | None = None
+    submitted: list[SubmittedJob] = []  # those that run or wait. Only `status` fills it in
 
     @property
     def running_nodes(self) -> int:

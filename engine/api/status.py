@@ -9,11 +9,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.engine.api import reporting
-from muster.engine.api.reports import ClusterStatus, GpuReading, StatusReport
+from muster.engine.api.reports import ClusterStatus, StatusReport
 from muster.engine.api.selection import stored_clusters
 from muster.engine.api.targets import PathLike, cluster_names, is_pattern, open_store
 from muster.engine.apply.refresh import refreshed
-from muster.engine.observe.watcher import Watcher
+from muster.engine.jobs import history
+from muster.engine.observe.watcher import NodeReadings, Watcher
 from muster.engine.state import known_clusters, locations, projects, purged_clusters, tracking
 from muster.engine.state.known_clusters import KnownCluster
 from muster.engine.state.model import ClusterState
@@ -104,23 +105,11 @@ def _cannot_see(known: KnownCluster, problem: MusterError) -> Diagnostic:
 def _status(store: Store, state: ClusterState, diagnostics: list[Diagnostic], *, refresh: bool) -> ClusterStatus:
     locked_by = reporting.lock_holder(store, state.name)
     if not refresh and registry.open_catalog(state.cloud).is_billed:
-        return reporting.cluster_status(state, locked_by)
+        return reporting.detailed_status(state, locked_by, history.open_jobs(store, state), NodeReadings())
     with contextlib.closing(Watcher(store)) as watcher:
         seen = refreshed(store, state, watcher.logins)
+        state = seen.state
         diagnostics += seen.diagnostics
-        report = reporting.cluster_status(seen.state, locked_by)
-        with_gpus = {m.id for m in seen.state.members if refresh and nvidia_count(m.machine.shape.accelerators)}
-        return with_node_details(report, store, seen.state, watcher, with_gpus)
-
-
-def with_node_details(
-    report: ClusterStatus, store: Store, state: ClusterState, watcher: Watcher, members: set[str]
-) -> ClusterStatus:
-    """Adds the readings of these members' GPUs."""
-    found = watcher.read_gpus(state, members)
-    for node, member in zip(report.nodes, state.members, strict=True):
-        node.reading_problem = found.failures.get(member.id) if member.running else None
-        if readings := found.readings.get(member.id):
-            node.gpus = [GpuReading(**vars(gpu)) for gpu in readings.gpus]
-            node.reading_problem = readings.complaint or None
-    return report
+        with_gpus = {m.id for m in state.members if refresh and nvidia_count(m.machine.shape.accelerators)}
+        found = watcher.read_gpus(state, with_gpus)
+        return reporting.detailed_status(state, locked_by, watcher.open_jobs(state), found)

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from muster.engine.api import reporting
 from muster.engine.api.reports import ClusterStatus, StatusReport
 from muster.engine.api.selection import stored_clusters
-from muster.engine.api.status import with_node_details
 from muster.engine.api.targets import PathLike, is_pattern
 from muster.engine.apply.refresh import refreshed
 from muster.engine.nodes.tasks import Lock, in_parallel
@@ -88,6 +87,5 @@ def _look(store: Store, stored: ClusterState, watcher: Watcher) -> tuple[Cluster
     if watcher.has_news:
         with contextlib.suppress(MusterError):  # whoever may not write the store can still watch
             seen = refreshed(store, stored, watcher.logins)
-    report = reporting.cluster_status(seen.state, locked_by)
-    members = {member.id for member in seen.state.members}
-    return with_node_details(report, store, seen.state, watcher, members), seen.diagnostics
+    found = watcher.read_gpus(seen.state, {member.id for member in seen.state.members})
+    return reporting.detailed_status(seen.state, locked_by, watcher.open_jobs(seen.state), found), seen.diagnostics

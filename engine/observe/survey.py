@@ -49,8 +49,8 @@ def survey(store: Store, stored: ClusterState, logins: Logins | None = None) -> 
     with _collecting(diagnostics):
         to_repair += _inspect_cloud(cluster, state) if is_settled else ()
     running = [member for member in stored.members if member.running]
-    has_unfinished_step = any(step.is_unfinished(stored, member) for member in running for step in STEPS)
-    if has_unfinished_step or state.in_progress or not (state.established or state.complete):
+    is_finished = not (state.machines or state.in_progress) if state.complete else is_settled
+    if not is_finished or any(step.is_unfinished(stored, member) for member in running for step in STEPS):
         findings.append(Deviation(state.name, "unfinished", "a finished apply", "one that failed or was cut off"))
 
     hosts: dict[str, Host] = {}
@@ -128,7 +128,7 @@ def _power(cluster: Cluster, stored: ClusterState, state: ClusterState) -> Itera
 
 def _job(state: ClusterState) -> Iterator[Deviation]:
     """Finds a job that has died. A failure that an apply was there to report is not drift."""
-    job = state.job
+    job = None if state.complete else state.job
     if job and job.status in ("failed", "lost") and not job.reported and state.spec.power == "running":
         how = f"rank {job.failed_rank} exited {job.exit_code}" if job.exit_code else job.status
         yield Deviation(f"{state.name}.run", "job_died", f"job {job.number} running, or finished", how)

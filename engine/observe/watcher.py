@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from muster.engine.cluster import Cluster
+from muster.engine.jobs import history
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT, Logins
 from muster.engine.observe.live import observe
 from muster.engine.observed import Observed
+from muster.engine.state.ledger import Entry
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import MusterError
@@ -90,3 +92,9 @@ class Watcher:
             elif result:
                 readings[node.member.id] = result
         return NodeReadings(readings, dict(self._failures))
+
+    def open_jobs(self, state: ClusterState) -> list[Entry]:
+        """Returns the submitted jobs that run or wait. They are as last seen if the head has failed to answer."""
+        if any(member.id in self._failures for member in state.members[:1]):
+            return history.open_jobs(self._store, state)
+        return history.still_open(self._store, state, self.logins)

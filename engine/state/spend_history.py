@@ -36,7 +36,7 @@ class Period(NamedTuple):
         return self.terms.unpriced * ((self.end - self.start) / timedelta(hours=1)) if self.start else 0.0
 
 
-def time_of(text: str) -> datetime:
+def parse_time(text: str) -> datetime:
     return datetime.fromisoformat(text).astimezone(UTC)
 
 
@@ -49,7 +49,7 @@ def read_marks(store: Store, name: str, current: ClusterState | None, moment: st
     """Returns the marks of every cluster that has had the name, oldest first. One that exists gets one at `moment`."""
     stored = list(_stored_marks(store, name))
     documents = [*_entries(store, name, stored), *filter(None, [current])]
-    derived = (spending.mark_of(state, before) for before, state in itertools.pairwise([None, *documents]) if state)
+    derived = map(spending.mark_of, documents)
     marks = list({(mark.lineage, mark.serial): mark for mark in (*derived, *stored) if _is_sound(mark)}.values())
     if current and _is_sound(last := spending.mark_of(current)):
         marks = [mark for mark in marks if mark.lineage != last.lineage or mark.serial <= last.serial]
@@ -80,7 +80,7 @@ def _entries(store: Store, name: str, stored: list[Mark]) -> list[ClusterState]:
 
 def _is_sound(mark: Mark) -> bool:
     with contextlib.suppress(ValueError, OverflowError):
-        return bool(time_of(mark.at) and time_of(mark.last_seen_on or mark.at))
+        return bool(parse_time(mark.at) and parse_time(mark.last_seen_on or mark.at))
     return False
 
 
@@ -89,8 +89,8 @@ def periods(marks: list[Mark]) -> Iterator[Period]:
     for _, group in itertools.groupby(marks, lambda mark: mark.lineage):
         life = list(group)
         if life[0].spent:
-            yield Period(None, time_of(life[0].at), life[0].spent, life[0].terms)
+            yield Period(None, parse_time(life[0].at), life[0].spent, life[0].terms)
         for before, after in itertools.pairwise(life):
-            start = time_of(before.at)
-            end = max(start, time_of(after.at))  # two clients' clocks may differ
+            start = parse_time(before.at)
+            end = max(start, parse_time(after.at))  # two clients' clocks may differ
             yield Period(start, end, max(0.0, after.spent - before.spent), before.terms)

@@ -4,11 +4,13 @@ Each mark has the running total, so one that is lost changes no total, but only 
 """
 
 import contextlib
+from datetime import datetime
 
 import msgspec
 from msgspec.structs import replace
 
-from muster.engine.state.lock import now
+from muster.engine.state.ledger import Ledger
+from muster.engine.state.lock import now, time_of
 from muster.engine.state.model import ClusterState, hourly_cost
 from muster.engine.state.store import Store, key_of
 from muster.schemas.diagnostics import MusterError
@@ -40,6 +42,7 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     spent: float
     terms: Terms
     last_seen_on: str | None = None  # if it had powered itself off, at some time between that and `at`
+    is_estimated: bool = False  # it had powered itself off, and `at` is when its last job's end made that due
     purged: bool = False  # muster forgot it here, though its machines may have gone on
 
 
@@ -51,20 +54,45 @@ def terms_of(state: ClusterState) -> Terms:
     return Terms(person, state.spec.first_choice.labels, rate, costs.count(None))
 
 
-def mark_of(state: ClusterState, previous: ClusterState | None = None) -> Mark:
-    mark = Mark(state.name, state.cloud, state.lineage, state.serial, state.updated_at, state.spent, terms_of(state))
-    if previous and state.autostopped and not previous.autostopped:
-        job_ended_at = previous.job.ended_at if previous.job else None
-        return replace(mark, last_seen_on=max(previous.updated_at, job_ended_at or ""))
-    return mark
+def mark_of(state: ClusterState) -> Mark:
+    return Mark(state.name, state.cloud, state.lineage, state.serial, state.updated_at, state.spent, terms_of(state))
+
+
+def spent_by(store: Store, previous: ClusterState, state: ClusterState, moment: str) -> float:
+    """Returns the running total for `state`, which is to follow `previous` at this moment."""
+    if off_at := _powered_off_at(store, previous, state, moment):
+        return replace(state, spent=previous.spent_by(off_at), updated_at=off_at).spent_by(moment)
+    return previous.spent_by(moment)
+
+
+def _powered_off_at(store: Store, previous: ClusterState, state: ClusterState, moment: str) -> str | None:
+    """Estimates when a cluster that is found autostopped went off, from its jobs' ends. None if they do not tell."""
+    job, spec = state.job, state.spec
+    if previous.autostopped or not (state.autostopped and job and job.ended_at):
+        return None
+    if spec.artifacts and not any(machine.id for machine in state.machines):  # it stayed on until they were fetched
+        return None
+    with contextlib.suppress(MusterError, ValueError):
+        others = [entry for entry in Ledger(store, state.name).recent() if entry.lineage == state.lineage]
+        last_work = max([job.ended_at, *(entry.ended_at or "" for entry in others)])
+        if last_work < previous.updated_at or any(entry.is_open for entry in others):
+            return None
+        is_torn_down = spec.teardown == "always" or (spec.teardown == "on_success" and job.status == "succeeded")
+        idle_minutes = 0 if is_torn_down or not spec.autostop else spec.autostop.idle_minutes or 0
+        return min(moment, time_of(datetime.fromisoformat(last_work).timestamp() + 60 * idle_minutes))
+    return None
 
 
 def record_change(store: Store, previous: ClusterState | None, state: ClusterState) -> None:
     """Stores a mark if the document that was just written has other terms. A cluster that is free gets none."""
-    before, after = terms_of(previous) if previous else None, terms_of(state)
-    was_free = before is None or before.is_free
-    if before != after and not (was_free and after.is_free):
-        _write(store, mark_of(state, previous))
+    before, mark = terms_of(previous) if previous else None, mark_of(state)
+    if before == mark.terms or (mark.terms.is_free and (before is None or before.is_free)):
+        return
+    if previous and (off_at := _powered_off_at(store, previous, state, mark.at)):
+        mark = replace(mark, at=off_at, spent=previous.spent_by(off_at), is_estimated=True)
+    elif previous and state.autostopped and not previous.autostopped:
+        mark = replace(mark, last_seen_on=previous.updated_at)
+    _write(store, mark)
 
 
 def record_end(store: Store, last: ClusterState, *, purged: bool) -> None:

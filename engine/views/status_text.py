@@ -6,9 +6,12 @@ from click import style
 
 from muster.engine.api import reports
 from muster.engine.views.inert import inert
+from muster.engine.views.job_text import duration
 from muster.engine.views.text import complete_line, dollars, gpus, table, work_line
 from muster.schemas.diagnostics import listed
 
+_WAITING_SHOWN = 5
+_WIDEST_COMMAND = 40
 _STANDINGS = {
     "stored": "in {}",
     "store_gone": "was in {}, which has gone. If the project has moved, run `muster status` there.",
@@ -21,7 +24,7 @@ def status_lines(report: reports.StatusReport) -> Iterator[str]:
         yield "No clusters."
     for cluster in report.clusters:
         yield _headline(cluster)
-        yield from (f"  {line}" for line in (*_facts(cluster), *_job_table(cluster), *_node_table(cluster)))
+        yield from (f"  {line}" for line in (*_facts(cluster), *_node_table(cluster), *_job_table(cluster)))
 
 
 def _headline(cluster: reports.ClusterStatus) -> str:
@@ -60,7 +63,22 @@ def _facts(cluster: reports.ClusterStatus) -> Iterator[str]:
 
 
 def _job_table(cluster: reports.ClusterStatus) -> Iterator[str]:
-    yield from ()
+    """Lists every job that runs, and the front of the line."""
+    waiting = [job for job in cluster.submitted if job.status == "waiting"]
+    jobs = [*(job for job in cluster.submitted if job.status != "waiting"), *waiting[:_WAITING_SHOWN]]
+    rows: list[tuple[object, ...]] = [("JOB", "STATUS", "DURATION", "GPUS", "RANKS", "BY", "COMMAND")]
+    for job in jobs:
+        place = (job.gpus and f"{job.gpus:g}", listed(job.ranks) or None)
+        rows.append((job.number, job.status, duration(job.duration), *place, job.started_by, _brief(job.command)))
+    if jobs:
+        yield from table(rows)
+    if len(waiting) > _WAITING_SHOWN:
+        yield f"and {len(waiting) - _WAITING_SHOWN:,} more waiting: muster jobs {cluster.name}"
+
+
+def _brief(command: str) -> str:
+    line = " ".join(command.split())
+    return line if len(line) <= _WIDEST_COMMAND else f"{line[: _WIDEST_COMMAND - 3]}..."
 
 
 def _node_table(cluster: reports.ClusterStatus) -> Iterator[str]:

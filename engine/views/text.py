@@ -6,6 +6,7 @@ from click import style
 
 from muster.engine.api import reports
 from muster.engine.views.inert import inert
+from muster.engine.views.job_text import duration
 from muster.schemas.diagnostics import counted, listed
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
@@ -63,18 +64,22 @@ def job_line(job: reports.JobReport | None) -> str:
 
 
 def work_line(cluster: reports.ClusterStatus, *, with_duration: bool = False) -> str:
-    """Says how the cluster's setup and its job stand."""
+    """Says how the cluster's setup and its jobs stand."""
     job, parts = cluster.job, []
     if setup := cluster.setup:
         how = {"running": "is running", "failed": "failed", "unfinished": "did not finish"}[setup.status]
         parts.append(f"{setup.script} {how} on rank{'s' if len(setup.ranks) > 1 else ''} {listed(setup.ranks)}")
     elif cluster.unfinished:
         parts.append("the last apply did not finish")
-    if job and with_duration and job.duration_seconds is not None:
+    if job and with_duration and job.duration is not None:
         word = "for" if job.status in ("starting", "running") else "after"
-        parts.append(f"{job_line(job)} {word} {job.duration_seconds}")
-    elif job or not parts:
+        parts.append(f"{job_line(job)} {word} {duration(job.duration)}")
+    elif job or not (parts or cluster.submitted):
         parts.append(job_line(job))
+    if cluster.submitted:
+        waiting = sum(each.status == "waiting" for each in cluster.submitted)
+        running = counted(len(cluster.submitted) - waiting, "submitted job")
+        parts.append(f"{running} running, {waiting:,} waiting" if waiting else f"{running} running")
     return "; ".join(parts)
 
 

@@ -158,6 +158,19 @@ def test_a_cluster_that_stopped_itself_is_asked_about_and_then_counts_as_stopped
     assert lives.cost().spent == 50
 
 
+@pytest.mark.parametrize(("teardown", "hours_on"), [("never", 2.5), ("on_success", 2)])
+def test_a_cluster_that_stopped_itself_counts_until_its_job_made_that_due(lives, teardown, hours_on):
+    lives.create("train", 10, autostop=30)
+    lives.wait(2)
+    state = lives.store.require("train")
+    ended = {"job": replace(state.job, ended_at=lives.now()), "spec": replace(state.spec, teardown=teardown)}
+    lives.wait(48)
+    lives.change("train", power="stopped", autostopped=True, **ended)
+    report = lives.cost()
+    assert report.spent == lives.store.require("train").spent == hours_on * 10 + (50 - hours_on)
+    assert (summaries(report), lives.cost(since="24h").spent) == (["Spend may be too low"], 24)
+
+
 def test_the_record_moves_with_its_cluster_and_a_purge_is_said(lives, here):
     lives.create("train", 10)
     with Transaction(lives.store, "train", "apply") as held:

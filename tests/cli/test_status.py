@@ -58,7 +58,7 @@ def test_a_service_has_an_address_while_its_job_runs_and_a_job_has_a_duration():
     assert shown(state)[1] == "  service at http://[2001:db8::1]:8080" and shown(state)[-1].endswith("L4:2")
     times = {"started_at": "2025-03-01T09:00:00Z", "ended_at": "2025-03-01T09:00:42Z"}
     ended = shown(replace(state, job=replace(state.job, status="cancelled", **times)))
-    assert ended[0].startswith("train on local: job 1 cancelled after 42") and "service" not in ended[1]
+    assert ended[0] == "train on local: job 1 cancelled after 42s" and "service" not in ended[1]
 
 
 def test_a_complete_cluster_has_no_table_and_no_drift(here):
@@ -67,6 +67,8 @@ def test_a_complete_cluster_has_no_table_and_no_drift(here):
     said = "train is complete: job 1 succeeded, and its machines are gone."
     assert shown(state) == [said] == [closing_line(reporting.cluster_status(state, None))]
     assert survey(Store("store"), state).findings == []
+    cut_off = replace(state_after(KEYS, {}), complete=state.complete)
+    assert shown(cut_off)[0] == "train on local: the last apply did not finish; job 1 succeeded"
 
 
 def test_a_target_is_a_name_a_spec_a_folder_or_a_pattern(here, monkeypatch):

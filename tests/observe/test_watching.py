@@ -47,6 +47,7 @@ def test_gpus_and_jobs_are_watched_over_one_login_until_a_node_goes(lab):
     assert "--replace 'train.node[1]'" in report["findings"][1]["advice"]
     assert lab.planned("--refresh") == {}
 
+    lab.run("submit", "train", "-d", "--", "sleep", "998")
     ours, theirs = pty.openpty()
     on_terminal = lab.start("status", "--watch", env={"TERM": "xterm", "COLUMNS": "120"}, stdout=theirs)
     os.close(theirs)
@@ -59,7 +60,9 @@ def test_gpus_and_jobs_are_watched_over_one_login_until_a_node_goes(lab):
     assert b"H100:2  97% 0%   40.0 of 160 GiB" in screen and b"\x1b[?25l" in screen
 
     in_pipe = lab.start("status", "train.yaml", "--watch")
-    assert "job 1 running for" in read_until(in_pipe, "GPU USE")
+    table = read_until(in_pipe, "sleep 998")
+    assert "job 1 running for" in table and "1 submitted job running" in table
+    print(table)
     assert interrupted(lab, in_pipe).err == ""
 
     marks_of_work = [next(lab.home(rank).glob(".muster/*/*/active")) for rank in (0, 1)]
@@ -72,8 +75,9 @@ def test_gpus_and_jobs_are_watched_over_one_login_until_a_node_goes(lab):
     assert count_logins(lab) == logins + 1
     assert [path.stat().st_mtime_ns for path in marks_of_work] == worked
 
+    lab.sleepers(1, "998").pop().kill()
     lab.node(1).delete()
-    while (cluster := next_cluster(watch))["nodes"][1]["power"] != "absent":
+    while (cluster := next_cluster(watch))["nodes"][1]["power"] != "absent" or cluster["submitted"]:
         pass
     assert cluster["job"]["status"] == "lost" and len(cluster["nodes"][0]["gpus"]) == 2
     assert interrupted(lab, watch).err == ""
