@@ -62,7 +62,6 @@ def test_gpus_and_jobs_are_watched_over_one_login_until_a_node_goes(lab):
     in_pipe = lab.start("status", "train.yaml", "--watch")
     table = read_until(in_pipe, "sleep 998")
     assert "job 1 running for" in table and "1 submitted job running" in table
-    print(table)
     assert interrupted(lab, in_pipe).err == ""
 
     marks_of_work = [next(lab.home(rank).glob(".muster/*/*/active")) for rank in (0, 1)]
