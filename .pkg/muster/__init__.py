@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from muster.engine.api.applying import Callbacks, apply, apply_paths
     from muster.engine.api.clouds import doctor, offers, update_catalog
+    from muster.engine.api.costs import cost
     from muster.engine.api.drift import drift
     from muster.engine.api.fetching import fetch
     from muster.engine.api.forwarding import forward
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from muster.engine.api.state import *
     from muster.engine.api.status import status
     from muster.engine.api.submitting import submit
+    from muster.engine.api.watching import watch_status
     from muster.schemas.diagnostics import MusterError
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "cancel",
     "cancel_each",
     "copy",
+    "cost",
     "destroy",
     "doctor",
     "drift",
@@ -59,6 +62,7 @@ __all__ = [
     "submit",
     "update_catalog",
     "validate",
+    "watch_status",
 ]  # fmt: skip
 
 _NAMES_BY_MODULE = {

@@ -111,6 +111,7 @@ def recover(
     states = [*map(store.require, cluster_names(names, store))] if names else store.states()
     preemptible = [each.name for each in states if registry.open_catalog(each.cloud).may_preempt(each.spec)]
     logins = Logins()
+    as_seen: dict[str, ClusterState] = {}  # of those that no plan has changed since
 
     def prepare(name: str, report: Report) -> Plan | list[Diagnostic]:
         try:
@@ -126,6 +127,7 @@ def recover(
             bills.attach(problem, _stop_survivors(seen.state, address, report))
             raise
         if found is None or isinstance(found, Diagnostic):
+            as_seen[name] = seen.state
             return [found] if found else []
         return guards.with_cap(gather.stored_plan([found], [], address), cost_cap(max_hourly_cost))
 
@@ -145,7 +147,7 @@ def recover(
         for diagnostic in diagnostics:
             callbacks.on_event(diagnostic)
         succeeded(results)
-    return reporting.status_report(store, preemptible, diagnostics)
+    return reporting.status_report(store, preemptible, diagnostics, as_seen)
 
 
 def _stop_survivors(state: ClusterState, address: str | None, report: Report) -> list[Diagnostic]:

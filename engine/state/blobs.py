@@ -11,7 +11,7 @@ STORE_MARKER = "muster-store"
 BELONGINGS = ("pulumi", "jobs", "manifests", "files", "unreached")
 """The folders that go with a cluster, when it is destroyed and when it moves."""
 
-LASTING = ("ledger", "logs")
+LASTING = ("ledger", "logs", "spending")
 """The folders that move with a cluster, and outlive it."""
 
 

@@ -9,7 +9,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from muster.engine.state import documents, scrubbing, tracking
+from muster.engine.state import documents, scrubbing, spending, tracking
 from muster.engine.state.blobs import BELONGINGS, Conflict, together
 from muster.engine.state.decoding import encode_job
 from muster.engine.state.history import History
@@ -183,7 +183,7 @@ class Transaction:
         """Writes `state` as the document that comes after `previous`, even if they are alike."""
         serial = previous.serial + 1 if previous else 1
         moment = now()
-        spent = previous.spent_by(moment) if previous else state.spent
+        spent = spending.spent_by(self.store, previous, state, moment) if previous else state.spent
         state = replace(state, serial=serial, updated_at=moment, updated_by=who(), spent=spent)
         state = scrubbing.before_write(self.store, state, self.put)
         entry = documents.encode(replace(state.as_document(), job=state.job))  # the history outlives the job's record
@@ -194,6 +194,7 @@ class Transaction:
                 self.write(state)
             self._track()
             self._history.add(entry)
+        spending.record_change(self.store, previous, state)
         self._history.drop_unused_manifests(self.put)
 
     def _write_with_entry(self, state: ClusterState, entry: bytes) -> None:
@@ -275,6 +276,8 @@ class Transaction:
             self._enter_job(self.current)
         scrubbing.scrub(self.store, self.name, self.put)
         self.swap_document(None)
+        if self._written:
+            spending.record_end(self.store, self._written, purged=purged)
         self._forgotten = None if purged else self.current
         self.current = self._written = self._record_due = None
         self.clear_leftovers()

@@ -16,6 +16,7 @@ def schemas() -> dict[str, str]:
         "status": reports.StatusReport,
         "offers": reports.OffersReport,
         "drift": reports.DriftReport,
+        "cost": reports.CostReport,
         "history": reports.HistoryReport,
         "jobs": job_reports.JobsReport,
     }

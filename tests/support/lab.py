@@ -20,7 +20,7 @@ from muster.stacks.processes import kill_marked, marked
 from tests.support.mirror import CACHE, CHANNEL, CHECKOUT
 
 MUSTER = str(Path(sys.executable).with_name("muster"))
-_SCHEMA_OF = {"validate": "validate", "plan": "plan", "show": "plan", "offers": "offers", "drift": "drift"}
+_SCHEMA_OF = {"show": "plan"} | {name: name for name in ("validate", "plan", "offers", "drift", "cost")}
 
 
 @functools.cache
