@@ -6,7 +6,6 @@ from click import style
 
 from muster.engine.api import reports
 from muster.engine.views.inert import inert
-from muster.engine.views.job_text import duration
 from muster.schemas.diagnostics import counted, listed
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
@@ -72,6 +71,8 @@ def work_line(cluster: reports.ClusterStatus, *, with_duration: bool = False) ->
     elif cluster.unfinished:
         parts.append("the last apply did not finish")
     if job and with_duration and job.duration is not None:
+        from muster.engine.views.job_text import duration  # which `plan` does not need
+
         word = "for" if job.status in ("starting", "running") else "after"
         parts.append(f"{job_line(job)} {word} {duration(job.duration)}")
     elif job or not (parts or cluster.submitted):
