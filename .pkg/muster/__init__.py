@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from muster.engine.api.state import *
     from muster.engine.api.status import status
     from muster.engine.api.submitting import submit
+    from muster.engine.api.syncing import sync
     from muster.engine.api.watching import watch_status
     from muster.schemas.diagnostics import MusterError
 
@@ -60,10 +61,11 @@ __all__ = [
     "status",
     "stop",
     "submit",
+    "sync",
     "update_catalog",
     "validate",
     "watch_status",
-]  # fmt: skip
+]
 
 _NAMES_BY_MODULE = {
     "engine.api.applying": "Callbacks apply apply_paths",
