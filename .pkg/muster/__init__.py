@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from muster.engine.api.drift import drift
     from muster.engine.api.fetching import fetch
     from muster.engine.api.forwarding import forward
-    from muster.engine.api.jobs import cancel, cancel_each, job_status, jobs, logs
+    from muster.engine.api.jobs import cancel, job_status, jobs, logs
     from muster.engine.api.lifecycle import destroy, recover, start, stop
     from muster.engine.api.nodes import copy, execute, ssh_command, ssh_config
     from muster.engine.api.planning import load, plan, plan_paths, show, validate
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from muster.engine.api.status import status
     from muster.engine.api.submitting import submit
     from muster.engine.api.syncing import sync
+    from muster.engine.api.targets import find_clusters
     from muster.engine.api.watching import watch_status
     from muster.schemas.diagnostics import MusterError
 
@@ -28,7 +29,6 @@ __all__ = [
     "apply",
     "apply_paths",
     "cancel",
-    "cancel_each",
     "copy",
     "cost",
     "destroy",
@@ -36,6 +36,7 @@ __all__ = [
     "drift",
     "execute",
     "fetch",
+    "find_clusters",
     "force_unlock",
     "forward",
     "job_status",
@@ -72,12 +73,13 @@ _NAMES_BY_MODULE = {
     "engine.api.clouds": "doctor offers update_catalog",
     "engine.api.drift": "drift",
     "engine.api.forwarding": "forward",
-    "engine.api.jobs": "cancel cancel_each job_status jobs logs",
+    "engine.api.jobs": "cancel job_status jobs logs",
     "engine.api.nodes": "copy execute ssh_command ssh_config",
     "engine.api.costs": "cost",
     "engine.api.fetching": "fetch",
     "engine.api.submitting": "submit",
     "engine.api.syncing": "sync",
+    "engine.api.targets": "find_clusters",
     "engine.api.watching": "watch_status",
     "engine.api.lifecycle": "destroy recover start stop",
     "engine.api.planning": "load plan plan_paths show validate",

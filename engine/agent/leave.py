@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 from . import (
+    buckets,
     containers,
     context,
     duties,
@@ -69,6 +70,7 @@ def _leave() -> list[str]:
         leftovers.end_other_agents()
     leftovers.end_steps()
     containers.remove()
+    buckets.remove_all()
     staging.discard_all()
     with ssh_files.home_lock():
         ssh_files.remove_own_lines()

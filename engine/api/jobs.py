@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -106,14 +106,3 @@ def cancel(
     from muster.engine.jobs.cancel import cancel_chosen
 
     return cancel_chosen(*open_cluster(name, state), jobs, everything=everything)
-
-
-def cancel_each(
-    target: PathLike, *, state: PathLike | None = None, jobs: Sequence[int] = (), everything: bool = False
-) -> Iterator[Cancelled]:
-    """As `cancel`, for each cluster that a path or a pattern stands for."""
-    from muster.engine.jobs.cancel import cancel_chosen
-
-    store, names = open_clusters([target], state)
-    for name in [open_cluster(target, state)[1]] if jobs else names:  # a number belongs to one cluster
-        yield cancel_chosen(store, name, jobs, everything=everything)

@@ -55,6 +55,11 @@ def open_clusters(targets: Sequence[PathLike], state: PathLike | None) -> tuple[
     return store, cluster_names(targets, store)
 
 
+def find_clusters(*targets: PathLike, state: PathLike | None = None) -> list[str]:
+    """Returns the names of the clusters that names, paths and patterns stand for."""
+    return open_clusters(targets, state)[1]
+
+
 def open_cluster(target: PathLike, state: PathLike | None) -> tuple[Store, str]:
     """As `open_clusters`, for a command that acts on one."""
     store, names = open_clusters([target], state)

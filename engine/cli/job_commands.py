@@ -49,10 +49,11 @@ def logs(name: str, status_only: bool, **keys: Any) -> int:
 @click.option("--job", "jobs", type=_NUMBER, metavar="N", multiple=True, help="Only this job, running or waiting.")
 @click.option("--all", "everything", is_flag=True, help="The submitted jobs too.")
 @options.combine(options.ignored_yes, options.where)
-def cancel(name: str, **keys: Any) -> None:
+def cancel(name: str, jobs: tuple[int, ...], everything: bool, state: str | None) -> None:
     """End the spec's job, with every process that it started. The machines keep running."""
-    for cancelled in muster.cancel_each(name, **keys):
-        output.echo_lines(job_text.cancelled_lines(cancelled, keys["jobs"]))
+    for each in [name] if jobs else muster.find_clusters(name, state=state):  # a number belongs to one cluster
+        cancelled = muster.cancel(each, state=state, jobs=jobs, everything=everything)
+        output.echo_lines(job_text.cancelled_lines(cancelled, jobs))
 
 
 @click.command()

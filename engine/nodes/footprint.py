@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from muster.engine.agent import buckets, footprint
+from muster.engine.agent import footprint
 from muster.engine.agent import leave as leaving
 from muster.engine.agent.footprint import MADE, UNHASHED
 from muster.engine.agent.messages import request
@@ -32,7 +32,6 @@ def home_id(node: Node) -> str:
 def leave(node: Node) -> list[str]:
     """Removes the footprint. Returns the synced files that stay, since they were changed on the host."""
     try:
-        node.defer(request(buckets.remove_all))
         return node.call(leaving.leave)
     except Unreachable:
         raise

@@ -18,7 +18,8 @@ from muster.stacks.provider import Catalog
 
 
 def spec_problems(spec: ClusterSpec, path: Path, cloud: Catalog, store: Store, is_named: bool) -> Iterator[Diagnostic]:
-    if any(f"{bucket.store}://{bucket.name}" == store.bucket for bucket in spec.buckets):
+    scheme, _, name = (store.bucket or "").partition("://")
+    if any(bucket.name == name and (bucket.service or bucket.store == scheme) for bucket in spec.buckets):
         detail = f"{store.bucket} holds the state, which no node may reach."
         yield error("The store's bucket", detail, "Keep data in another bucket.", at=("file_mounts",))
     if not in_ci():

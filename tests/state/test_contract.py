@@ -46,12 +46,16 @@ def test_listing_and_clearing_stop_at_a_folders_edge(shared):
     assert blobs.walk("a") == ["bb"]
 
 
-def test_forgetting_leaves_only_history(shared):
+def test_forgetting_leaves_only_the_histories_and_the_logs(shared):
     with Transaction(shared, "train", "destroy") as transaction:
         for item in ("keys.json", "files/1", "logs/run-1.json", "pulumi/.pulumi/meta.yaml"):
             transaction.put(item, b"x")
         transaction.forget()
-    assert shared.blobs.walk("clusters") == ["train/history/00000001.json"]
+    assert shared.blobs.walk("clusters") == [
+        "train/history/00000001.json",
+        "train/ledger/current.json",
+        "train/logs/run-1.json",
+    ]
     assert (shared.was_destroyed("train"), shared.names(), shared.states()) == (True, [], [])
 
 

@@ -1,0 +1,45 @@
+"""A day's work on the emulated clouds, on a host of the user's and in a container. The rigs have it on Kubernetes."""
+
+import contextlib
+
+import pytest
+
+from tests.support.days_work import work_a_day
+from tests.support.registry import Registry
+
+pytestmark = pytest.mark.slow
+
+
+def test_on_aws_the_account_is_left_as_it_began(lab, aws):
+    began = aws.inventory()
+    aws.spec({"accelerators": "A10G:1"})
+    lab.edit(ready=[])
+    work_a_day(lab)
+    assert aws.inventory() == began
+
+
+def test_on_gcp_the_project_is_left_as_it_began(lab, gcp):
+    began = gcp.inventory()
+    gcp.spec({"accelerators": "L4"})
+    lab.edit(ready=[])
+    work_a_day(lab)
+    assert gcp.inventory() == began
+
+
+def test_a_host_keeps_only_what_the_jobs_wrote(lab, own):
+    own.add("box")
+    lab.spec(resources={"cloud": "ssh", "accelerators": "T4"}, hosts=["box"])
+    work_a_day(lab)
+    home = own.home("box")
+    (kept,) = home.glob("muster-jobs-*/job-2-*")
+    assert [str(path.relative_to(kept)) for path in kept.rglob("*")] == ["out", "out/score"]
+    assert not (home / ".muster").exists() and "muster-agent" not in own.commands("box")
+
+
+def test_in_a_container_even_what_only_its_own_disk_has_is_fetched(lab):
+    with contextlib.closing(Registry()) as registry:
+        resources = {"cloud": "local", "accelerators": "T4", "image_id": f"docker:{registry.publish('one')}"}
+        lab.spec(resources=resources, file_mounts=registry.serve(lab), setup="mkdir /inside; echo kept > /inside/file")
+        work_a_day(lab, {"/inside": "from-inside", "/absent": "never"})
+    assert (lab.project / "from-inside/file").read_text() == "kept\n"
+    assert not (lab.project / "never").exists() and not lab.node_folders()
