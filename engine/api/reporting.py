@@ -1,15 +1,22 @@
 """Makes the reports from plans and states."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Literal
 
 from muster.engine.api import reports
 from muster.engine.changes import Change
 from muster.engine.plans import ClusterPlan, Plan
+from muster.engine.state.ledger import Entry
 from muster.engine.state.lock import now
-from muster.engine.state.model import ClusterState, Job, Member, members_of
+from muster.engine.state.model import HOST_SCRIPTS, ClusterState, Job, Member, members_of
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic
 from muster.stacks.machines import HOURS_A_MONTH
+
+if TYPE_CHECKING:
+    from muster.engine.observe.watcher import NodeReadings
 
 
 def messages(diagnostics: Iterable[Diagnostic]) -> list[reports.Message]:
@@ -55,9 +62,11 @@ def _changed(cluster: str, change: Change) -> reports.ResourceChange:
     return reports.ResourceChange(*what, list(change.ranks), list(change.risks), difference)
 
 
-def status_report(store: Store, names: Iterable[str], diagnostics: Iterable[Diagnostic]) -> reports.StatusReport:
-    """Reports those of these clusters that still exist, as they are stored."""
-    clusters = [cluster_status(state, None) for name in names if (state := store.read_recent(name))]
+def status_report(
+    store: Store, names: Iterable[str], diagnostics: Iterable[Diagnostic], seen: Mapping[str, ClusterState] = {}
+) -> reports.StatusReport:
+    """Reports those of these clusters that still exist: as they were `seen`, or else as they are stored."""
+    clusters = [cluster_status(state, None) for name in names if (state := seen.get(name) or store.read_recent(name))]
     return reports.StatusReport(clusters=clusters, diagnostics=messages(diagnostics))
 
 
@@ -67,6 +76,7 @@ def lock_holder(store: Store, name: str) -> str | None:
 
 
 def cluster_status(state: ClusterState, locked_by: str | None) -> reports.ClusterStatus:
+    setup = _setup_status(state, is_applying=bool(locked_by))
     return reports.ClusterStatus(
         name=state.name,
         cloud=state.cloud,
@@ -87,7 +97,59 @@ def cluster_status(state: ClusterState, locked_by: str | None) -> reports.Cluste
         spent=round(state.spent_by(now()), 2),
         autostopped=state.autostopped,
         parked=[machine.address(state.name) for machine in state.machines if machine.standby],
+        setup=setup,
+        unfinished=not locked_by and (bool(setup) or _is_unfinished(state)),
+        complete=bool(state.complete and not state.machines),
+        service_url=_service_url(state),
     )
+
+
+def detailed_status(
+    state: ClusterState, locked_by: str | None, submitted: Iterable[Entry], found: "NodeReadings"
+) -> reports.ClusterStatus:
+    """Adds the submitted jobs, and the readings of the GPUs."""
+    report = cluster_status(state, locked_by)
+    report.submitted = [
+        reports.SubmittedJob(e.number, e.status, e.command, e.gpus or None, e.ranks, e.by, e.seconds) for e in submitted
+    ]
+    for node, member in zip(report.nodes, state.members, strict=True):
+        node.reading_problem = found.failures.get(member.id) if member.running else None
+        if readings := found.readings.get(member.id):
+            node.gpus = [reports.GpuReading(**vars(gpu)) for gpu in readings.gpus]
+            node.reading_problem = readings.complaint or None
+    return report
+
+
+def _setup_status(state: ClusterState, *, is_applying: bool) -> reports.SetupStatus | None:
+    """Finds a script that has failed, or else the first that was not seen to end."""
+    members = state.members
+    unended: Literal["running", "unfinished"] = "running" if is_applying else "unfinished"
+    for stored in ("failed", "started"):
+        for script in HOST_SCRIPTS:
+            if ranks := [m.rank for m in members if (record := getattr(m.host, script)) and record.status == stored]:
+                return reports.SetupStatus(script, "failed" if stored == "failed" else unended, ranks)
+    return None
+
+
+def _is_unfinished(state: ClusterState) -> bool:
+    """Whether an apply ended before it had made or removed the machines, or started the job."""
+    if any(machine.pending for machine in state.machines):
+        return False
+    if state.complete:  # which is stored before the machines go
+        return bool(state.machines or state.in_progress)
+    if state.in_progress or not state.established:
+        return True
+    return bool(state.spec.run and state.spec.power == "running" and not state.job)
+
+
+def _service_url(state: ClusterState) -> str | None:
+    if not (state.spec.probe and state.job and state.job.status == "running"):
+        return None
+    head = next(members_of(state.machines), None)
+    if not (head and head.running and head.host.endpoint):
+        return None
+    address = head.host.endpoint.address
+    return f"http://{f'[{address}]' if ':' in address else address}:{state.spec.probe.port}"
 
 
 def _node_status(state: ClusterState, member: Member) -> reports.NodeStatus:
@@ -103,9 +165,17 @@ def _node_status(state: ClusterState, member: Member) -> reports.NodeStatus:
         machine_id=machine.id,
         fault=machine.fault,
         pending=machine.pending,
+        accelerators=machine.shape.accelerators,
     )
 
 
 def _job_report(job: Job) -> reports.JobReport:
     outcome = (job.ended_at, job.failed_rank, job.exit_code)
-    return reports.JobReport(job.number, job.task_id, job.status, job.started_at, *outcome)
+    return reports.JobReport(job.number, job.task_id, job.status, job.started_at, *outcome, _duration(job))
+
+
+def _duration(job: Job) -> int | None:
+    with contextlib.suppress(ValueError, TypeError):  # a record that was edited by hand
+        if end := now() if job.live else job.ended_at:
+            return max(0, int((datetime.fromisoformat(end) - datetime.fromisoformat(job.started_at)).total_seconds()))
+    return None
