@@ -1,10 +1,8 @@
 """Decides whether machines that can also stop are deleted when they power off, as `autostop: {down: true}` asks."""
 
-from collections.abc import Iterator
-
 from msgspec.structs import replace
 
-from muster.schemas.diagnostics import Diagnostic, note, warning
+from muster.schemas.diagnostics import Diagnostic, note
 from muster.schemas.spec import ClusterSpec
 from muster.stacks.machines import Shape
 from muster.stacks.provider import Candidate, Catalog
@@ -34,13 +32,6 @@ def with_self_deletion(
         else:
             shapes[group] = replace(shape, attributes=shape.attributes | {_ATTRIBUTE: "delete"})
     return replace(candidate, shapes=shapes), notes
-
-
-def on_unfetched_artifacts(spec: ClusterSpec) -> Iterator[Diagnostic]:
-    """Checks a spec whose machines cannot stop, so that an autostop always deletes them."""
-    if spec.autostop and spec.artifacts:
-        detail = "These machines cannot stop, so autostop deletes any artifacts that have not been fetched by then."
-        yield warning("Artifacts can be lost", detail, "Send them to a bucket.", at=("artifacts",))
 
 
 def _why_only_stop(spec: ClusterSpec, applied: ClusterSpec | None, existing: Shape | None) -> tuple[str, str] | None:

@@ -81,10 +81,11 @@ def set_autostop(settings: Settings | None) -> None:
     if not settings:
         _CONFIG.unlink(missing_ok=True)
     else:
+        key = "autostop" if settings.limit else "teardown"
         if settings.needs_sudo and not programs.run("sudo", "-n", "-l", "poweroff").ok:
-            raise Refused("autostop needs sudo without a password.")
+            raise Refused(f"{key} needs sudo without a password.")
         if settings.peers and not programs.find("ssh"):
-            raise Refused("autostop needs an ssh client, to ask the other nodes.")
+            raise Refused(f"{key} needs an ssh client, to ask the other nodes.")
         _FOLDER.mkdir(exist_ok=True)
         values = {**vars(settings), "peers": " ".join(settings.peers)}
         publish(_CONFIG, "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items()), flush=True)

@@ -65,10 +65,11 @@ def _plan_after_job(
     if teardown.has_new_inputs(plan):
         return None
     if not state.complete and all(machine.id and not machine.fault for machine in state.machines):
-        return _plan(request, before, catalog, basis)  # which starts them, if they have stopped themselves
+        plan, diagnostics = _plan(request, before, catalog, basis)  # which starts them, if they have powered off
+        return replace(plan, cost_after=0.0), diagnostics
     cost = state.hourly_cost
     plan = replace(
-        plan, changes=(), machines=state.machines, resources=state.resources, cost_before=cost, cost_after=cost
+        plan, changes=(), machines=state.machines, resources=state.resources, cost_before=cost, cost_after=0.0
     )
     if state.complete and not teardown.is_unfinished(state):
         return plan, [*diagnostics, teardown.note_on_complete(state)]

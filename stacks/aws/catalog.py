@@ -39,8 +39,6 @@ class AwsCatalog(PricedCatalog):
         proposal = super().propose(spec, current, applied)
         marked = [autostop.with_self_deletion(self, found, spec, current, applied) for found in proposal.candidates]
         diagnostics = [*proposal.diagnostics, *(each for _, notes in marked for each in notes)]
-        if not all(self.capabilities(shape).can_stop for found, _ in marked for shape in found.shapes.values()):
-            diagnostics += autostop.on_unfetched_artifacts(spec)
         candidates = tuple(found for found, _ in marked)
         return replace(proposal, candidates=candidates, diagnostics=tuple(dict.fromkeys(diagnostics)))
 

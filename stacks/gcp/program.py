@@ -128,7 +128,8 @@ class ClusterProgram:
         }
         if fields["accelerators"] and shapes.is_deep_learning(machine.shape):
             metadata.setdefault("install-nvidia-driver", "True")
-        if serial_log.PIN in self._site.pins and not shapes.is_tpu(machine.shape):
+        may_go_unseen = fields.get("use_spot") or self._blueprint.unconfigured_minutes
+        if may_go_unseen and serial_log.PIN in self._site.pins and not shapes.is_tpu(machine.shape):
             metadata.setdefault(serial_log.METADATA_KEY, "true")
         if user_data := boot_script.user_data(self._blueprint):  # a startup-script would displace the project's
             metadata["user-data"] = user_data

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from muster.schemas.diagnostics import failure
 from muster.schemas.spec import KUBERNETES, ClusterSpec, Group, PodSettings, Resources
-from muster.stacks import autostop, volumes
+from muster.stacks import volumes
 from muster.stacks.kubernetes import names, records, spec_checks
 from muster.stacks.machines import Resource, Shape, Site, differences
 from muster.stacks.provider import Candidate, Capabilities, Catalog, Effect, Proposal
@@ -59,8 +59,7 @@ class KubernetesCatalog(Catalog):
         if current:
             candidates = [self._least_change(candidates, current, head.name)]
         diagnostics = spec_checks.check(spec, applied, candidates[0].shapes, is_new=not current)
-        lost = autostop.on_unfetched_artifacts(spec)
-        return Proposal(tuple(candidates), tuple(_resources(spec)), (*diagnostics, *lost))
+        return Proposal(tuple(candidates), tuple(_resources(spec)), tuple(diagnostics))
 
     def _least_change(self, candidates: list[Candidate], current: Candidate, head: str) -> Candidate:
         if not candidates:

@@ -48,7 +48,7 @@ def test_an_interrupt_is_heard_whichever_thread_the_kernel_gives_it_to(lab):
         worker = min({thread.id for thread in psutil.Process(waiting.pid).threads()} - {waiting.pid})
         os.kill(worker, signal.SIGTERM)  # Linux signals the whole process, and offers it to this thread first
         eventually(lambda waiting=waiting: waiting.poll() is not None)
-        assert "Interrupted" in lab.finish(waiting, code=1).err
+        assert ("Interrupted" if words == executing else "No longer following") in lab.finish(waiting, code=1).err
 
 
 @pytest.mark.slow

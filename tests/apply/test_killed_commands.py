@@ -95,7 +95,8 @@ def test_an_interrupt_frees_the_lock_and_says_how_to_go_on(lab, monkeypatch, clo
         for _, outcome in interrupt_lives(world, cloud, INTERRUPTS, count, seed):
             assert not world.store.lock("train").holder()
             if outcome.result.code:  # or it had finished its work by then
-                assert (outcome.result.code, "Interrupted" in outcome.result.err) == (1, True), outcome.result.all
+                was_heard = any(words in outcome.result.err for words in ("Interrupted", "No longer following"))
+                assert (outcome.result.code, was_heard) == (1, True), outcome.result.all
                 seconds.append(outcome.seconds_to_exit)
     assert len(seconds) > count // 2
     print(f"figures: {len(seconds)} interrupts, the slowest exit after {max(seconds):.1f} s")

@@ -68,8 +68,8 @@ def test_an_earlier_releases_machine_keeps_stopping(cloud, keys, action, deletes
     [
         ("gcp", down(), "Key has no effect"),
         ("unconfined", down(), "Key has no effect"),
-        ("aws", down(use_spot=True) | ARTIFACTS, "Artifacts can be lost"),
-        ("kubernetes", down() | ARTIFACTS, "Artifacts can be lost"),
+        ("aws", down(use_spot=True) | ARTIFACTS | {"run": "true"}, "Machines wait for a fetch"),
+        ("kubernetes", down() | ARTIFACTS | {"run": "true"}, "Machines wait for a fetch"),
     ],
 )
 def test_a_machine_that_has_no_choice_gets_a_warning(name, keys, said):
