@@ -62,11 +62,9 @@ def _lacking(mark: str, counts_run: bool) -> list[str]:
     """Returns the jobs that have ended, and whose steps have no such mark."""
     jobs = [*filter(None, [steps.last("run") if counts_run else ""]), *sorted(path.name for path in _PENDING.glob("*"))]
     unmarked = (step for step in jobs if not (steps.folder(step) / mark).exists())
-    ended = (step for step in unmarked if steps.status(step).kind not in ("running", "absent"))
-    return [step for step in ended if not (NODE / "submitted" / step).exists()]
+    return [step for step in unmarked if steps.status(step).kind not in ("running", "absent")]
 
 
-@remote
 def unfetched(counts_run: bool) -> list[str]:
     return _lacking("fetched", counts_run)
 
@@ -143,6 +141,8 @@ def _find(step: str, path: str) -> str | None:
     """Returns where the host has a path of the spec's. A submitted job owns only those that lie in the workdir."""
     if noted := load(steps.folder(step) / "results"):
         workdir = json.loads(noted)["workdir"]
+        if steps.status(step).kind != "running":
+            job_folders.retire(step)  # which moves its files, and must not have been cut off
         is_own = workdir and f"{path}/".startswith(f"{workdir}/")
         return f"{job_folders.folder_of(step)}{path[len(workdir) :]}" if is_own else None
     container = container_record.read()

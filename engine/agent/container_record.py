@@ -4,6 +4,7 @@ The folder `container` holds:
   engine  the command that reaches the engine, stored before anything is made
   facts   the container's id, its home and its mounts, stored once it is whole
   logs    hard links to steps' logs. It is bound inside, so that a daemon can write on after its step has ended
+          In it, `jobs` has the submitted jobs' folders, which outlive the container
   copied  as old as the last copy of the single files
   sums    the digest of each single file, as it was last copied in
   kept    lists the copies of edited single files that the user has not been told of
@@ -28,6 +29,7 @@ from .programs import Finished
 FOLDER = NODE / "container"
 ENGINE, FACTS, LOGS, USER = FOLDER / "engine", FOLDER / "facts", FOLDER / "logs", FOLDER / "user"
 RETIRED = FOLDER / "retired"
+JOBS = LOGS / "jobs"
 LOGS_INSIDE = "/.muster-logs"
 
 

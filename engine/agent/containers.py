@@ -110,8 +110,10 @@ def discard() -> None:
         return
     kill_inside(record.FOLDER, _GRACE)
     engine.discard_own_containers()
-    for folder in (record.LOGS, container_files.SUMS):
-        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(container_files.SUMS, ignore_errors=True)
+    for path in set(record.LOGS.glob("*")) - {record.JOBS}:
+        with contextlib.suppress(OSError):
+            path.unlink()
     for file in (record.FACTS, record.USER, record.RETIRED, record.ENGINE):
         file.unlink(missing_ok=True)
 

@@ -42,7 +42,7 @@ _SWITCHED_OFF_AT_ONCE = 32
 _AFTER_THE_JOB = 30  # seconds in which a client that follows the job takes the teardown over
 TIME_TO_LOOK = 900
 """Seconds for which a machine that is to be torn down stays on after a failed setup, or when it is started again."""
-_NEVER = 1 << 40
+NEVER = 1 << 40
 
 _lock = threading.Lock()
 _is_watching = False
@@ -53,7 +53,7 @@ _settings_changed = threading.Event()
 @message
 @dataclass(frozen=True)
 class Settings:
-    limit: int  # seconds, or 0 without autostop
+    limit: int  # seconds; NEVER without autostop
     patience: int  # seconds for which a peer that does not answer counts as busy, since it may only be overloaded
     waits_for: str
     power_off: str  # a line of shell
@@ -81,7 +81,7 @@ def set_autostop(settings: Settings | None) -> None:
     if not settings:
         _CONFIG.unlink(missing_ok=True)
     else:
-        key = "autostop" if settings.limit else "teardown"
+        key = "teardown" if settings.limit == NEVER else "autostop"
         if settings.needs_sudo and not programs.run("sudo", "-n", "-l", "poweroff").ok:
             raise Refused(f"{key} needs sudo without a password.")
         if settings.peers and not programs.find("ssh"):
@@ -168,7 +168,7 @@ def _holds_results(settings: Settings) -> bool:
 
 def _limit_now(settings: Settings) -> int:
     """Returns the idle time that powers the cluster off. It is short once the job has ended as `teardown` wants."""
-    limit, run = settings.limit or _NEVER, steps.last("run")
+    limit, run = settings.limit, steps.last("run")
     if settings.teardown == "never" or idleness.is_working("jobs"):
         return limit
     is_alone = not (steps.folder(run) / "gang").exists()

@@ -1,4 +1,4 @@
-"""Each submitted job's own folder: a copy of its snapshot, with links to what setup and the mounts put in the workdir.
+"""Each submitted job's own folder: a copy of its snapshot, with what setup and the mounts put in the workdir.
 
 When the job ends, only what it wrote stays there. The rest becomes a spare, which the next job brings up to date, so
 that a start costs only what differs. A folder's record lists each path with its hash and how it was left.
@@ -7,32 +7,30 @@ that a start costs only what differs. A folder's record lists each path with its
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import os
-import re
 import shutil
 import stat
 from pathlib import Path
-from typing import Any, Dict, Iterator, List
+from typing import Any, Dict, List
 
-from . import container_record, inspecting, programs, snapshots, steps
+from . import container_record, programs, snapshots
 from .container_record import on_host
-from .context import NODE
-from .files import load, publish
+from .context import NODE, boot_id
+from .files import load, locked, publish
+from .setup_files import COPIED, LINKED, SetupFiles
 from .snapshots import FOLDER, OBJECTS
 
-JOBS = NODE / "jobs"
-_SHARED = "shared"  # stands for the hash of a link to the workdir
+PARENTS = (NODE / "jobs", container_record.JOBS)
 _MOST_SPARES = 2
-_LOOKED_AT = 1000  # files of a folder, to tell whether setup made it
 
 _Record = Dict[str, List[Any]]
 
 
 def folder_of(step: str) -> Path:
-    """Returns it as the host sees it. A container's lies in the one folder that every container has bound."""
-    return (container_record.LOGS / "jobs" if container_record.exists() else JOBS) / step
+    """Returns it as the host sees it. It stays where it was made, even if the container has come or gone since."""
+    forms = (parent / f"{step}{suffix}" for parent in PARENTS for suffix in ("", ".record"))
+    return next((path.parent for path in forms if path.exists()), PARENTS[container_record.exists()]) / step
 
 
 def as_scripts_see(path: Path) -> str:
@@ -52,46 +50,62 @@ def build(step: str, snapshot: str, workdir: str, mounted: list[str], is_checkou
     if folder.exists():
         return
     folder.parent.mkdir(exist_ok=True)
+    snapshots.check_after_boot()
     draft, manifest = folder.with_suffix(".draft"), snapshots.read(snapshot)
     shutil.rmtree(draft, ignore_errors=True)
+    wanted = {**_from_the_workdir(workdir, manifest, mounted), **manifest}
     record = _take_spare(draft)
-    _update(str(draft), record, manifest)
+    _update(str(draft), record, wanted, workdir)
     if is_checkout:
-        copied = programs.run("git", "-C", on_host(workdir), "checkout-index", "--all", f"--prefix={draft}/")
-        copied.require("Cannot copy the workdir's repository")
-    for path in (*mounted, *_made_by_setup(on_host(workdir), manifest)):
-        if not os.path.lexists(draft / path):
-            (draft / path).parent.mkdir(parents=True, exist_ok=True)
-            (draft / path).symlink_to(f"{workdir_for_scripts(workdir)}/{path}")
-            record[path] = [_SHARED, *_stamp((draft / path).lstat())]
-    for path in _empty_folders_of_setup(on_host(workdir)):
-        if not os.path.lexists(draft / path) and ("/" not in path or record.get(os.path.dirname(path)) == [FOLDER]):
-            (draft / path).mkdir()
-            record[path] = [FOLDER]
+        copied = programs.run("git", "-C", on_host(workdir), "checkout-index", "-aq", f"--prefix={draft}/")
+        if copied.complaint:  # it is quiet about the files that are there already
+            copied.require("Cannot copy the workdir's repository")
     publish(folder.with_suffix(".record"), json.dumps(record))
     draft.rename(folder)
+
+
+def _from_the_workdir(workdir: str, manifest: dict[str, str], mounted: list[str]) -> dict[str, str]:
+    found = SetupFiles(on_host(workdir), manifest).found
+    for mount in (mount for mount in mounted if mount not in manifest):
+        found = {path: kind for path, kind in found.items() if not path.startswith(f"{mount}/")}
+        found.update({str(parent): FOLDER for parent in list(Path(mount).parents)[:-1]}, **{mount: LINKED})
+    seen_at = workdir_for_scripts(workdir)
+    return {path: f"{LINKED} {seen_at}/{path}" if kind == LINKED else kind for path, kind in found.items()}
 
 
 def _take_spare(draft: Path) -> _Record:
     for listed in draft.parent.glob("*.spare-record"):
         with contextlib.suppress(OSError, ValueError):  # another job was quicker
-            record: _Record = json.loads(load(listed))
+            boot, record = json.loads(load(listed))
             listed.with_suffix(".spare").rename(draft)
             listed.unlink()
-            return record
+            if boot == boot_id():  # or a power cut may have emptied some of it
+                return dict(record)
+            shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(exist_ok=True)
     return {}
 
 
-def _update(top: str, record: _Record, manifest: dict[str, str]) -> None:
-    for path in sorted((path for path in record if record[path][0] != manifest.get(path)), reverse=True):
+def _update(top: str, record: _Record, wanted: dict[str, str], workdir: str) -> None:
+    for path in sorted((path for path in record if record[path][0] != wanted.get(path)), reverse=True):
         (os.rmdir if record.pop(path)[0] == FOLDER else os.unlink)(f"{top}/{path}")
-    for path in sorted(manifest.keys() - record.keys()):
-        file_hash, target = manifest[path], f"{top}/{path}"
-        os.makedirs(target if file_hash == FOLDER else os.path.dirname(target), exist_ok=True)
-        if file_hash != FOLDER:
-            _place(OBJECTS / snapshots.object_name(path, file_hash), file_hash, target)
-        record[path] = [file_hash, *_stamp(os.lstat(target))]
+    for path in sorted(wanted.keys() - record.keys()):
+        kind, target = wanted[path], f"{top}/{path}"
+        os.makedirs(target if kind == FOLDER else os.path.dirname(target), exist_ok=True)
+        if kind.startswith(LINKED):
+            os.symlink(kind.partition(" ")[2], target)
+        elif kind.startswith(COPIED):
+            _copy_or_link(workdir, path, target)
+        elif kind != FOLDER:
+            _place(OBJECTS / snapshots.object_name(path, kind), kind, target)
+        record[path] = [kind, *_stamp(os.lstat(target))]
+
+
+def _copy_or_link(workdir: str, path: str, target: str) -> None:
+    try:
+        shutil.copy2(f"{on_host(workdir)}/{path}", target)
+    except (PermissionError, FileNotFoundError):  # only a container's root may read it, or it has just gone
+        os.symlink(f"{workdir_for_scripts(workdir)}/{path}", target)
 
 
 def _place(content: Path, file_hash: str, target: str) -> None:
@@ -112,40 +126,17 @@ def _stamp(status: os.stat_result) -> list[int]:
     return [] if stat.S_ISDIR(status.st_mode) else [status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns]
 
 
-def _made_by_setup(workdir: str, manifest: dict[str, str]) -> Iterator[str]:
-    """Yields such paths as .venv. What a run wrote is not shared, or one job would overwrite another's checkpoint."""
-    if not (setups := inspecting.periods()[1]):
-        return
-    for folder in ("", *(f"{path}/" for path, file_hash in manifest.items() if file_hash == FOLDER)):
-        with contextlib.suppress(OSError):
-            for name in () if "/.git/" in f"/{folder}" else os.listdir(f"{workdir}/{folder}"):
-                if folder + name not in manifest and name not in ("__pycache__", ".git"):
-                    times = itertools.islice(_file_times(f"{workdir}/{folder}{name}"), _LOOKED_AT)
-                    if any(start <= changed <= end for changed in times for start, end in setups):
-                        yield folder + name
-
-
-def _empty_folders_of_setup(workdir: str) -> list[str]:
-    """Returns the folders that setup's `mkdir` names, and those above them. A job gets empty ones."""
-    script = load(steps.folder(steps.last("setup")) / "script")
-    words = (word.strip("\"'") for line in re.findall(r"\bmkdir\b([^;&|\n]*)", script) for word in line.split())
-    paths = (Path(word) for word in words if os.path.isdir(f"{workdir}/{word}") and not re.match(r"/|.*\.\.", word))
-    return sorted({str(folder) for path in paths for folder in (path, *path.parents)} - {"."})
-
-
-def _file_times(path: str) -> Iterator[float]:
-    found = os.lstat(path)
-    if not stat.S_ISDIR(found.st_mode):
-        yield found.st_ctime
-    elif not os.path.ismount(path):
-        yield from (os.lstat(f"{folder}/{name}").st_ctime for folder, _, names in os.walk(path) for name in names)
-
-
 def retire(step: str) -> None:
     """Leaves in the folder only what the job wrote. It may be cut off at any point, and called again."""
     folder = folder_of(step)
+    if folder.with_suffix(".record").exists():
+        with locked(NODE / "jobs.lock"):
+            _retire(folder)
+
+
+def _retire(folder: Path) -> None:
     listed, ending = folder.with_suffix(".record"), folder.with_suffix(".ending")
-    if not listed.exists():
+    if not (listed.exists() and (folder.exists() or ending.exists())):
         return
     if not ending.exists():
         folder.rename(ending)
@@ -156,7 +147,7 @@ def retire(step: str) -> None:
         shutil.rmtree(ending, ignore_errors=True)
     else:
         ending.rename(folder.with_suffix(".spare"))
-        publish(folder.with_suffix(".spare-record"), json.dumps(untouched))
+        publish(folder.with_suffix(".spare-record"), json.dumps([boot_id(), untouched]))
 
 
 def _move_own_files(top: str, kept_in: str, prefix: str, record: _Record, untouched: _Record) -> None:

@@ -28,12 +28,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _TICKETS, _PROGRESS = NODE / "queue", NODE / "progress"
+_ABANDONED = NODE / "abandoned"  # has a file "HOST STEP" for each rank that may still run, though it was given up
 _LOCK, _BOOT = NODE / "queue.lock", NODE / "queue.boot"
 _LONGEST_WAIT = 30  # seconds for which one question stays open
 _OPEN = ("waiting", "starting", "running")
 
 _tickets: dict[str, Ticket] = {}  # as they were read, since one never changes
-_silent_hosts: set[str] = set()
 _moving = threading.Lock()
 _is_moving = False
 
@@ -118,11 +118,17 @@ def gpu_holders(seconds: float) -> list[int]:
 @remote
 def await_gpus(head: str) -> None:
     """A command: lets the spec's job start on all ranks together, once the submitted jobs have left its GPUs."""
-    with contextlib.suppress(peers.NoAnswer):
-        if holders := _call(head, gpu_holders, 0):
-            context.send(b"muster: waiting for the GPUs of job %s.\n" % ", ".join(map(str, holders)).encode())
-            while _call(head, gpu_holders, _LONGEST_WAIT):
-                pass
+
+    def holders(seconds: float) -> list[int] | None:
+        with contextlib.suppress(peers.NoAnswer):
+            return _call(head, gpu_holders, seconds)
+        return None
+
+    if found := holders(0):
+        context.send(b"muster: waiting for the GPUs of job %s.\n" % ", ".join(map(str, found)).encode())
+    while found or (found is None and submitted.is_running()):  # without the head, this node's own are waited for
+        if (found := holders(_LONGEST_WAIT)) is None:
+            context.sleep(1)
 
 
 @remote
@@ -173,10 +179,17 @@ def _advance() -> None:
             duties.persist(step, functools.partial(_see_through, ticket))
         else:
             _conclude(step, found)
-    is_blocked = _is_taken_by_spec()
-    for ticket in (ticket for ticket in waiting if not (ticket.gpus and is_blocked)):
-        hosts = [host for host in ticket.hosts if not (ticket.gpus and host.id in _silent_hosts)]
-        if seats := gpus.find(hosts, ticket.num_nodes, ticket.gpus):
+    abandoned = [mark.name.split() for mark in _ABANDONED.glob("*")]
+    for host, step in abandoned:
+        duties.persist(f"{step} abandoned {host}", functools.partial(_end_abandoned, host, step))
+    is_blocked, silent = _is_taken_by_spec(), {host for host, _ in abandoned}
+    for ticket in waiting:
+        hosts = [host for host in ticket.hosts if not (ticket.gpus and host.id in silent)]
+        if len(hosts) < ticket.num_nodes:  # it would hold up the line, and autostop, for ever
+            _conclude(ticket.task.step, Progress("lost", ended=time.time()))
+        elif ticket.gpus and is_blocked:
+            continue
+        elif seats := gpus.find(hosts, ticket.num_nodes, ticket.gpus):
             gpus.take(seats, ticket.gpus)
             _save(ticket.task.step, Progress("starting", seats, time.time()))
             duties.persist(ticket.task.step, functools.partial(_see_through, ticket))
@@ -208,7 +221,7 @@ def _see_through(ticket: Ticket) -> None:
             _patiently(ticket, host, lambda: _call(host, submitted.launch, ticket.task, begun.seats, ticket.gpus))
         launched.add(rank)
         context.announce_change()
-        status = Status("running")
+        status = Status("lost" if (_ABANDONED / f"{host} {step}").exists() else "running")
         while status.kind == "running":
             asked = _patiently(ticket, host, lambda: _call(host, submitted.await_end, step, _LONGEST_WAIT))
             status = asked or Status("lost")
@@ -230,6 +243,7 @@ def _see_through(ticket: Ticket) -> None:
                 duties.start(f"{step} stop {host}", functools.partial(_stop, host, step, why))
     with _turn():
         _conclude(step, _judged(_progress_of(step), [ends[rank] for rank in sorted(ends)]))
+        _advance()
 
 
 def _stop(host: str, step: str, why: str) -> None:
@@ -252,22 +266,28 @@ def _judged(found: Progress, ends: list[Status]) -> Progress:
 
 
 def _patiently(ticket: Ticket, host: str, ask: Callable[[], T]) -> T | None:
-    """Asks until the host answers. Returns None if it has not for the peers' timeout: no new job goes there then."""
+    """Asks until the host answers. Returns None if it has not for the peers' timeout."""
     deadline = None
     while deadline is None or time.monotonic() < deadline:
         with contextlib.suppress(peers.NoAnswer, Refused):
             return ask()
         deadline = deadline or time.monotonic() + ticket.peer_timeout
         context.sleep(0.5)
-    _silent_hosts.add(host)
-    duties.start(f"queue awaits {host}", functools.partial(_await_return, host))
+    _ABANDONED.mkdir(exist_ok=True)
+    (_ABANDONED / f"{host} {ticket.task.step}").touch()
     return None
 
 
-def _await_return(host: str) -> None:
-    while _open_steps() and not can_reach(host):
-        context.sleep(10)
-    _silent_hosts.discard(host)
+def _end_abandoned(host: str, step: str) -> None:
+    """Ends a rank once its node answers again. No job that needs a GPU goes there until then."""
+    while (_ABANDONED / f"{host} {step}").exists() and not duties.is_leaving.is_set():
+        try:
+            _call(host, submitted.abandon, step)
+        except (peers.NoAnswer, Refused):
+            context.sleep(10)
+        else:
+            (_ABANDONED / f"{host} {step}").unlink(missing_ok=True)
+            context.announce_change()
 
 
 def _call(host: str, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> T:

@@ -106,11 +106,12 @@ def _save_overwritten() -> None:
 def _save_job_folders() -> list[str]:
     """Moves what submitted jobs wrote into the home."""
     place = HOME / f"muster-jobs-{NODE.parent.name}-{NODE.name}"
-    for record in job_folders.JOBS.glob("*.record"):
-        job_folders.retire(record.stem)
-    for folder in (path for path in job_folders.JOBS.glob("*") if not path.suffix):
-        place.mkdir(exist_ok=True)
-        folder.rename(place / folder.name)
+    for parent in job_folders.PARENTS:
+        for record in parent.glob("*.record"):
+            job_folders.retire(record.stem)
+        for folder in [path for path in parent.glob("*") if not path.suffix]:
+            place.mkdir(exist_ok=True)
+            folder.rename(place / folder.name)
     return [str(place)] if place.exists() else []
 
 

@@ -20,7 +20,7 @@ from typing import Any, Iterator
 
 from . import context, duties, pieces, signatures, sync_record
 from .container_record import on_host
-from .context import NODE
+from .context import NODE, boot_id
 from .files import load, locked, publish
 from .messages import Refused, message, remote
 from .sync_record import GONE
@@ -29,7 +29,7 @@ from .unpacking import File
 FOLDER = "folder"
 OBJECTS = NODE / "objects"
 _MANIFESTS = NODE / "snapshots"
-_LOCK = NODE / "snapshots.lock"
+_LOCK, _BOOT = NODE / "snapshots.lock", NODE / "snapshots.boot"
 _UNUSED_FOR = 3600  # seconds; a submit that is under way has not listed its snapshot yet
 _FICLONE = 0x40049409
 
@@ -83,6 +83,7 @@ def prepare(given: Snapshot | pieces.Range, in_use: list[str]) -> list[str] | No
         return None
     for folder in (OBJECTS, _MANIFESTS):
         folder.mkdir(mode=0o700, exist_ok=True)
+    check_after_boot()
     with locked(_LOCK):
         publish(_MANIFESTS / snapshot.id, json.dumps(manifest))
         held, missing = set(os.listdir(OBJECTS)), []
@@ -108,6 +109,18 @@ def receive(files: list[Any] | pieces.Range, source: pieces.Range, links: dict[s
             draft.chmod(file.mode | 0o400)
     for name, target in links.items():
         publish(OBJECTS / name, target)
+
+
+def check_after_boot() -> None:
+    """Drops the objects that a power cut has damaged. They are not flushed, since each can be sent again."""
+    with locked(_LOCK):
+        if load(_BOOT) != boot_id():
+            for path in OBJECTS.glob("*"):
+                found = path.stat()
+                is_hashed = len(path.name) == signatures.DIGEST_LENGTH
+                if signatures.digest_at(str(path), found) != path.name if is_hashed else not found.st_size:
+                    path.unlink()
+            publish(_BOOT, boot_id())
 
 
 def clone(source: str | Path, target: str | Path) -> None:

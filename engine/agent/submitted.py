@@ -15,6 +15,7 @@ from .messages import Refused, explain, message, remote
 from .steps import Status
 
 _RUNNING = NODE / "submitted"
+_ALL_GPUS = ",".join(map(str, range(64)))
 _NOT_STARTED = 126  # as a shell exits for what it cannot execute
 
 
@@ -71,15 +72,17 @@ def _variables(task: Task, seats: list[Seat], rank: int, gpus: float) -> str:
     own = {"NODE_RANK": rank, "NUM_NODES": len(seats), "NODE_IPS": "\n".join(seat.address for seat in seats)}
     if gpus:
         own["NUM_GPUS_PER_NODE"] = math.ceil(gpus)
-        # A node that is itself given only some GPUs shares out those.
-        chosen = ",".join(f"${{muster_gpus[{at}]:-{at}}}" for at in seats[rank].devices)
-        text += f'IFS=, read -ra muster_gpus <<<"${{CUDA_VISIBLE_DEVICES-}}"; export CUDA_VISIBLE_DEVICES={chosen}\n'
+        text += 'IFS=, read -ra muster_gpus <<<"${CUDA_VISIBLE_DEVICES:-' + _ALL_GPUS + '}"\n'
     values = {f"{prefix}_{name}": value for prefix in ("MUSTER", "SKYPILOT", "SKY") for name, value in own.items()}
     values.update(MUSTER_HEAD_IP=seats[0].address, MUSTER_WORKDIR=job_folders.workdir_for_scripts(task.workdir))
     text += "".join(f"export {name}={shlex.quote(str(value))}\n" for name, value in values.items())
     if task.snapshot:
         text += f"cd {shlex.quote(job_folders.as_scripts_see(job_folders.folder_of(task.step)))} || exit 1\n"
-    return text + task.variables
+    text += task.variables
+    if gpus:  # a node that is itself given only some GPUs shares out those
+        chosen = ",".join(f"${{muster_gpus[{at}]:?is not in CUDA_VISIBLE_DEVICES}}" for at in seats[rank].devices)
+        text += f"(: {chosen}) || exit 1\nexport CUDA_VISIBLE_DEVICES={chosen}\n"
+    return text
 
 
 def _fail(step: str, why: str) -> None:
@@ -109,3 +112,10 @@ def await_end(step: str, seconds: float) -> Status:
 
 def is_running() -> bool:
     return any(steps.status(mark.name).kind == "running" for mark in _RUNNING.glob("*"))
+
+
+@remote
+def abandon(step: str) -> None:
+    """Ends a rank that was given up while its node did not answer."""
+    steps.stop(step, "stopped")
+    await_end(step, 0)

@@ -86,8 +86,6 @@ def apply_paths(
     """Applies specs, folders or one saved plan, as `muster apply` does. It takes the keywords of `load` and `apply`."""
     check_keywords("apply_paths", keys, *LOAD_KEYWORDS, *PLAN_KEYWORDS, *_CONSENT_KEYWORDS, *_OPTION_KEYWORDS)
     paths = spec_paths(paths, keys)
-    if keys.get("down"):  # which is consent to lose the disks
-        keys["allow_destroy"] = True
     state, cap, overrides = keys.get("state"), keys.get("max_hourly_cost"), pick(keys, LOAD_KEYWORDS)
     options = Options(**pick(keys, _OPTION_KEYWORDS))
     if any(saved.is_saved_plan(Path(path)) for path in paths):

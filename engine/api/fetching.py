@@ -43,11 +43,15 @@ def fetch(
 
 def _fetch_all(store: Store, fleet: Fleet, report: Report) -> None:
     state, base = fleet.state, origins.base_folder(fleet.state)
-    if not artifacts.may_have_artifacts(store, fleet):
+    if not (
+        state.spec.artifacts
+        or state.spec.uploads
+        or any(job.artifacts for job in history.all_jobs(store, state.name, state))
+    ):
         fix = f"Add `artifacts: {{out/: ./results}}` to its spec and apply, or use `muster cp {state.name}:PATH .`"
         raise failure("No artifacts", f"{state.name} was applied without any.", fix)
     if own := entry_of(state):
-        artifacts.fetch_one(fleet, own, state.spec.artifacts, base, report)
+        artifacts.fetch_one(store, fleet, own, state.spec.artifacts, base, report)
     artifacts.fetch_ended(store, fleet, base, report)
 
 
@@ -65,4 +69,4 @@ def _fetch_job(store: Store, fleet: Fleet, number: int, to: PathLike | None, rep
         wanted = (Artifact(state.spec.script_folder, os.path.abspath(Path(to).expanduser())),)  # noqa: PTH100
     if not (wanted or state.spec.uploads):
         raise failure("No artifacts", f"{job} has none.", "Fetch all that it wrote with --to FOLDER.")
-    artifacts.fetch_one(fleet, entry, wanted, origins.base_folder(state), report)
+    artifacts.fetch_one(store, fleet, entry, wanted, origins.base_folder(state), report)

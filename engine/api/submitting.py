@@ -48,6 +48,7 @@ def submit(
 
     With `detach`, it returns once the job is in the line.
     """
+    target = Path(name)
     store, name = open_cluster(name, state)
     store.wait_until_free(name, max(lock_timeout, _SYNC_TIMEOUT))
     stored = _require_ready(store.read_without_manifests(name) or store.require(name))
@@ -57,13 +58,13 @@ def submit(
     asked = read_submission(stored.spec, Path(task) if task else None, shlex.join(words), overrides)
     for diagnostic in asked.diagnostics:
         on_event(diagnostic)
-    base = origins.base_folder(stored, Path(name) if Path(name).is_file() else None)
+    base = origins.base_folder(stored, target if str(target) != name and target.is_file() else None)
     wanted = Submission(
         script=asked.script,
         envs=asked.spec.envs,
         secrets=asked.secrets,
         masks=list(for_masking(asked.spec, asked.secrets).values()),
-        gpus=_gpus(stored, str(gpus) if gpus is not None else asked.gpus),
+        gpus=_gpus(stored, asked.gpus or "0" if gpus is None else str(gpus)),
         num_nodes=asked.spec.num_nodes,
         tree=_todays_files(stored, asked, base, on_event),
         artifacts=_artifacts(stored, asked, base),
@@ -94,7 +95,7 @@ def _gpus(state: ClusterState, text: str) -> float:
     """Reads COUNT, NAME or NAME:COUNT. A name must be that of the cluster's GPUs."""
     found = re.fullmatch(r"(?:([A-Za-z][^:]*?) *(?::|$))? *([0-9]{1,4}\.?[0-9]{0,6}|\.[0-9]{1,6})?", text.strip())
     count = float(found[2] or (1 if found[1] else 0)) if found else -1.0
-    if not found or (count > 1 and not count.is_integer()):
+    if not (found and text.strip()) or (count > 1 and not count.is_integer()):
         detail = f'"{text}" is neither a number of GPUs nor a fraction of one.'
         raise failure("Invalid value", detail, "Write it like --gpus 2, --gpus 0.5 or --gpus A100:1")
     have = sorted({name for member in state.members for name in member.machine.shape.accelerators})
@@ -138,18 +139,17 @@ def _from(base: Path, mount: Mount) -> Mount:
 def _artifacts(state: ClusterState, task: Task, base: Path) -> tuple[Artifact, ...]:
     """Returns the task file's artifacts, or else the cluster's. A job owns only those in its own folder."""
     inner = f"{state.spec.script_folder}/"
-    if not task.spec.artifacts:
+    if not task.spec.artifacts or task.spec.artifacts == state.spec.artifacts:
         return tuple(each for each in state.spec.artifacts if f"{each.path}/".startswith(inner))
     folders = (os.path.relpath(artifacts.folder_of(each, Path.cwd()), base) for each in task.spec.artifacts)
-    pairs = zip(task.spec.artifacts, folders, strict=True)
-    return tuple(Artifact(each.path, folder) for each, folder in pairs if f"{each.path}/".startswith(inner))
+    return tuple(Artifact(each.path, folder) for each, folder in zip(task.spec.artifacts, folders, strict=True))
 
 
 def _conclude(store: Store, fleet: Fleet, entry: Entry, base: Path, report: Report) -> None:
     """Fetches the job's artifacts, and raises unless that and the job have succeeded."""
     problems = [] if entry.status == "succeeded" else [_failure_of(store, fleet.state, entry)]
     try:
-        artifacts.fetch_one(fleet, entry, entry.artifacts, base, report)
+        artifacts.fetch_one(store, fleet, entry, entry.artifacts, base, report)
     except MusterError as problem:
         problems += problem.diagnostics
     raise_errors(problems)

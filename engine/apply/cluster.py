@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.engine.apply import purge, stored_files
+from muster.engine.apply.finishing import secure_artifacts
 from muster.engine.apply.hosts import apply_steps
 from muster.engine.apply.machines import change_machines
 from muster.engine.apply.new_machines import removed_on_failure
@@ -21,7 +22,7 @@ from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.files import archive, snapshots, withheld_files
 from muster.engine.files.file_tree import FileTree
-from muster.engine.jobs import artifacts, history
+from muster.engine.jobs import history
 from muster.engine.jobs.cancel import await_uploads, keep_missing_logs, stop_job, stop_submitted
 from muster.engine.jobs.follow import await_answer, follow_job
 from muster.engine.nodes import autostop
@@ -209,21 +210,16 @@ class ClusterApply:
             keep_missing_logs(self._transaction, fleet)
             if not self._options.abandon_uploads:
                 await_uploads(self._transaction, fleet, self._report)
-                self._fetch_artifacts()
+                self._secure_artifacts()
             fleet.disconnect()  # a machine that restarts may come back at the same address
 
-    def _fetch_artifacts(self) -> None:
-        """Fetches what would go with the machines. A runner that recovers a job is no place for that."""
-        state = self._transaction.state
-        if self.plan.recovers or self.plan.completes or not any(member.running for member in state.members):
-            return
-        try:
+    def _secure_artifacts(self) -> None:
+        if not self.plan.recovers:  # a runner that recovers a job is no place for them
+            loses_disks = any("loses_disk" in change.risks for change in self.plan.changes)
             with self._quick_fleet() as fleet:
-                artifacts.fetch_ended(self._cluster.store, fleet, origins.base_folder(state), self._report)
-        except MusterError as problem:
-            detail = f"The artifacts of {state.name} are not safe, so nothing was stopped or removed."
-            kept = note("The machines stay", detail, "Fix that, or give the artifacts up with --abandon-uploads.")
-            raise MusterError(*problem.diagnostics, kept) from None
+                secure_artifacts(
+                    self._cluster.store, fleet, self._report, must_succeed=loses_disks or self.plan.mode == "destroy"
+                )
 
     def _store_completion(self) -> None:
         """Stores it before the machines go, so that a teardown which is cut off never runs the job again."""

@@ -12,11 +12,13 @@ from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.jobs import artifacts, history
 from muster.engine.nodes import autostop
+from muster.engine.nodes.fleet import Fleet
 from muster.engine.plan import origins, teardown
 from muster.engine.plan.planner import Request, make_plan
 from muster.engine.plans import ClusterPlan
 from muster.engine.state.model import ClusterState, StalePlan
-from muster.schemas.diagnostics import Diagnostic, MusterError, listed, note
+from muster.engine.state.store import Store
+from muster.schemas.diagnostics import Diagnostic, MusterError, failure, listed, note
 
 _TRIES = 3
 
@@ -63,9 +65,28 @@ def _make_safe(cluster: Cluster, state: ClusterState, base: Path, report: Report
             detail = f"Job {listed(job.number for job in others)} of {state.name} has yet to end."
             report(note("The machines stay", detail, "They power off after it. The next apply removes them."))
             return False
-    if is_due and state.spec.artifacts:
-        os.sync()  # these are about to be the only copies
     return is_due
+
+
+def secure_artifacts(store: Store, fleet: Fleet, report: Report, *, must_succeed: bool) -> None:
+    """Fetches what would go with the machines, once their jobs have been stopped. A failure may be only a warning."""
+    state = fleet.state
+    try:
+        artifacts.fetch_ended(store, fleet, origins.base_folder(state), report)
+        if left := [entry.number for entry in artifacts.unfetched(store, state)]:
+            detail = f"The head of {state.name} cannot be asked about the artifacts of job {listed(left)}."
+            raise failure("Node is not running", detail, f"Run `muster start {state.name}`, and fetch them.")
+    except MusterError as problem:
+        if must_succeed:
+            detail = f"The artifacts of {state.name} are not safe. Its jobs have ended, and no machine was removed."
+            kept = note("The machines stay", detail, "Fix that, or give the artifacts up with --abandon-uploads.")
+            raise MusterError(*problem.diagnostics, kept) from None
+        for diagnostic in problem.diagnostics:
+            report(replace(diagnostic, severity="warning"))
+    if must_succeed and (
+        state.spec.artifacts or any(job.artifacts for job in history.recent_jobs(store, state.name, state))
+    ):
+        os.sync()  # these are about to be the only copies
 
 
 def _machines_stay(state: ClusterState) -> Diagnostic:

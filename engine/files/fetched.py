@@ -27,14 +27,20 @@ class _Fetched(msgspec.Struct, frozen=True, array_like=True):
     digest: str
 
 
+def fetched_to(folder: str) -> list[str]:
+    """Returns the paths that a folder's record lists."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return list(msgspec.json.decode(Path(folder, FETCHED_MARKER).read_bytes(), type=dict[str, _Fetched]))
+    return []
+
+
 class Destination:
-    def __init__(self, top: Path, subfolder: str, cluster: str) -> None:
-        self._top, self.folder, self._cluster = top, top / subfolder, cluster
+    def __init__(self, folder: Path, cluster: str) -> None:
+        self.folder, self._cluster = folder, cluster
         self.beside: dict[str, str] = {}  # the paths that have a local version, and where the node's went
 
     def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self._top / FETCHED_MARKER).touch()
         self._file = (self.folder / FETCHED_MARKER).open("a+b")
         with contextlib.suppress(OSError):  # the file system may have no locks
             fcntl.flock(self._file, fcntl.LOCK_EX)

@@ -17,7 +17,7 @@ from muster.schemas.diagnostics import Diagnostic
 FOLDER = "folder"
 DIGEST_LENGTH = 32
 FETCHED_MARKER = ".muster-fetched"
-"""A file of this name lies in a folder that artifacts have been fetched to. No cluster syncs that folder."""
+"""The record of the artifacts that were fetched to its folder. No cluster syncs those."""
 _SAVED_PLAN_START = re.compile(r'\W*\{\s*"kind"\s*:\s*"muster-plan"', re.ASCII)
 _BRACE = ord("{")
 _CHUNK = 1 << 18

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from muster.engine.files.fetched import fetched_to
 from muster.engine.files.file_tree import (
     FETCHED_MARKER,
     FOLDER,
@@ -26,6 +28,8 @@ from muster.engine.state.blobs import STORE_MARKER
 from muster.schemas.diagnostics import error, listed, note, warning
 from muster.schemas.loader import specs_in
 from muster.schemas.spec import ClusterSpec, Mount
+
+_FETCH_RECORDS = (FETCHED_MARKER, f"{FETCHED_MARKER}.part")
 
 
 def scan(spec: ClusterSpec, spec_path: Path | None, among_specs: bool = False) -> FileTree:
@@ -51,10 +55,6 @@ def _artifact_folders(spec: ClusterSpec) -> set[str]:
     return {os.path.realpath(os.path.expanduser(artifact.folder)) for artifact in spec.artifacts}  # noqa: PTH111
 
 
-def _is_marked(folder: str) -> bool:
-    return any(os.path.exists(f"{folder}/{marker}") for marker in (STORE_MARKER, FETCHED_MARKER))  # noqa: PTH110
-
-
 class _Scanner:
     def __init__(self, tree: FileTree, mount: Mount, spec_files: set[str], spec: ClusterSpec) -> None:
         self._tree, self._mount, self._report = tree, mount, tree.diagnostics.append
@@ -63,6 +63,7 @@ class _Scanner:
         self._volumes = [volume.target for volume in spec.volumes]
         self._spec_files = spec_files
         self._results = _artifact_folders(spec)
+        self._fetched: set[str] = set()
         self._own_output: dict[int, int] = {}  # devices, by inode
         for descriptor in (1, 2):  # `muster plan > plan.txt` must not sync what it is writing
             with contextlib.suppress(OSError):
@@ -130,7 +131,12 @@ class _Scanner:
             folders = {name for name in others if items[name].is_dir(follow_symlinks=False)}
             in_bare = in_bare or ("HEAD" in items and {"objects", "refs"} <= folders)
             unwanted = self._left_out(rules, prefix, items, folders)
-            unwanted.update({FETCHED_MARKER} & items.keys())
+            if FETCHED_MARKER in items:
+                is_named = not prefix and self._mount.field != ("workdir",)
+                brought = [] if is_named else fetched_to(folder)
+                self._fetched.update(f"{folder}/{path}" for path in (*brought, *_FETCH_RECORDS))
+            if self._fetched:
+                unwanted.update(name for name in items if f"{folder}/{name}" in self._fetched)
             if ".git" in items:
                 others.add(".git")
             for name in others | unwanted:
@@ -144,7 +150,10 @@ class _Scanner:
             self._clean_bare_files(base, items)
         for name in sorted(others - unwanted):
             source, is_folder = posixpath.join(folder, name), name in folders
-            if is_folder and (source in cache.folders or source in self._results or _is_marked(source)):
+            if is_folder and source in self._results:
+                self._check_results(source, prefix + name)
+                continue
+            if is_folder and (source in cache.folders or os.path.exists(f"{source}/{STORE_MARKER}")):  # noqa: PTH110
                 continue
             if name == ".git":
                 self._add_git(base, prefix, rules.inside_git())
@@ -155,6 +164,15 @@ class _Scanner:
             self._add(base + name, source, status, counts=not (is_folder or source in self._spec_files))
             if is_folder:
                 self._walk(source, f"{prefix}{name}/", rules, cache, in_bare)
+
+    def _check_results(self, folder: str, shown: str) -> None:
+        """Reports a folder for artifacts that holds other files, since none of it is synced."""
+        names = {path.name for path in Path(folder).iterdir()}
+        others = sorted(name for name in names if not re.fullmatch(r"(rank|job)-\d+|\..*", name))
+        if others and FETCHED_MARKER not in names:
+            detail = f"{shown}/ gets artifacts, so its {listed(others)} would not reach the nodes."
+            report = error if any(name.endswith((".py", ".sh")) for name in others) else warning
+            self._report(report("Not synced", detail, "Give the artifacts a folder of their own.", at=("artifacts",)))
 
     def _left_out(self, rules: IgnoreRules, prefix: str, names: Collection[str], folders: Collection[str]) -> set[str]:
         unwanted = rules.left_out(prefix, names, folders)

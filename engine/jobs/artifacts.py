@@ -8,46 +8,61 @@ from muster.engine.agent import artifacts
 from muster.engine.events import Progress, Report
 from muster.engine.files.fetched import Destination
 from muster.engine.jobs import history
+from muster.engine.nodes.access import Unreachable
 from muster.engine.nodes.downloads import Download
 from muster.engine.nodes.fleet import Fleet, succeeded
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.tasks import on_each
 from muster.engine.state.ledger import Entry, Ledger, entry_of
-from muster.engine.state.store import Store
+from muster.engine.state.lock import now
+from muster.engine.state.model import ClusterState
+from muster.engine.state.store import Store, key_of
 from muster.schemas.diagnostics import counted, failure, listed, warning
 from muster.schemas.spec import Artifact
 
 
+def unfetched(store: Store, state: ClusterState) -> list[Entry]:
+    """Returns the jobs whose local artifacts only the machines may have. It asks no node."""
+    members, own = {member.id for member in state.members if member.machine.id}, entry_of(state)
+    jobs = [own] if own and state.spec.artifacts and state.job and members & {*state.job.members} else []
+    for entry in Ledger(store, state.name).everything():
+        is_placed = members & {*entry.hosts} if entry.hosts else entry.is_open and entry.head in members
+        jobs += [entry] if entry.artifacts and entry.lineage == state.lineage and is_placed else []
+    marks = store.blobs.children(key_of(state.name, "jobs")) if jobs else []
+    return [entry for entry in jobs if f"{entry.number}.fetched" not in marks]
+
+
 def fetch_ended(store: Store, fleet: Fleet, base: Path, report: Report, *, again: bool = False) -> None:
     """Makes safe the artifacts of each job that has ended. `again` also checks those of the spec's job once more."""
-    state = fleet.state
-    if not may_have_artifacts(store, fleet):
-        return
-    running = [node for node in fleet.nodes if node.member.running]
+    state, own = fleet.state, entry_of(fleet.state)
     if state.spec.uploads:
-        succeeded(on_each(running, lambda node: node.call(artifacts.send_pending)))
-    found = succeeded(on_each(running, lambda node: node.call(artifacts.unfetched, bool(state.spec.artifacts))))
-    steps = {step for unfetched in found for step in unfetched}
-    if (own := entry_of(state)) and not own.is_open and (again or own.step in steps):
-        _fetch(fleet, own, state.spec.artifacts, base, report)
-    if any(step.startswith("job-") for step in steps):
+        _finish_uploads(fleet, report)
+    if any(entry.is_submitted and entry.is_open for entry in unfetched(store, state)):
         history.refresh(store, fleet)
-        for entry in Ledger(store, state.name).everything():
-            if entry.step in steps and entry.is_submitted and not entry.is_open:
-                _fetch(fleet, entry, entry.artifacts, base, report)
+    due = {entry.number: entry for entry in (*([own] if own and again else []), *unfetched(store, state))}
+    for entry in (entry for entry in due.values() if not entry.is_open):
+        _fetch(store, fleet, entry, entry.artifacts if entry.is_submitted else state.spec.artifacts, base, report)
 
 
-def may_have_artifacts(store: Store, fleet: Fleet) -> bool:
-    spec = fleet.state.spec
-    return bool(spec.artifacts or spec.uploads) or any(entry.artifacts for entry in Ledger(store, spec.name).recent())
+def _finish_uploads(fleet: Fleet, report: Report) -> None:
+    running = [node for node in fleet.nodes if node.member.running]
+    results = on_each(running, lambda node: node.call(artifacts.send_pending))
+    succeeded([result for result in results if not isinstance(result, Unreachable)])
+    checked = [node for node, result in zip(running, results, strict=True) if result is None]
+    unchecked = [node for node in fleet.nodes if node not in checked]
+    if fleet.state.autostopped:  # a machine that loses its disk does not power off before they are done
+        unchecked = [node for node in unchecked if node.member.machine.id]
+    if unchecked and fleet.state.job:
+        detail = f"Rank {listed(node.rank for node in unchecked)} cannot be asked whether its artifacts are uploaded."
+        report(warning("Uploads not checked", detail, "Look in the bucket."))
 
 
-def fetch_one(fleet: Fleet, entry: Entry, wanted: Sequence[Artifact], base: Path, report: Report) -> None:
+def fetch_one(store: Store, fleet: Fleet, entry: Entry, wanted: Sequence[Artifact], base: Path, report: Report) -> None:
     """Fetches a job's artifacts, and uploads those that go to buckets, even while it runs."""
     if fleet.state.spec.uploads:
         running = [node for node in _nodes_of(fleet, entry) if node and node.member.running]
         succeeded(on_each(running, lambda node: node.call(artifacts.send, entry.step)))
-    _fetch(fleet, entry, wanted, base, report)
+    _fetch(store, fleet, entry, wanted, base, report)
 
 
 def _nodes_of(fleet: Fleet, entry: Entry) -> list[Node | None]:
@@ -55,10 +70,12 @@ def _nodes_of(fleet: Fleet, entry: Entry) -> list[Node | None]:
     return fleet.by_id(entry.hosts if entry.is_submitted else job.members if job else ())
 
 
-def _fetch(fleet: Fleet, entry: Entry, wanted: Sequence[Artifact], base: Path, report: Report) -> None:
+def _fetch(store: Store, fleet: Fleet, entry: Entry, wanted: Sequence[Artifact], base: Path, report: Report) -> None:
     """Fetches one job's artifacts from each of its ranks. Relative folders start at `base`."""
     name, nodes = fleet.state.name, _nodes_of(fleet, entry)
     downloads: dict[Artifact, list[Download]] = {artifact: [] for artifact in wanted}
+
+    is_final = not entry.is_open and set(wanted) >= set(entry.artifacts)
 
     def fetch_rank(rank: int) -> None:
         if not ((node := nodes[rank]) and node.member.machine.id):
@@ -69,14 +86,16 @@ def _fetch(fleet: Fleet, entry: Entry, wanted: Sequence[Artifact], base: Path, r
         else:
             below = artifacts.subfolder(rank, len(nodes), entry.number if entry.is_submitted else None)
             for artifact in wanted:
-                destination = Destination(folder_of(artifact, base), below, name)
+                destination = Destination(folder_of(artifact, base) / below, name)
                 downloads[artifact] += filter(None, [_download(node, entry, artifact, destination, report)])
-            if not entry.is_open and set(wanted) >= set(entry.artifacts):
+            if is_final:
                 node.call(artifacts.mark_fetched, entry.step)
 
     if not (wanted and nodes):
         return
     succeeded(on_each(range(len(nodes)), fetch_rank))
+    if is_final:
+        store.blobs.write(key_of(name, f"jobs/{entry.number}.fetched"), now().encode())
     for artifact, done in downloads.items():
         path = artifact.path.removeprefix(f"{fleet.state.spec.script_folder}/")
         if not done:

@@ -9,7 +9,7 @@ from muster.engine.agent import buckets, steps
 from muster.engine.events import Report
 from muster.engine.jobs import history, submit
 from muster.engine.jobs.cancelled import Cancelled
-from muster.engine.jobs.connect import connected
+from muster.engine.jobs.connect import connected, running_nodes
 from muster.engine.jobs.gang import Gang, as_exited
 from muster.engine.jobs.records import save_outcome
 from muster.engine.nodes.access import Unreachable
@@ -32,8 +32,9 @@ def cancel_chosen(store: Store, name: str, numbers: Sequence[int], *, everything
     state = store.read_without_manifests(name) or store.require(name)
     chosen = [history.find_job(store, name, state, number) for number in numbers]
     ended: list[Entry] = []
-    if history.open_jobs(store, state):
+    if history.open_jobs(store, state) or any(job.is_submitted and job.is_open for job in chosen):
         with connected(store, state) as fleet:
+            running_nodes(fleet, [0] if numbers or everything else [])
             wanted = [job for job in history.open_jobs(store, fleet.state) if everything or job.number in numbers]
             ended = submit.cancel(store, fleet, wanted)
             history.refresh(store, fleet)

@@ -67,7 +67,12 @@ def _has_line(state: ClusterState | None, entry: Entry) -> bool:
 
 
 def _unseen(entry: Entry, state: ClusterState | None) -> Entry:
-    return replace(entry, status="ended" if state and state.autostopped else "lost")
+    if state and state.autostopped:
+        return replace(entry, status="ended")
+    may_start = (
+        state and state.lineage == entry.lineage and any(m.id == entry.head and m.machine.id for m in state.members)
+    )
+    return entry if may_start and entry.status == "waiting" else replace(entry, status="lost")
 
 
 def refresh(store: Store, fleet: "Fleet") -> list[Entry]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from muster.engine.agent import job_queue, masks
 from muster.engine.agent.job_queue import Ticket
@@ -26,6 +27,7 @@ from muster.engine.nodes.tasks import on_each
 from muster.engine.state.ledger import Entry, Ledger
 from muster.engine.state.lock import RECORDING, now, who
 from muster.engine.state.model import ClusterState, Member, hourly_cost
+from muster.engine.state.step_fingerprints import has_timer
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import MusterError, counted, failure, listed, note, warning
 from muster.schemas.placeholders import with_values
@@ -49,18 +51,29 @@ class Submission(Struct, frozen=True, kw_only=True):
     commit: str | None
 
 
-def gpus_of(member: Member) -> int:
-    return sum(count for name, count in member.machine.shape.accelerators.items() if not name.startswith("tpu-"))
+def gpus_of(state: ClusterState, member: Member) -> int:
+    """Counts the GPUs that a node has to give out. The cluster's envs may hide some."""
+    count = sum(count for name, count in member.machine.shape.accelerators.items() if not name.startswith("tpu-"))
+    visible = state.spec.envs.get("CUDA_VISIBLE_DEVICES")
+    return count if visible is None else min(count, len([each for each in visible.split(",") if each.strip()]))
 
 
 def submit(store: Store, fleet: Fleet, wanted: Submission, report: Report) -> Entry:
     """Sends the files to each node that the job may get, numbers it, and puts it in the line."""
     state, head = fleet.state, fleet.nodes[0]
     nodes = _candidates(fleet, wanted, report)
+    if (
+        wanted.artifacts
+        and has_timer(state.spec)
+        and not state.spec.artifacts
+        and not head.capabilities.survives_power_off
+    ):
+        detail = f"The machines of {state.name} lose their disks when they power off, so they now stay on."
+        report(warning("Machines wait for a fetch", detail, f"Follow the job, or run `muster fetch {state.name}`."))
     snapshot = _send_files(store, state, nodes, wanted, report)
-    entry = _enter(store, state, wanted, snapshot, nodes[0].member)
+    entry = _enter(store, state, _as_recorded(wanted, head), snapshot, nodes[0].member)
     ticket = Ticket(
-        _task(state, wanted, entry, head), wanted.gpus, wanted.num_nodes, _hosts(nodes), peer_timeout(state)
+        _task(state, wanted, entry, head), wanted.gpus, wanted.num_nodes, _hosts(state, nodes), peer_timeout(state)
     )
     try:
         head.call(job_queue.enqueue, ticket)
@@ -75,9 +88,9 @@ def submit(store: Store, fleet: Fleet, wanted: Submission, report: Report) -> En
 def _candidates(fleet: Fleet, wanted: Submission, report: Report) -> list[Node]:
     """Returns the nodes that the job may run on, or raises if it could never start."""
     name, head = fleet.state.name, fleet.nodes[0]
-    nodes = [node for node in fleet.nodes if node.member.running and gpus_of(node.member) >= wanted.gpus]
+    nodes = [node for node in fleet.nodes if node.member.running and gpus_of(fleet.state, node.member) >= wanted.gpus]
     if wanted.gpus and not nodes:
-        most = max(gpus_of(node.member) for node in fleet.nodes)
+        most = max(gpus_of(fleet.state, node.member) for node in fleet.nodes)
         detail = f"The job wants {wanted.gpus:g} on a node, and the nodes of {name} have {most or 'none'}."
         fix = "Ask for fewer, or use --num-nodes." if most else "Leave out --gpus, or set the cluster's accelerators."
         raise failure("Not enough GPUs", detail, fix)
@@ -113,6 +126,18 @@ def _send_files(store: Store, state: ClusterState, nodes: list[Node], wanted: Su
     return files.id
 
 
+def _as_recorded(wanted: Submission, head: Node) -> Submission:
+    """Masks the secrets that were typed into the command or the envs, the cluster's own among them."""
+    head.hide(wanted.masks)
+
+    def masked(text: str) -> str:
+        return head.masker().text(os.fsencode(text))
+
+    return replace(
+        wanted, script=masked(wanted.script), envs={name: masked(value) for name, value in wanted.envs.items()}
+    )
+
+
 def _enter(store: Store, state: ClusterState, wanted: Submission, snapshot: str, member: Member) -> Entry:
     """Numbers the job. The lock is held only for that, so that an apply cannot give out the same number."""
     lock, ledger = store.lock(state.name), Ledger(store, state.name)
@@ -134,7 +159,7 @@ def _enter(store: Store, state: ClusterState, wanted: Submission, snapshot: str,
             by=who(),
             commit=wanted.commit,
             envs=wanted.envs,
-            hourly_cost=_share_of_cost(member, wanted),
+            hourly_cost=_share_of_cost(state, member, wanted),
             head=state.members[0].id,
             gpus=wanted.gpus,
             snapshot=snapshot,
@@ -150,17 +175,17 @@ def _hosts_of(state: ClusterState) -> tuple[str, str, list[str]]:
     return state.lineage, state.spec.power, [member.id for member in state.members]
 
 
-def _share_of_cost(member: Member, wanted: Submission) -> float | None:
+def _share_of_cost(state: ClusterState, member: Member, wanted: Submission) -> float | None:
     """Returns what the job's GPUs cost an hour or, if it asks for none, its nodes."""
     if (cost := hourly_cost((member.machine,))) is None:
         return None
-    share = wanted.gpus / gpus_of(member) if wanted.gpus else 1
+    share = wanted.gpus / gpus_of(state, member) if wanted.gpus else 1
     return round(cost / len(member.machine.hosts) * share * wanted.num_nodes, 4)
 
 
-def _hosts(nodes: list[Node]) -> list[Host]:
+def _hosts(state: ClusterState, nodes: list[Node]) -> list[Host]:
     members = (node.member for node in nodes)
-    return [Host(m.id, m.host.endpoint.private_address if m.host.endpoint else "", gpus_of(m)) for m in members]
+    return [Host(m.id, m.host.endpoint.private_address if m.host.endpoint else "", gpus_of(state, m)) for m in members]
 
 
 def _task(state: ClusterState, wanted: Submission, entry: Entry, head: Node) -> Task:

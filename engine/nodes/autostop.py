@@ -34,10 +34,13 @@ def timer_config(state: ClusterState, node: Node, cloud: Catalog) -> idle.Settin
     wanted, command = state.spec.autostop, cloud.power_off_command(node.member.machine.shape)
     if not (has_timer(state.spec) and command):
         return None
-    members, limit = [member.id for member in state.members], 60 * (wanted.idle_minutes or 0) if wanted else 0
+    members, limit = (
+        [member.id for member in state.members],
+        60 * wanted.idle_minutes if wanted and wanted.idle_minutes else idle.NEVER,
+    )
     return idle.Settings(
         limit=limit,
-        patience=max(limit, peer_timeout(state)),
+        patience=max(limit if wanted else 0, peer_timeout(state)),
         waits_for=wanted.autostop_waits_for if wanted else "jobs_and_ssh",
         power_off=command,
         head=members[0] if node.rank else "",

@@ -105,7 +105,8 @@ def _plan(
         if planning.files is request.files:
             files = planning.files_fingerprint  # which takes a while for many files
     if request.mode == "apply" and not request.recovers:
-        changes += teardown.change_for(spec, state, runs=any(isinstance(change, RunChange) for change in changes))
+        runs = any(isinstance(change, RunChange) for change in changes)
+        changes += teardown.change_for(spec, state, runs=runs, has_consent="--down" in request.origin.flags)
     if request.mode == "destroy" and not changes:
         changes.append(
             SettingsChange(f"{spec.name}.settings", "settings", "delete", "only its record is left", {}, None)

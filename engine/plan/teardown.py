@@ -41,7 +41,7 @@ def has_new_inputs(plan: ClusterPlan) -> bool:
     return any(change.type == "run" or (change.type == "node" and change.disrupts) for change in plan.changes)
 
 
-def change_for(spec: ClusterSpec, state: ClusterState | None, *, runs: bool) -> list[TeardownChange]:
+def change_for(spec: ClusterSpec, state: ClusterState | None, *, runs: bool, has_consent: bool) -> list[TeardownChange]:
     """Shows the teardown in a plan that starts the job, turns it on, or finds it due."""
     is_new = bool(state and state.spec.teardown == "never" and any(machine.id for machine in state.machines))
     has_ended = not runs and is_due(spec, state.job if state else None)
@@ -49,7 +49,7 @@ def change_for(spec: ClusterSpec, state: ClusterState | None, *, runs: bool) -> 
         return []
     when = "succeeds" if spec.teardown == "on_success" else "ends"
     change = due_change(spec) if has_ended else _change(spec, f"the machines go when the job {when}")
-    return [replace(change, risks=("loses_disk",)) if is_new else change]
+    return [replace(change, risks=("loses_disk",)) if is_new and not has_consent else change]
 
 
 def due_change(spec: ClusterSpec) -> TeardownChange:

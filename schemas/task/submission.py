@@ -40,10 +40,24 @@ def read_submission(cluster: ClusterSpec, path: Path | None, command: str, overr
     overrides = replace(overrides, envs={name: value for name, value in overrides.envs.items() if name not in secrets})
     task = _from_file(cluster, path, overrides) if path else _from_flags(cluster, overrides)
     spec, found = without_credentials(replace(task.spec, run=Script(command) if command else task.spec.run))
+    given = task.secrets | found | secrets
     if not spec.run:
         detail = f"{path} has no `run`." if path else "There is neither a command nor a task file."
         raise failure("Nothing to run", detail, f"Write it like `muster submit {cluster.name} -- python eval.py`.")
-    return replace(task, spec=spec, script=spec.run.text, secrets=task.secrets | found | secrets)
+    return replace(task, spec=spec, script=spec.run.text, secrets=_of_cluster(cluster, given) | given)
+
+
+def _of_cluster(cluster: ClusterSpec, given: dict[str, str]) -> dict[str, str]:
+    """Returns the cluster's secrets, unless its nodes have them from a script that ran there."""
+    if cluster.setup or cluster.run or cluster.is_service:
+        return {}
+    names = [name for name in cluster.secrets if name not in given]
+    raise_errors(
+        error("Secret has no value", f"{cluster.name} has the secret {name}.", f"Export {name}, and submit again.")
+        for name in names
+        if name not in os.environ
+    )
+    return {name: os.environ[name] for name in names}
 
 
 def _from_flags(cluster: ClusterSpec, overrides: Overrides) -> Task:
@@ -80,6 +94,10 @@ def _problems(cluster: ClusterSpec, file: SpecFile, values: dict[str, str]) -> I
     if {(b.target, b.path) for b in spec.uploads} - {(b.target, b.path) for b in cluster.uploads}:
         detail = "The nodes can upload only to the buckets that the cluster's own spec names."
         yield error("Not supported", detail, "Add the artifact there, and apply that.", at=("artifacts",))
+    foreign = (each for each in spec.artifacts if each not in cluster.artifacts)
+    for each in (each for each in foreign if not f"{each.path}/".startswith(f"{cluster.script_folder}/")):
+        detail = f"A submitted job's artifacts lie in its own folder, and {each.path} does not."
+        yield error("Not supported", detail, "Write them to a relative path.", at=("artifacts",))
     if unused := [key for key in _CLUSTERS_OWN if file.document.data.get(key)]:
         yield note("Only run is submitted", f"{listed(unused)}: the job gets the cluster as it is.", at=(unused[0],))
 

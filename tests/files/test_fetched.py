@@ -13,7 +13,7 @@ pytestmark = pytest.mark.unit
 
 
 def put(folder, path, text, cluster="train"):
-    with Destination(folder, "", cluster) as destination:
+    with Destination(folder, cluster) as destination:
         if not destination.has(path, text):
             destination.draft.write_text(text)
             destination.put_file(path, text, hashlib.sha256(text.encode()).hexdigest()[:32])
@@ -53,7 +53,7 @@ def test_nothing_is_written_outside_the_folder_by_a_path_or_through_a_link(tmp_p
     results = tmp_path / "results"
     with pytest.raises(MusterError, match="wrong path"):
         put(results, "../outside/a", "text")
-    with Destination(results, "", "train") as destination:
+    with Destination(results, "train") as destination:
         destination.put_link("latest", "../outside")
     put(results, "latest/a", "text")
     assert not contents(tmp_path / "outside") and contents(results / "latest") == {"a": "text"}
@@ -64,7 +64,13 @@ def test_results_are_synced_by_no_cluster_and_cannot_hold_the_workdir(here):
     (here / "mine").mkdir()
     (here / "mine/old").touch()
     put(here / "anothers", "model", "text", cluster="other")
+    (here / "anothers/source.py").touch()
     tree = scan(spec_from({"workdir": ".", "artifacts": {"out": "mine"}}), None)
-    assert list(tree.manifest) == ["~/sky_workdir/train.py"]
+    assert sorted(tree.manifest) == ["~/sky_workdir/anothers/source.py", "~/sky_workdir/train.py"]
+    assert [(found.severity, found.summary) for found in tree.diagnostics] == [("warning", "Not synced")]
+    (here / "mine/net.py").touch()
+    tree = scan(spec_from({"workdir": ".", "artifacts": {"out": "mine"}}), None)
+    assert [(found.severity, found.summary) for found in tree.diagnostics] == [("error", "Not synced")]
+    assert "~/start/model" in scan(spec_from({"file_mounts": {"~/start": "anothers"}}), None).manifest
     tree = scan(spec_from({"workdir": ".", "artifacts": {"out": "."}}), None)
     assert [found.summary for found in tree.diagnostics] == ["Artifacts would be synced back"]

@@ -1,9 +1,10 @@
 """Results that come back when a job ends, and machines that go once those are safe."""
 
+import psutil
 import pytest
 
 from tests.nodes.test_autostop import advance_clocks, await_fresh_idle_check, restart_agent
-from tests.support.lab import eventually
+from tests.support.lab import eventually, hold_file_lock
 
 ARTIFACTS = {"out/": "./results"}
 
@@ -104,7 +105,27 @@ def test_with_no_client_the_machines_power_off_after_the_last_job_and_the_next_a
     restart_agent(lab, nodes[0])
     eventually(lambda: not any(node.endpoint() for node in nodes))
 
+    assert "Run `muster start train`" in lab.run("destroy", "train", "-y", code=1).err
     lab.apply()
     assert files_in(lab.project / "results") == {"rank-0/runs": "ran", "rank-1/runs": "ran"}
     assert [job["status"] for job in lab.json("jobs", "train")["jobs"]] == ["succeeded", "succeeded"]
     assert not lab.node_folders() and lab.planned() == {}
+
+
+@pytest.mark.slow
+def test_a_job_that_ends_during_the_last_fetch_is_fetched_too_and_down_consents_to_nothing_else(lab):
+    lab.spec(artifacts=ARTIFACTS, run="true")
+    lab.apply()
+    assert "would lose a disk" in lab.apply("--down", "--replace", "node[0]", code=1).err
+    for wait in ("true", "until [ -e ~/go ]; do sleep 0.05; done"):
+        lab.run("submit", "train", "-d", "--", "sh", "-c", f"{wait}; mkdir out; echo trial > out/score")
+    lab.run("logs", "train", "--job", "2", "-f")
+    record = lab.write("results/job-2/.muster-fetched", "")
+    with hold_file_lock(record):
+        applying = lab.start("apply", "train.yaml", "-y", "--down")
+        eventually(lambda: str(record) in [file.path for file in psutil.Process(applying.pid).open_files()])
+        (lab.home(0) / "go").touch()
+        lab.run("logs", "train", "--job", "3", "-f")
+    lab.finish(applying)
+    assert files_in(lab.project / "results") == {"job-2/score": "trial", "job-3/score": "trial"}
+    assert not lab.node_folders()

@@ -36,35 +36,38 @@ def test_an_edited_evaluation_reads_the_checkpoint_of_a_training_that_it_leaves_
     lab.write("eval.sh", "echo the old evaluation")
     lab.write("data/big", "x" * 5_000_000)
     (lab.project / "link").symlink_to("data/big")
-    setup = "mkdir -p .venv out; echo installed > .venv/package; echo once >> ~/setups"
+    setup = "mkdir -p .venv out logs; echo installed | tee .venv/pyvenv.cfg out/base; echo once >> ~/setups"
     lab.spec(workdir=".", envs={"EPOCHS": "3"}, secrets=["WANDB"], setup=setup, run="bash train.sh")
     lab.apply("--detach", env={"WANDB": "the-clusters-secret"})
     (training,), workdir = lab.sleepers(1), lab.home(0) / "sky_workdir"
 
     evaluation = """
-        cat ~/sky_workdir/out/last.ckpt .venv/package
+        cat ~/sky_workdir/out/last.ckpt .venv/pyvenv.cfg out/base logs/../link | cut -c -9
         echo "$EPOCHS $SPLIT $WANDB $HF_TOKEN $(wc -c < link) $SKYPILOT_INTERNAL_JOB_ID"
-        echo mine > out/last.ckpt
+        echo mine | tee out/last.ckpt > out/base
         echo scribble >> data/big
     """
     lab.write("eval.sh", evaluation)
     files, plan, document = stamps(workdir), lab.json("plan", "train.yaml"), lab.run("state", "pull", "train").out
     result = submit(lab, "--env", "SPLIT=it's $dev", "--env", f"HF_TOKEN={TOKEN}", "--", "bash", "eval.sh")
-    assert result.by_rank() == {0: ["weights", "installed", "3 it's $dev *** *** 5000000 2"]}
+    assert result.by_rank() == {0: ["weights", "installed", "installed", "xxxxxxxxx", "3 it's $dev *** *** 5000000 2"]}
     assert "1 file sent" in result.err
     assert is_alive(training) and stamps(workdir) == files and (lab.home(0) / "setups").read_text() == "once\n"
     assert (lab.json("plan", "train.yaml"), lab.run("state", "pull", "train").out) == (plan, document)
     assert not any(TOKEN.encode() in path.read_bytes() for path in lab.project.glob(".muster/**/*.json"))
 
     # What one job wrote reaches neither the next, which takes over its other files, nor the training.
-    lab.write("task.yaml", "envs: {SPLIT: test}\nsetup: echo never\nrun: echo $SPLIT $(ls -A out) $(wc -c < data/big)")
+    lab.write(
+        "task.yaml",
+        "envs: {SPLIT: test}\nsetup: echo never\nrun: echo $SPLIT $(ls -A out) $(cat out/base) $(wc -c < data/big)",
+    )
     (lab.project / "train.sh").unlink()
-    assert submit(lab, "task.yaml").by_rank() == {0: ["test 5000000"]}
+    assert submit(lab, "task.yaml").by_rank() == {0: ["test base installed 5000000"]}
     assert "No such file" in submit(lab, "--", "cat", "train.sh", code=1).err
     assert "sh -c 'ls | head'" in submit(lab, "--", "ls | head", code=1).err
     lab.run("fetch", "train", "--job", "2", "--to", "../written")
     written = lab.root / "written/job-2"
-    assert {str(path.relative_to(written)) for path in written.glob("*/*")} == {"out/last.ckpt", "data/big"}
+    assert {str(path.relative_to(written)) for path in written.glob("*/*")} == {"out/last.ckpt", "out/base", "data/big"}
 
     jobs = lab.json("jobs", "train")["jobs"]
     assert [(job["status"], job["exit_code"]) for job in jobs] == [
@@ -75,6 +78,9 @@ def test_an_edited_evaluation_reads_the_checkpoint_of_a_training_that_it_leaves_
         ("failed", 127),
     ]
     assert (jobs[0]["envs"], jobs[1]["envs"]) == ({"EPOCHS": "3"}, {"SPLIT": "it's $dev"})
+    submit(lab, "--", "echo", "--key", "the-clusters-secret")
+    assert lab.json("jobs", "train")["jobs"][-1]["command"] == "echo --key ***"
+    assert "Invalid value" in submit(lab, "--gpus", "", "--", "true", code=1).err
     assert "Not enough GPUs" in submit(lab, "--gpus", "1", "--", "true", code=1).err
 
 
@@ -93,14 +99,17 @@ def test_ten_trials_take_turns_on_four_gpus_with_no_client_and_a_killed_agent(la
             (home / name).touch()
 
     lab.write("trial.sh", TRIAL)
-    lab.spec(resources={"cloud": "local", "accelerators": "A100:2"}, num_nodes=2, workdir=".")
+    resources = {"cloud": "local", "accelerators": "A100:2"}
+    lab.spec(resources=resources, num_nodes=2, workdir=".", secrets=["KEY"])
     lab.apply()
+    assert "Export KEY" in submit(lab, "--", "true", code=1).err  # no script has left it on the nodes
+    lab.env["KEY"] = "a-secret-value"
     homes = [lab.home(rank) for rank in (0, 1)]
     for trial in range(1, 11):
         submit(lab, "--gpus", "1", "--env", f"TRIAL={trial}", "-d", "--", "bash", "trial.sh")
     eventually(lambda: len(started()) == 4)
     assert statuses(lab) == {number: "running" if number <= 4 else "waiting" for number in range(1, 11)}
-    assert submit(lab, "--", "echo", "at once").by_rank() == {0: ["at once"]}
+    assert submit(lab, "--", "printenv", "KEY").by_rank() == {0: ["***"]}
 
     lab.edit(num_nodes=1)
     shrinking = lab.json("plan", "train.yaml")
@@ -145,24 +154,25 @@ def test_ten_trials_take_turns_on_four_gpus_with_no_client_and_a_killed_agent(la
 @pytest.mark.slow
 def test_the_specs_job_and_submitted_ones_wait_for_each_others_gpus(lab):
     wait = "until [[ -e ~/$0 ]]; do sleep 0.05; done"
-    resources = {"cloud": "local", "accelerators": "T4:1"}
-    lab.spec(resources=resources, run=f"bash -c '{wait}' trained")
+    resources = {"cloud": "local", "accelerators": "T4:2"}
+    lab.spec(resources=resources, envs={"CUDA_VISIBLE_DEVICES": "1"}, run=f"bash -c '{wait}' trained")
     lab.apply("--detach")
     home = lab.home(0)
-    lab.write("half.yaml", f"resources: {{accelerators: 'T4:0.5'}}\nrun: bash -c '{wait}' tried")
+    lab.write("half.yaml", f"resources: {{accelerators: 'T4:0.5'}}\nrun: bash -c '{wait}' tried; printenv")
     for _ in range(3):
         submit(lab, "half.yaml", "-d")
     assert statuses(lab) == {1: "running", 2: "waiting", 3: "waiting", 4: "waiting"}
     (home / "trained").touch()
     eventually(lambda: statuses(lab) == {1: "succeeded", 2: "running", 3: "running", 4: "waiting"})
 
-    lab.run("plan", "train.yaml", "--replace", "node[0]", "--out", "../shown")
     lab.edit(run="ls ~/tried")
     applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
     read_until(applying, "waiting for the GPUs of job 2, 3")
     (home / "tried").touch()
     lab.finish(applying)
     eventually(lambda: set(statuses(lab).values()) == {"succeeded"})
+
+    assert "CUDA_VISIBLE_DEVICES=1" in lab.run("logs", "train", "--job", "4").by_rank()[0]
 
     # A plan that was saved before a job was submitted does not end it unseen, and `stop` does.
     lab.run("plan", "train.yaml", "--replace", "node[0]", "--out", "../saved")
@@ -171,3 +181,22 @@ def test_the_specs_job_and_submitted_ones_wait_for_each_others_gpus(lab):
     lab.run("stop", "train", "-y")
     assert statuses(lab)[6] == "stopped"
     assert "muster start train" in submit(lab, "--", "true", code=1).err
+
+
+@pytest.mark.slow
+def test_a_node_that_the_head_cannot_reach_holds_up_nothing_and_ends_its_lost_job_on_its_return(lab):
+    lab.spec(resources={"cloud": "local", "accelerators": "T4"}, num_nodes=2, envs={"MUSTER_PEER_TIMEOUT": "1"})
+    lab.apply()
+    for seconds, nodes in (("998", "1"), ("999", "1"), ("1", "2")):
+        submit(lab, "--gpus", "1", "--num-nodes", nodes, "-d", "--", "sleep", seconds)
+    lab.sleepers(1)
+    (routes,) = lab.home(0).glob(".muster/*/*/ssh_config")
+    working = routes.read_text()
+    routes.write_text(f"ProxyCommand false\n{working}")
+    for link in lab.node_processes("-T"):
+        link.kill()
+    eventually(lambda: statuses(lab) == {1: "running", 2: "lost", 3: "lost"})
+    assert lab.node_processes("999")
+    routes.write_text(working)
+    eventually(lambda: not lab.node_processes("999"))
+    assert lab.node_processes("998")
