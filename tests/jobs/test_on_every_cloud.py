@@ -4,7 +4,9 @@ import contextlib
 
 import pytest
 
+from tests.nodes.test_autostop import UNTIL_TOLD, advance_clocks, await_exit, restart_agent
 from tests.support.days_work import work_a_day
+from tests.support.lab import eventually
 from tests.support.registry import Registry
 
 pytestmark = pytest.mark.slow
@@ -24,6 +26,24 @@ def test_on_gcp_the_project_is_left_as_it_began(lab, gcp):
     lab.edit(ready=[])
     work_a_day(lab)
     assert gcp.inventory() == began
+
+
+def test_on_gcp_a_machine_with_no_client_stops_billing_and_the_next_apply_fetches_from_it(lab, gcp):
+    began = gcp.inventory()
+    gcp.spec(run=f"mkdir -p out; echo ran >> out/runs; {UNTIL_TOLD}", artifacts={"out": "results"}, teardown="always")
+    lab.apply("--detach")
+    (instance,) = gcp.instances()
+    node = gcp.node(instance["name"])
+    home = node.root / "home/muster"
+    (home / "go").touch()
+    await_exit(home)
+    advance_clocks([home], 3600)
+    restart_agent(lab, node)
+    eventually(lambda: [found["status"] for found in gcp.instances()] == ["TERMINATED"])
+
+    lab.apply()
+    assert (lab.project / "results/runs").read_text() == "ran\n"
+    assert gcp.inventory() == began and lab.planned() == {}
 
 
 def test_a_host_keeps_only_what_the_jobs_wrote(lab, own):

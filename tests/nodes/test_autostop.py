@@ -1,7 +1,6 @@
 """The timer that powers idle nodes off."""
 
 import contextlib
-import json
 import os
 import shutil
 import time
@@ -34,8 +33,7 @@ def await_idle_check(home):
 
 def restart_agent(lab, node):
     """Kills the node's agent. The next one checks at once, which spares the test the timer's pause."""
-    boot = json.loads((node.folder / "boot.json").read_text())["id"]
-    agents = [agent for agent in lab.node_processes("resident.serve") if agent.environ()["MUSTER_BOOT_ID"] == boot]
+    agents = lab.node_processes("resident.serve", node)
     assert agents
     for agent in agents:
         agent.kill()

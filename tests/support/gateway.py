@@ -6,7 +6,7 @@ import socket
 import socketserver
 import threading
 
-from muster.stacks.local import records
+from muster.stacks.local import records, sandbox
 from muster.stacks.local.node import INIT
 from tests.support.mirror import AWS_TOOLS
 
@@ -54,9 +54,13 @@ def _pump(source, sink):
         sink.shutdown(socket.SHUT_WR)
 
 
-def install_sudo(config, commands=()):
-    """Gives a node a sudo that allows writing to the console, and these commands, each with what stands for it."""
-    allowed = {"-n tee /dev/console": f"exec tee -a {records.ON_NODE}/console", **dict(commands)}
+def install_sudo(config):
+    """Gives a node a sudo that allows writing to the console and powering off."""
+    allowed = {
+        "-n tee /dev/console": f"exec tee -a {records.ON_NODE}/console",
+        "-n -l poweroff": "",
+        "-n poweroff": f": >{sandbox.HALTED} && kill -KILL -1",
+    }
     cases = "".join(f"'{command}') {action} ;; " for command, action in allowed.items())
     (config / "bin/sudo").write_text(f'#!/bin/sh\ncase "$*" in {cases}*) exit 1 ;; esac\n')
     (config / "bin/sudo").chmod(0o755)

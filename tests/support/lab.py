@@ -185,10 +185,10 @@ class Lab:
     def home(self, rank):
         return self.node(rank).root / "home/muster"
 
-    def node_processes(self, word=None):
+    def node_processes(self, word=None, node=None):
         """All that runs on this lab's nodes, or just the commands with this word among their arguments."""
         found = set()
-        for folder in self.node_folders():
+        for folder in [node.folder] if node else self.node_folders():
             with contextlib.suppress(FileNotFoundError):
                 for process in marked("MUSTER_LOCAL_NODE", json.loads((folder / "boot.json").read_text())["id"]):
                     with contextlib.suppress(psutil.Error):

@@ -20,7 +20,7 @@ class InstanceNode(LocalNode):
         command = super()._prepare_boot(public_key, confined, endpoint, boot_id, volumes)
         config = self.root / ".node"
         (config / "passwd").write_text((config / "passwd").read_text().replace(f"{sandbox.USER}:x", "ubuntu:x"))
-        install_sudo(config, {"-n -l poweroff": "", "-n poweroff": f": >{sandbox.HALTED} && kill -KILL -1"})
+        install_sudo(config)
         role = "AWS_ACCESS_KEY_ID=role AWS_SECRET_ACCESS_KEY=role" if self.has_role else ""
         variables = f"{role} AWS_EC2_METADATA_DISABLED=true RCLONE_CONFIG_BUCKET_PROVIDER=Other"
         variables += f" RCLONE_CONFIG_BUCKET_ENDPOINT={self.s3_endpoint}"

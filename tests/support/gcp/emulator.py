@@ -56,6 +56,11 @@ class Emulator(World):
         self._end_servers()
         self.machines.close()
 
+    def settle(self):
+        super().settle()
+        for instance in filter(self.machines.halted, self.every("instances")):
+            instances.halt(self, instance)
+
     def environment(self, path):
         (binary,) = GCP_TOOLS.glob("plugins/*/*/google/*/*/terraform-provider-*")
         bridge = {"binary": str(binary), "schema_cache": str(GCP_TOOLS / "schema"), "config": {"pollInterval": "50ms"}}

@@ -118,6 +118,10 @@ class Machines:
     def stop(self, resource):
         for host in hosts_of(resource):
             self.reboot(host)
+            self.node(host).halt_marker.unlink(missing_ok=True)
+
+    def halted(self, resource):
+        return any(self.node(host).halt_marker.exists() for host in hosts_of(resource))
 
     def delete(self, resource):
         with self._booting:
