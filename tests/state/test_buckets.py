@@ -59,7 +59,10 @@ def test_runners_that_share_only_the_bucket_apply_plan_and_destroy(place, lab):
         save_fields(transaction, in_progress={"train.node[0]": "node"})
     lab.run("destroy", "train", "-y", env=runner("third"))
     assert not node.exists() and not (lab.project / ".muster").exists()
-    assert [key for key in place.stored_keys() if "/train/history/" not in key] == ["ml/muster/muster-store"]
+    kept = {key.removeprefix("ml/muster/") for key in place.stored_keys() if "/train/history/" not in key}
+    assert kept == {"muster-store", "clusters/train/ledger/current.json", "clusters/train/logs/run-1.json"}
+    assert "hello from the node" in lab.run("logs", "train", env=runner("reader")).out
+    assert "train" in lab.run("cost", env=runner("reader")).out
 
 
 def test_a_runner_killed_while_pulumi_works_leaves_all_that_the_next_one_needs(place, lab):
@@ -157,7 +160,8 @@ def test_a_write_whose_reply_was_lost_is_no_conflict_with_itself(shared, monkeyp
         save_fields(transaction, jobs_started=5)
         assert Store(shared.address).read("train").serial == 2
         transaction.forget()
-    assert shared.blobs.walk("clusters") == ["train/history/00000001.json", "train/history/00000002.json"]
+    history = ["train/history/00000001.json", "train/history/00000002.json"]
+    assert shared.blobs.walk("clusters") == [*history, "train/ledger/current.json"]
 
 
 def test_a_document_that_cannot_be_stored_is_rescued_and_can_be_pushed(shared, place, lab):
