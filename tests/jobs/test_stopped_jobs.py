@@ -95,7 +95,7 @@ def test_after_a_stop_by_hand_or_by_autostop_the_disk_tells_how_the_job_ended(la
     await_start([home], 1)
     let_exit(lab, [home], [3])
     node.stop()
-    assert "The job had finished" in lab.run("start", "train", "-y").err
+    assert "Job 1 does not run again" in lab.run("start", "train", "-y").err
     assert outcome(lab) == (1, "failed", 0, 3)
 
     lab.apply()

@@ -83,7 +83,7 @@ def test_autostop_waits_for_the_whole_cluster_and_the_next_change_starts_it_agai
     eventually(lambda: not any(node.endpoint() for node in nodes))
 
     assert lab.findings(code=0) == set()
-    assert (lab.status()["autostopped"], lab.status()["job"]["status"]) == (True, "ended")
+    assert (lab.status()["autostopped"], lab.status()["job"]["status"]) == (True, "succeeded")
     assert "No changes" in lab.apply().out and not any(node.endpoint() for node in nodes)
     lab.edit(ssh_keys=[], envs={"A": 1}, run="cat ~/runs")
     assert lab.apply().by_rank() == {0: ["ran"], 1: ["ran"]}
