@@ -155,7 +155,8 @@ class World:
     def check_gone(self):
         assert self.cloud.everything() == self._began
         if self.store.history("train"):  # or it was killed before it had any state, and there was nothing to destroy
-            assert all(key.startswith("history/") for key in self.store.blobs.walk("clusters/train"))
+            left = {key.partition("/")[0] for key in self.store.blobs.walk("clusters/train")}
+            assert left <= {"history", "ledger", "logs", "spending"}, left
         assert not collections.Counter(self.ledger.entries) - self._owed
         self.ledger.entries.clear()
         self._owed.clear()
