@@ -12,7 +12,7 @@ import os
 import shutil
 import stat
 from pathlib import Path
-from typing import Any, Dict, List
+from typing import Dict
 
 from . import container_record, programs, snapshots
 from .container_record import on_host
@@ -24,7 +24,7 @@ from .snapshots import FOLDER, OBJECTS
 PARENTS = (NODE / "jobs", container_record.JOBS)
 _MOST_SPARES = 2
 
-_Record = Dict[str, List[Any]]
+_Record = Dict[str, str]  # "STAMP KIND" by path. Flat, since it is read and written between two jobs on a GPU
 
 
 def folder_of(step: str) -> Path:
@@ -76,10 +76,12 @@ def _from_the_workdir(workdir: str, manifest: dict[str, str], mounted: list[str]
 def _take_spare(draft: Path) -> _Record:
     for listed in draft.parent.glob("*.spare-record"):
         with contextlib.suppress(OSError, ValueError):  # another job was quicker
-            boot, record = json.loads(load(listed))
+            (boot, gone), record = map(json.loads, load(listed).splitlines())
             listed.with_suffix(".spare").rename(draft)
             listed.unlink()
             if boot == boot_id():  # or a power cut may have emptied some of it
+                for path in gone:
+                    del record[path]
                 return dict(record)
             shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(exist_ok=True)
@@ -87,8 +89,9 @@ def _take_spare(draft: Path) -> _Record:
 
 
 def _update(top: str, record: _Record, wanted: dict[str, str], workdir: str) -> None:
-    for path in sorted((path for path in record if record[path][0] != wanted.get(path)), reverse=True):
-        (os.rmdir if record.pop(path)[0] == FOLDER else os.unlink)(f"{top}/{path}")
+    outdated = [path for path, entry in record.items() if entry.partition(" ")[2] != wanted.get(path)]
+    for path in sorted(outdated, reverse=True):
+        (os.rmdir if record.pop(path).startswith(FOLDER) else os.unlink)(f"{top}/{path}")
     for path in sorted(wanted.keys() - record.keys()):
         kind, target = wanted[path], f"{top}/{path}"
         os.makedirs(target if kind == FOLDER else os.path.dirname(target), exist_ok=True)
@@ -98,7 +101,7 @@ def _update(top: str, record: _Record, wanted: dict[str, str], workdir: str) -> 
             _copy_or_link(workdir, path, target)
         elif kind != FOLDER:
             _place(OBJECTS / snapshots.object_name(path, kind), kind, target)
-        record[path] = [kind, *_stamp(os.lstat(target))]
+        record[path] = f"{_stamp(os.lstat(target))} {kind}"
 
 
 def _copy_or_link(workdir: str, path: str, target: str) -> None:
@@ -122,8 +125,10 @@ def _place(content: Path, file_hash: str, target: str) -> None:
     os.chmod(target, mode | (mode & 0o444) >> 2 if file_hash.startswith("program") else mode)
 
 
-def _stamp(status: os.stat_result) -> list[int]:
-    return [] if stat.S_ISDIR(status.st_mode) else [status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns]
+def _stamp(status: os.stat_result) -> str:
+    if stat.S_ISDIR(status.st_mode):
+        return FOLDER
+    return f"{status.st_ino}:{status.st_mode}:{status.st_size}:{status.st_mtime_ns}"
 
 
 def retire(step: str) -> None:
@@ -140,23 +145,24 @@ def _retire(folder: Path) -> None:
         return
     if not ending.exists():
         folder.rename(ending)
-    untouched: _Record = {}
-    _move_own_files(str(ending), str(folder), "", json.loads(load(listed)), untouched)
+    text = load(listed)
+    gone = json.loads(text)
+    _move_own_files(str(ending), str(folder), "", gone)
     listed.unlink()
     if len(list(folder.parent.glob("*.spare-record"))) >= _MOST_SPARES:
         shutil.rmtree(ending, ignore_errors=True)
     else:
         ending.rename(folder.with_suffix(".spare"))
-        publish(folder.with_suffix(".spare-record"), json.dumps([boot_id(), untouched]))
+        publish(folder.with_suffix(".spare-record"), f"{json.dumps([boot_id(), list(gone)])}\n{text}")
 
 
-def _move_own_files(top: str, kept_in: str, prefix: str, record: _Record, untouched: _Record) -> None:
+def _move_own_files(top: str, kept_in: str, prefix: str, record: _Record) -> None:
+    """Moves out what the job wrote, and strikes from the record what is as it was."""
     for item in list(os.scandir(f"{top}/{prefix}")):
         path = prefix + item.name
-        if path in record and record[path][1:] == _stamp(item.stat(follow_symlinks=False)):
-            untouched[path] = record[path]
-            if record[path][0] == FOLDER:
-                _move_own_files(top, kept_in, f"{path}/", record, untouched)
+        if path in record and record[path].partition(" ")[0] == _stamp(item.stat(follow_symlinks=False)):
+            if record.pop(path).startswith(FOLDER):
+                _move_own_files(top, kept_in, f"{path}/", record)
         elif item.name != "__pycache__" or not programs.as_user_or_root("rm", "-rf", item.path):
             os.makedirs(f"{kept_in}/{prefix}", exist_ok=True)
             _move(item.path, f"{kept_in}/{path}")

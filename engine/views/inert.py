@@ -14,6 +14,8 @@ _LEGACY_COMMAND = r"(#[^ -~\r\n]*#[^ -~\r\n]*)\["
 
 def inert(text: str) -> str:
     """Escapes text into one line that can neither control a terminal nor forge another line."""
+    if text.isprintable() and ":" not in text and "#" not in text:  # most is, and a table may have 100,000 cells
+        return text
     return for_log(_INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text))
 
 

@@ -21,20 +21,26 @@ def duration(seconds: int | None) -> str:
 
 def job_rows(jobs: Sequence[JobRecord]) -> list[tuple[str, ...]]:
     """Returns a header and a row for each job, ready to print."""
-    cell = functools.cache(_cell)  # most repeat, and there may be many thousands
-    rows: list[tuple[str, ...]] = [_HEADER]
-    for job in jobs:
-        status = f"failed ({job.exit_code})" if job.status == "failed" and job.exit_code else job.status
-        cost = "-" if job.cost is None else f"${job.cost:,.2f}"
-        envs = " ".join([f"{name}={value}" for name, value in job.envs.items()])
-        who = (cell(job.started_by or ""), cell((job.commit or "")[:10]))
-        timing = (job.started_at or "-", duration(job.duration), cost)
-        rows.append((str(job.number), status, *timing, _gpus(job), *who, cell(envs), cell(job.command)))
-    return rows
+    cell, length = functools.cache(_cell), functools.cache(duration)  # most repeat, and there may be many thousands
+    return [_HEADER] + [
+        (
+            str(job.number),
+            f"failed ({job.exit_code})" if job.status == "failed" and job.exit_code else job.status,
+            job.started_at or "-",
+            length(job.duration),
+            "-" if job.cost is None else f"${job.cost:,.2f}",
+            _gpus(job),
+            cell(job.started_by),
+            cell(job.commit and job.commit[:10]),
+            _cell(" ".join(map("=".join, job.envs.items()))),
+            cell(job.command),
+        )
+        for job in jobs
+    ]
 
 
-def _cell(text: str) -> str:
-    line = " ".join(text.split())
+def _cell(text: str | None) -> str:
+    line = " ".join((text or "").split())
     return inert(line if len(line) <= _WIDEST else f"{line[: _WIDEST - 3]}...") or "-"
 
 
