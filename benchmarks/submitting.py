@@ -76,7 +76,7 @@ def long_history():
             for words in ([], ["--format", "json"]):
                 command, title = [MUSTER, "jobs", name, *words], " ".join([f"{count:,} records", *words])
                 sides.append(Side(title, command, lab, check=lambda said, n=count: said.count("succeeded") == n))
-        compare("muster jobs", sides, rounds=11)
+        compare("muster jobs", sides, rounds=21)
     goal("times as long, as text", sides[2].median / sides[0].median, at_most=2)
     goal("times as long, as JSON", sides[3].median / sides[1].median, at_most=2)
 

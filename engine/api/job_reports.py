@@ -42,27 +42,27 @@ class JobsReport(Report, kw_only=True):
 
 def job_record(entry: Entry, cluster: str = "") -> JobRecord:
     seconds, rate = entry.seconds, entry.hourly_cost
-    return JobRecord(
-        cluster=cluster,
-        number=entry.number,
-        id=entry.task_id,
-        source="submit" if entry.is_submitted else "spec",
-        status=entry.status,
-        exit_code=entry.exit_code,
-        failed_rank=entry.failed_rank,
-        submitted_at=entry.submitted_at,
-        started_at=entry.started_at,
-        ended_at=entry.ended_at,
-        duration=seconds,
-        cost=None if seconds is None or rate is None else round(rate * seconds / 3600, 4),
-        started_by=entry.by,
-        commit=entry.commit,
-        envs=entry.envs,
-        command=entry.command,
-        num_nodes=entry.num_nodes,
-        gpus=entry.gpus or None,
-        ranks=entry.ranks,
-        devices=entry.devices,
+    return JobRecord(  # by position: with so many keywords, this call took a third of a long listing's time
+        cluster,
+        entry.number,
+        entry.task_id,
+        "submit" if entry.is_submitted else "spec",
+        entry.status,
+        entry.exit_code,
+        entry.failed_rank,
+        entry.submitted_at,
+        entry.started_at,
+        entry.ended_at,
+        seconds,
+        None if seconds is None or rate is None else round(rate * seconds / 3600, 4),
+        entry.by,
+        entry.commit,
+        entry.envs,
+        entry.command,
+        entry.num_nodes,
+        entry.gpus or None,
+        entry.ranks,
+        entry.devices,
     )
 
 
