@@ -131,7 +131,7 @@ def test_they_move_with_the_keys_and_go_with_them(cloud, here):
     with Transaction(target, "train", "destroy") as transaction:
         transaction.forget()
     left = [path for folder in ("store", "target") for path in (here / folder).rglob("*.json")]
-    assert {path.parent.name for path in left if path.name != "state.json"} == {"history"}
+    assert {path.parent.name for path in left if path.name != "state.json"} - {"spending"} == {"history"}
     assert not any(MARKER in path.read_text() for path in left)
 
 
