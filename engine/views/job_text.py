@@ -22,7 +22,7 @@ def duration(seconds: int | None) -> str:
 def job_rows(jobs: Sequence[JobRecord]) -> list[tuple[str, ...]]:
     """Returns a header and a row for each job, ready to print."""
     cell, length = functools.cache(_cell), functools.cache(duration)  # most repeat, and there may be many thousands
-    return [_HEADER] + [
+    rows = (
         (
             str(job.number),
             f"failed ({job.exit_code})" if job.status == "failed" and job.exit_code else job.status,
@@ -36,7 +36,8 @@ def job_rows(jobs: Sequence[JobRecord]) -> list[tuple[str, ...]]:
             cell(job.command),
         )
         for job in jobs
-    ]
+    )
+    return [_HEADER, *rows]
 
 
 def _cell(text: str | None) -> str:
