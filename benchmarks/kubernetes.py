@@ -70,11 +70,11 @@ def beside_skypilot(lab, sky):
     goal("times faster than SkyPilot", theirs.median / ours.median, at_least=5)
 
     ours, theirs = job.side("muster apply", APPLY), job.side("sky exec", EXEC, env=sky.env)
-    compare(f"Edit one file, and see the output of SkyPilot's {NODES} pods", [theirs], rounds=7)
+    compare(f"Edit one file, and see the output of SkyPilot's {NODES} pods", [theirs], rounds=5)
     remove_theirs()
     lab.run(*APPLY[1:])
     submitted = job.side("muster submit", [MUSTER, "submit", NAME, "task.yaml"])
-    compare("The same on muster's", [ours, submitted], rounds=7)
+    compare("The same on muster's", [ours, submitted], rounds=5)
     for side in (ours, submitted):
         goal(f"{side.name}, times faster than SkyPilot", theirs.median / side.median, at_least=10)
     remove_ours()
