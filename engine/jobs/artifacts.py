@@ -37,9 +37,11 @@ def fetch_ended(store: Store, fleet: Fleet, base: Path, report: Report, *, again
     state, own = fleet.state, entry_of(fleet.state)
     if state.spec.uploads:
         _finish_uploads(fleet, report)
-    if any(entry.is_submitted and entry.is_open for entry in unfetched(store, state)):
+    left = unfetched(store, state)
+    if any(entry.is_submitted and entry.is_open for entry in left):
         history.refresh(store, fleet)
-    due = {entry.number: entry for entry in (*([own] if own and again else []), *unfetched(store, state))}
+        left = unfetched(store, state)
+    due = {entry.number: entry for entry in (*([own] if own and again else []), *left)}
     for entry in (entry for entry in due.values() if not entry.is_open):
         _fetch(store, fleet, entry, entry.artifacts if entry.is_submitted else state.spec.artifacts, base, report)
 

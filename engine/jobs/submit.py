@@ -24,7 +24,7 @@ from muster.engine.nodes.fleet import Fleet, peer_timeout, succeeded
 from muster.engine.nodes.job_files import JobFiles
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.tasks import on_each
-from muster.engine.state.ledger import Entry, Ledger
+from muster.engine.state.ledger import OPEN_STATUSES, Entry, Ledger
 from muster.engine.state.lock import RECORDING, now, who
 from muster.engine.state.model import ClusterState, Member, hourly_cost
 from muster.engine.state.step_fingerprints import has_timer
@@ -233,7 +233,7 @@ def _gpus_wanted(entry: Entry) -> str:
 
 def await_end(store: Store, fleet: Fleet, entry: Entry) -> Entry:
     """Waits for the job's outcome, and stores it."""
-    past = ["waiting", "starting", "running"]
+    past = list(OPEN_STATUSES)
     while (found := fleet.nodes[0].call(job_queue.await_progress, entry.step, past)).status in past:
         pass
     return history.record(store, fleet, [(entry, found)])[0]

@@ -25,6 +25,7 @@ PAGE_SIZE = 128
 _KEPT_CURRENT = 32
 
 EntryStatus = Literal["waiting", JobStatus]
+OPEN_STATUSES = ("waiting", "starting", "running")
 
 
 class Entry(Value, frozen=True, gc=False):
@@ -60,7 +61,7 @@ class Entry(Value, frozen=True, gc=False):
 
     @property
     def is_open(self) -> bool:
-        return self.status in ("waiting", "starting", "running")
+        return self.status in OPEN_STATUSES
 
     @property
     def seconds(self) -> int | None:

@@ -40,9 +40,14 @@ def job_rows(jobs: Sequence[JobRecord]) -> list[tuple[str, ...]]:
     return [_HEADER, *rows]
 
 
+def brief(text: str) -> str:
+    """Puts text on one line, and cuts it to the width of a column."""
+    line = " ".join(text.split())
+    return line if len(line) <= _WIDEST else f"{line[: _WIDEST - 3]}..."
+
+
 def _cell(text: str | None) -> str:
-    line = " ".join((text or "").split())
-    return inert(line if len(line) <= _WIDEST else f"{line[: _WIDEST - 3]}...") or "-"
+    return inert(brief(text or "")) or "-"
 
 
 def _gpus(job: JobRecord) -> str:

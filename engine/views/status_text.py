@@ -6,12 +6,11 @@ from click import style
 
 from muster.engine.api import reports
 from muster.engine.views.inert import inert
-from muster.engine.views.job_text import duration
+from muster.engine.views.job_text import brief, duration
 from muster.engine.views.text import complete_line, dollars, gpus, table, work_line
 from muster.schemas.diagnostics import listed
 
 _WAITING_SHOWN = 5
-_WIDEST_COMMAND = 40
 _STANDINGS = {
     "stored": "in {}",
     "store_gone": "was in {}, which has gone. If the project has moved, run `muster status` there.",
@@ -69,16 +68,11 @@ def _job_table(cluster: reports.ClusterStatus) -> Iterator[str]:
     rows: list[tuple[object, ...]] = [("JOB", "STATUS", "DURATION", "GPUS", "RANKS", "BY", "COMMAND")]
     for job in jobs:
         place = (job.gpus and f"{job.gpus:g}", listed(job.ranks) or None)
-        rows.append((job.number, job.status, duration(job.duration), *place, job.started_by, _brief(job.command)))
+        rows.append((job.number, job.status, duration(job.duration), *place, job.started_by, brief(job.command)))
     if jobs:
         yield from table(rows)
     if len(waiting) > _WAITING_SHOWN:
         yield f"and {len(waiting) - _WAITING_SHOWN:,} more waiting: muster jobs {cluster.name}"
-
-
-def _brief(command: str) -> str:
-    line = " ".join(command.split())
-    return line if len(line) <= _WIDEST_COMMAND else f"{line[: _WIDEST_COMMAND - 3]}..."
 
 
 def _node_table(cluster: reports.ClusterStatus) -> Iterator[str]:
