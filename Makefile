@@ -7,7 +7,7 @@ DEMO := cd examples/hello && $(BIN)/muster
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test-unit test test-slow torture test-cloud test-rootful test-rigs test-vm test-kubernetes
-.PHONY: lint bench lock schemas
+.PHONY: test-slurm lint bench lock schemas
 
 install: .venv/installed
 
@@ -62,11 +62,16 @@ test-rootful: .venv/mirror/complete
 	touch $@
 
 # Kubernetes, a container runtime and the tests' images. Building them needs apt.
-.venv/kubernetes/complete: tests/support/kubernetes/build.py .venv/mirror/complete
+.venv/kubernetes/complete: tests/support/kubernetes/build.py tests/support/apt.py .venv/mirror/complete
 	$(BIN)/python -m tests.support.kubernetes.build
 	touch $@
 
-test-rigs: test-vm test-kubernetes
+# Slurm, Environment Modules and Apptainer. Fetching them needs apt.
+.venv/slurm/complete: tests/support/slurm/build.py tests/support/apt.py .venv/mirror/complete
+	$(BIN)/python -m tests.support.slurm.build
+	touch $@
+
+test-rigs: test-vm test-kubernetes test-slurm
 
 test-vm: .venv/mirror/complete .venv/rig/complete
 	$(BIN)/pytest -n 2 --dist loadgroup --also rig -m rig tests/rigs/*.py $(ARGS)
@@ -80,19 +85,23 @@ else
 	tests/support/kubernetes/cluster.sh .venv/kubernetes $(KUBERNETES_TESTS)
 endif
 
+# Each test starts a cluster of its own.
+test-slurm: .venv/slurm/complete
+	$(BIN)/pytest -n 4 --dist worksteal --also rig -m rig tests/rigs/slurm $(ARGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck --shell bash engine/agent/*.sh stacks/kubernetes/*.sh tests/support/kubernetes/*.sh
+	$(BIN)/shellcheck --shell bash engine/agent/*.sh stacks/*/*.sh tests/support/*/*.sh
 
 .venv/peers/complete: .venv/installed benchmarks/peers.py
 	$(BIN)/python -m benchmarks.peers
 	touch $@
 
 # ARGS="planning editing" picks some.
-bench: .venv/kubernetes/complete .venv/peers/complete
+bench: .venv/kubernetes/complete .venv/slurm/complete .venv/peers/complete
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lock:

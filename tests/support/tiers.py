@@ -7,7 +7,7 @@ import pytest
 ON_REQUEST = {
     "real_cloud": "rents machines with your credentials",
     "rootful": "needs root and Docker's client",
-    "rig": "boots a machine in QEMU, or starts Kubernetes, both of which need root",
+    "rig": "boots a machine in QEMU, or starts Kubernetes or Slurm, all of which need root",
 }
 """Marks of the tests that are left out of every run, even one that names their file, unless --also names the mark."""
 _BESIDE_EACH = 2

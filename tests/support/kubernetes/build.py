@@ -6,9 +6,7 @@ It needs Debian's apt. Packages are only unpacked, under .venv, so this machine 
 import asyncio
 import hashlib
 import json
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +14,7 @@ from pathlib import Path
 import rattler
 
 from muster.stacks import toolchain
+from tests.support.apt import Apt, run
 from tests.support.mirror import RAY, TORCH
 
 TOOLS = Path(sys.prefix, "kubernetes").resolve()
@@ -33,34 +32,6 @@ _BASIC = ["base-files", "libc-bin", "bash", "dash", "coreutils", "findutils", "g
 _BASIC += ["util-linux", "procps", "hostname", "netcat-openbsd"]
 _UNUSED = ["./usr/share/doc", "./usr/share/man", "./usr/share/locale", "./usr/share/info", "./usr/bin/ssh*", "*.a"]
 _UNUSED += ["*/torch/include", "libmkl_*avx*", "libmkl_*mc3*", "libmkl_*ilp64*", "libmkl_tbb*"]
-
-
-def run(*words, **options):
-    return subprocess.run(words, check=True, stdout=subprocess.PIPE, **options).stdout
-
-
-class Apt:
-    """Unpacks Debian's packages, with package lists of its own. No package's scripts run."""
-
-    def __init__(self, scratch):
-        self._cache = scratch / "cache"
-        for folder in ("lists/partial", "cache/archives/partial"):
-            (scratch / folder).mkdir(parents=True)
-        settings = [f"Dir::State::lists={scratch}/lists", f"Dir::Cache={self._cache}", "Debug::NoLocking=1"]
-        self._apt = ["apt-get", "-qq", "-oAPT::Sandbox::User=root", *(f"-o{setting}" for setting in settings)]
-        run(*self._apt, "update")
-
-    def unpack(self, packages, root, *, beside_this_machines=False):
-        """Unpacks them with all that they need, or with what this machine lacks of that."""
-        status = [] if beside_this_machines else [f"-oDir::State::status={os.devnull}"]
-        run(*self._apt, *status, "install", "--download-only", "--reinstall", "--no-install-recommends", *packages)
-        for part in ("bin", "sbin", "lib", "lib64"):
-            (root / "usr" / part).mkdir(parents=True)
-            (root / part).symlink_to(f"usr/{part}")
-        for package in self._cache.glob("archives/*.deb"):
-            run("tar", "-x", "-C", root, "--keep-directory-symlink", input=run("dpkg-deb", "--fsys-tarfile", package))
-            package.unlink()
-        return root
 
 
 def debian(apt, root, *packages):
@@ -106,8 +77,6 @@ def build_images(apt, scratch):
 
 
 if __name__ == "__main__":
-    if not shutil.which("apt-get"):
-        sys.exit("The rigs need Debian or Ubuntu.")
     shutil.rmtree(TOOLS, ignore_errors=True)
     IMAGES.mkdir(parents=True)
     asyncio.run(rattler.install(toolchain.solve("conda-forge", _CLUSTER), TOOLS / "conda", show_progress=False))
