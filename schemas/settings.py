@@ -12,7 +12,8 @@ from muster.schemas.diagnostics import Diagnostic, FieldPath, MusterError, colle
 from muster.schemas.document import Document
 from muster.schemas.object_stores import read_stores
 from muster.schemas.pod_settings import read_pod_settings
-from muster.schemas.spec import Network, ObjectStore, PodSettings
+from muster.schemas.slurm_settings import read_slurm_settings
+from muster.schemas.spec import Network, ObjectStore, PodSettings, SlurmSettings
 from muster.schemas.yaml_reader import MAX_DEPTH
 
 FILE_NAME = "muster.toml"
@@ -28,6 +29,7 @@ class Settings(Struct, frozen=True):
     ssh_keys: tuple[str, ...] = ()
     max_hourly_cost: float | None = None
     kubernetes: PodSettings = PodSettings()
+    slurm: SlurmSettings = SlurmSettings()
     stores: dict[str, ObjectStore] = {}
 
 
@@ -63,6 +65,7 @@ def _read(path: Path) -> Settings:
         ssh_keys=shared_keys.read_ssh_keys(root["ssh_keys"]),
         max_hourly_cost=float(root["max_hourly_cost"].text) if root["max_hourly_cost"] else None,
         kubernetes=read_pod_settings(root["kubernetes"], PodSettings(), problems),
+        slurm=read_slurm_settings(root["slurm"], SlurmSettings(), problems),
         stores=read_stores(root["stores"], {}, problems),
     )
     if settings.cloud:

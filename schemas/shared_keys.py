@@ -27,7 +27,7 @@ _CHECK_KINDS: tuple[Literal["command", "tcp", "http"], ...] = ("command", "tcp",
 
 def cloud_name(typed: str, at: FieldPath = ()) -> str:
     if typed.lower() not in CLOUD_NAMES:
-        fix = did_you_mean(typed, CLOUD_NAMES) or "Use local, aws, gcp or kubernetes."
+        fix = did_you_mean(typed, CLOUD_NAMES) or "Use local, aws, gcp, kubernetes or slurm."
         raise failure("Unknown cloud", f'There is no cloud called "{typed}".', fix, at=at)
     return standard_cloud_name(typed)
 

@@ -8,5 +8,6 @@ from muster.schemas.spec.cluster import *  # noqa: F403
 from muster.schemas.spec.job import *  # noqa: F403
 from muster.schemas.spec.network import *  # noqa: F403
 from muster.schemas.spec.pods import *  # noqa: F403
+from muster.schemas.spec.slurm import *  # noqa: F403
 from muster.schemas.spec.storage import *  # noqa: F403
 from muster.schemas.spec.value import *  # noqa: F403

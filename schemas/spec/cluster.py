@@ -10,6 +10,7 @@ from muster.schemas import units
 from muster.schemas.spec.job import Container, Probe, ReadyCheck, Role, Script
 from muster.schemas.spec.network import Network, SshHost
 from muster.schemas.spec.pods import KUBERNETES, PodSettings
+from muster.schemas.spec.slurm import SLURM, SlurmSettings
 from muster.schemas.spec.storage import ANY_STORE, Artifact, BucketMount, Checkout, Mount, Volume, outermost
 from muster.schemas.spec.value import Value
 
@@ -113,10 +114,11 @@ class ClusterSpec(Value, frozen=True):
     kubernetes: PodSettings = PodSettings()
     artifacts: tuple[Artifact, ...] = ()
     teardown: Teardown = "never"
+    slurm: SlurmSettings = SlurmSettings()
 
     @property
     def num_nodes(self) -> int:
-        return sum(group.count for group in self.groups)
+        return self.slurm.nodes or sum(group.count for group in self.groups)
 
     @property
     def choices(self) -> list[Resources]:
@@ -180,7 +182,8 @@ class ClusterSpec(Value, frozen=True):
         """Resolves what depends on the cloud that was chosen."""
         network = self.cloud_networks.get(name, self.network)
         kubernetes = self.kubernetes if name == KUBERNETES else PodSettings()
-        return replace(self.in_store(store), network=network, cloud_networks={}, kubernetes=kubernetes)
+        slurm = self.slurm if name == SLURM else SlurmSettings()
+        return replace(self.in_store(store), network=network, cloud_networks={}, kubernetes=kubernetes, slurm=slurm)
 
     def in_store(self, store: str) -> "ClusterSpec":
         """Puts the buckets that name no store in this one. Its own buckets need no keys, since nodes have a role."""

@@ -1,7 +1,9 @@
 """Reads a task file into a ClusterSpec."""
 
 import re
+from collections.abc import Callable, Collection
 from pathlib import PurePath
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -11,7 +13,8 @@ from muster.schemas.document import Document, Field
 from muster.schemas.object_stores import read_stores
 from muster.schemas.pod_settings import read_pod_settings
 from muster.schemas.settings import Settings
-from muster.schemas.spec import KUBERNETES, MAX_NODES, ClusterSpec, Group, Network, Overrides, PodSettings
+from muster.schemas.slurm_settings import read_slurm_settings
+from muster.schemas.spec import KUBERNETES, MAX_NODES, SLURM, ClusterSpec, Group, Network, Overrides
 from muster.schemas.task import hosts, unsupported
 from muster.schemas.task.artifacts import with_artifacts, with_teardown
 from muster.schemas.task.mounts import WORKDIR, read_checkout, read_mounts
@@ -19,6 +22,8 @@ from muster.schemas.task.resources import read_nodes
 from muster.schemas.task.service import read_probe
 from muster.schemas.task.variables import read_variables
 from muster.schemas.task.volumes import Declarations, with_volumes
+
+T = TypeVar("T")
 
 
 def read_task(
@@ -67,8 +72,12 @@ def read_task(
         fix = f"Export {name} instead. If scripts need it too, list it in secrets."
         problems.append(error("Secret given as an env", detail, fix, at=("envs", name)))
     spec = with_teardown(spec, root["teardown"], overrides, problems)
-    kubernetes = _pod_settings(root, spec, settings, problems)
-    return replace(spec, cloud_networks=_cloud_networks(root, spec, problems), kubernetes=kubernetes), problems
+    clouds = {choice.cloud or settings.cloud for choice in spec.choices}
+    kubernetes = _cloud_settings(root, KUBERNETES, clouds, read_pod_settings, settings.kubernetes, problems)
+    slurm = _cloud_settings(root, SLURM, clouds, read_slurm_settings, settings.slurm, problems)
+    slurm = replace(slurm, outlasts_job=bool(root["teardown"]) and spec.teardown == "never")
+    networks = _cloud_networks(root, spec, problems)
+    return replace(spec, cloud_networks=networks, kubernetes=kubernetes, slurm=slurm), problems
 
 
 def _groups(root: Field, overrides: Overrides, problems: list[Diagnostic]) -> tuple[Group, ...]:
@@ -96,15 +105,20 @@ def _config_setting(root: Field, part: str, key: str) -> Field:
     return current or older
 
 
-def _pod_settings(root: Field, spec: ClusterSpec, settings: Settings, problems: list[Diagnostic]) -> PodSettings:
-    """Returns muster.toml's settings for pods, with `config.kubernetes` on top."""
-    found = settings.kubernetes
-    is_meant = any((choice.cloud or settings.cloud) == KUBERNETES for choice in spec.choices)
-    for section in (config["kubernetes"] for config in reversed(unsupported.config_sections(root))):
-        found = read_pod_settings(section, found, problems if is_meant else [])
-        if section and not is_meant:
-            problems.append(no_effect(f"{dotted(section.path)}: It is for Kubernetes.", at=section.path))
-    return found
+def _cloud_settings(
+    root: Field,
+    cloud: str,
+    named: Collection[str | None],
+    read: Callable[[Field, T, list[Diagnostic]], T],
+    shared: T,
+    problems: list[Diagnostic],
+) -> T:
+    """Returns muster.toml's settings for a cloud, with those in `config` on top."""
+    for section in (config[cloud] for config in reversed(unsupported.config_sections(root))):
+        shared = read(section, shared, problems if cloud in named else [])
+        if section and cloud not in named:
+            problems.append(no_effect(f"{dotted(section.path)}: It is for {cloud.capitalize()}.", at=section.path))
+    return shared
 
 
 def _cloud_networks(root: Field, spec: ClusterSpec, problems: list[Diagnostic]) -> dict[str, Network]:

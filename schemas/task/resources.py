@@ -11,7 +11,7 @@ from muster.schemas.accelerators import by_memory, canonical_name
 from muster.schemas.diagnostics import Diagnostic, FieldPath, collecting, error, failure, no_effect, warning
 from muster.schemas.document import Field
 from muster.schemas.shared_keys import cloud_name, standard_cloud_name
-from muster.schemas.spec import KUBERNETES, Container, Group, Overrides, Quantity, Resources
+from muster.schemas.spec import KUBERNETES, SLURM, Container, Group, Overrides, Quantity, Resources
 
 MAX_CHOICES = 500
 _LOCATION_KEYS = ("cloud", "region", "zone")
@@ -79,13 +79,15 @@ def _merged(outer: _Section, entry: _Section) -> _Section:
 
 
 def read_infra(infra: str, cloud: str = "", region: str = "", zone: str = "") -> tuple[str | None, ...]:
-    """Returns the cloud, the region and the zone. Kubernetes' region is a context, which keeps its case and slashes."""
+    """Returns the cloud, the region and the zone. A context, a Slurm cluster and a partition keep their case."""
     first, _, rest = infra.strip("/").partition("/")
     cloud = standard_cloud_name(cloud or first)
-    if cloud == KUBERNETES:
+    second, _, third = rest.partition("/")
+    if cloud == KUBERNETES:  # a context may hold slashes
         parts = (cloud, region or rest, zone)
+    elif cloud == SLURM:
+        parts = (cloud, region or second, zone or third)
     else:
-        second, _, third = rest.partition("/")
         parts = (cloud, (region or second).lower(), (zone or third).lower())
     return tuple(None if part in ("", "*") else part for part in parts)
 

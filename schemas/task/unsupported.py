@@ -76,7 +76,7 @@ def _check_config(root: Field) -> Iterator[Diagnostic]:
     for section in (current, older):
         yield from _reject_hook(section["hooks"])
         for part, field in section.entries().items():
-            if part == "kubernetes":
+            if part in ("kubernetes", "slurm"):
                 continue
             for inner in field.entries().values() if part in ("docker", "gcp") else [field]:
                 key = str(inner.path[-1])
