@@ -46,6 +46,10 @@ class ClusterPlan(Value, frozen=True):
         return self.spec.name
 
     @property
+    def shares_home(self) -> bool:
+        return any(machine.shape.shares_home for machine in self.machines)
+
+    @property
     def step_changes(self) -> list[StepChange]:
         return [change for change in self.changes if isinstance(change, StepChange)]
 

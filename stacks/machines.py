@@ -26,6 +26,7 @@ class Shape(Value, frozen=True):
     hourly_cost: float | None = None  # US dollars; None when unknown
     stopped_hourly_cost: float | None = None
     is_static: bool = field(default=False, name="borrowed")  # only stored and hashed: ask Capabilities
+    shares_home: bool = False  # its hosts have one home, which outlives it. See `Provisioner.open_home`
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -161,6 +162,8 @@ class LiveMachine(Struct, frozen=True):
     instance_type: str | None = None
     accelerators: dict[str, int] = {}  # those that the type does not imply
     pending: str | None = None  # why it still waits in a queue; its `power` is then "running"
+    host_key: str | None = None  # of all its hosts, if the cloud has a safe way to tell
+    expires_at: int | None = None  # when its time is up, in seconds since 1970
 
 
 def leftovers(cluster: Identity, live: Sequence[LiveMachine]) -> list[LiveMachine]:

@@ -9,11 +9,12 @@ from msgspec import Struct
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure
 from muster.schemas.settings import Settings
 from muster.schemas.spec import ANY_STORE, ClusterSpec, ReadyCheck, Resources, Value
+from muster.stacks import retry
 from muster.stacks.errors import NotThisCloud
-from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Shape, Site
+from muster.stacks.machines import Blueprint, Deviation, Endpoint, Identity, LiveMachine, Resource, Shape, Site
 from muster.stacks.operation import Operation
 from muster.stacks.pricing.offers import Offer
-from muster.stacks.transport.link import Tunnel
+from muster.stacks.transport.link import Link, Tunnel
 
 Effect = Literal["update", "restart", "replace"]
 
@@ -176,11 +177,30 @@ class Provisioner(ABC):
         """Returns a sentence on what ended a machine, or nothing if the cloud does not say."""
         return ""
 
-    def open_tunnel(self, cluster: Identity, machine_id: str) -> Tunnel | None:
-        """Returns a way to a machine's sshd, if its address cannot be dialled from here."""
+    def was_cancelled(self, cluster: Identity, machine_id: str) -> bool:
+        """Whether a person is known to have ended a machine, so that `recover` is not to bring its job back."""
+        return False
+
+    def await_start(self, cluster: Identity, seconds: float) -> None:
+        """Waits for that long, or until a pending machine is seen to start by some way that costs the cloud nothing."""
+        retry.sleep(seconds)
+
+    def await_end(self, cluster: Identity) -> None:  # noqa: B027
+        """Waits until nothing runs any more on the machines that `observe` has stopped listing."""
+
+    def open_home(self, cluster: Identity) -> Link:
+        """Returns a way to run light commands in the home of machines that share one, whether or not any is running.
+
+        Such a machine is pending until it has its order, which is the folder ~/.muster/orders/KEY. It takes that by
+        renaming it to KEY.taken, and runs the `hook` in it as engine/agent/order_hook.sh describes.
+        """
+        raise NotImplementedError
+
+    def open_tunnel(self, cluster: Identity, machine_id: str, endpoint: Endpoint) -> Tunnel | None:
+        """Returns a way to a host's sshd, if its address cannot be dialled from here."""
         return None
 
-    def tunnel_command(self, cluster: Identity, machine_id: str) -> list[str]:
+    def tunnel_command(self, cluster: Identity, machine_id: str, endpoint: Endpoint) -> list[str]:
         """Returns the command that gives OpenSSH that way. It suits only this machine, and is never stored."""
         return []
 

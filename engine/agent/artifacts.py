@@ -19,14 +19,14 @@ from typing import Any
 
 from . import bucket_uploads, container_record, containers, context, duties, folders, job_folders, signatures, steps
 from .container_record import on_host
-from .context import NODE
+from .context import NODE, SHARED
 from .files import load, locked, publish
-from .messages import Refused, message, remote
+from .messages import Refused, at_rest, message, remote
 
 BEGINS, ENDS = 2, 3
 """The descriptors on which `read` frames each file: its version and offset, and then whether it kept that version."""
 
-_PENDING, _SENDING, _COPIED_OUT = NODE / "results", NODE / "uploads.lock", NODE / "copied-out"
+_SENDING, _COPIED_OUT = SHARED / "uploads.lock", NODE / "copied-out"
 _CHUNK = 1 << 18
 
 
@@ -54,13 +54,20 @@ def expect(step: str, workdir: str, below: str, has_artifacts: bool) -> None:
     if not (has_artifacts and workdir):
         (folder / "fetched").touch()
     if workdir and (has_artifacts or bucket_uploads.recorded()):
-        _PENDING.mkdir(exist_ok=True)
-        (_PENDING / step).touch()
+        _pending().mkdir(exist_ok=True)
+        (_pending() / step).touch()
+
+
+def _pending() -> Path:
+    return context.node() / "results"
 
 
 def _lacking(mark: str, counts_run: bool) -> list[str]:
     """Returns the jobs that have ended, and whose steps have no such mark."""
-    jobs = [*filter(None, [steps.last("run") if counts_run else ""]), *sorted(path.name for path in _PENDING.glob("*"))]
+    jobs = [
+        *filter(None, [steps.last("run") if counts_run else ""]),
+        *sorted(path.name for path in _pending().glob("*")),
+    ]
     unmarked = (step for step in jobs if not (steps.folder(step) / mark).exists())
     return [step for step in unmarked if steps.status(step).kind not in ("running", "absent")]
 
@@ -74,6 +81,7 @@ def unsent() -> list[str]:
 
 
 @remote
+@at_rest
 def mark_fetched(step: str) -> None:
     _mark(step, "fetched")
 
@@ -83,7 +91,7 @@ def _mark(step: str, mark: str) -> None:
     if steps.status(step).kind not in ("running", "absent"):
         (folder / mark).touch()
         if (folder / "fetched").exists() and ((folder / "sent").exists() or not bucket_uploads.recorded()):
-            (_PENDING / step).unlink(missing_ok=True)
+            (_pending() / step).unlink(missing_ok=True)
 
 
 def start_sending() -> None:
@@ -105,6 +113,7 @@ def is_sending() -> bool:
 
 
 @remote
+@at_rest
 def send_pending() -> None:
     """Uploads the artifacts of the jobs that have ended. Also a command, which a job's supervisor runs last."""
     with locked(_SENDING):
@@ -113,6 +122,7 @@ def send_pending() -> None:
 
 
 @remote
+@at_rest
 def send(step: str) -> None:
     """Uploads what a job has so far."""
     with locked(_SENDING):
@@ -132,6 +142,8 @@ def _send(step: str) -> None:
 def _subfolder_of(step: str) -> str:
     if noted := load(steps.folder(step) / "results"):
         return str(json.loads(noted)["subfolder"])
+    if context.SHARES_HOME:  # where all ranks have the same files
+        return ""
     variables = load(NODE / "env")
     rank, size = (re.findall(rf"export MUSTER_{name}=(\d+)", variables)[0] for name in ("NODE_RANK", "NUM_NODES"))
     return subfolder(int(rank), int(size))
@@ -165,6 +177,7 @@ def _copy_out(container: container_record.Container, path: str) -> str | None:
 
 
 @remote
+@at_rest
 @context.work
 def listing(step: str, path: str) -> Listing | None:
     """Lists a job's artifact, or returns None if it has made none."""
@@ -214,6 +227,7 @@ def _version(status: os.stat_result) -> str:
 
 
 @remote
+@at_rest
 @context.work
 def digests(root: str, paths: list[str]) -> list[str | None]:
     real = (os.path.realpath(f"{root}/{path}") for path in paths)
@@ -221,6 +235,7 @@ def digests(root: str, paths: list[str]) -> list[str | None]:
 
 
 @remote
+@at_rest
 @context.work
 def read(root: str, paths: list[str], begun: list[Any]) -> None:
     """Sends the files in turn. `begun` is the first one's version and offset, if an earlier call broke off."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Iterator
 
-from . import folders, programs, rclone, streams
-from .context import NODE
+from . import context, folders, programs, rclone, streams
+from .context import NODE, SHARED
 from .files import load, publish
 from .messages import Refused, message, remote
 
@@ -27,7 +27,7 @@ class Copy:
 
     @property
     def record(self) -> Path:
-        return NODE / "copied" / self.name
+        return SHARED / "copied" / self.name
 
     @property
     def is_made(self) -> bool:
@@ -39,7 +39,7 @@ def edits_at_risk(copy: Copy) -> list[str]:
     """Returns the files that were changed on this node, and that the copy would replace."""
     if copy.is_made:
         return []
-    since = (copy.record if copy.record.exists() else NODE.parent).stat().st_mtime_ns
+    since = (copy.record.stat() if copy.record.exists() else context.first_login()).st_mtime_ns
     if not (changed := list(_changed_files(copy.target, since))):
         return []
     rclone.provide(copy.place, needs_fuse=False)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Iterator
 
 from . import rclone
-from .context import NODE
+from .context import SHARED
 from .files import load, publish
 from .messages import decode, encode, message, remote
 
-_RECORD = NODE / "uploads"
+_RECORD = SHARED / "uploads"
 
 
 @message

@@ -7,6 +7,7 @@ import os
 import selectors
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Callable, Iterator
@@ -98,6 +99,18 @@ def attempt(script: str, seconds: float) -> Attempt:
                 return Attempt(shell.returncode == 0, os.pread(output.fileno(), _KEPT_OUTPUT, start))
     except OSError as problem:
         return Attempt(False, os.fsencode(explain(problem)))
+
+
+@remote
+def await_passing(script: str, what: str, timeout: float, interval: float, stable_for: float) -> None:
+    """Repeats a readiness check until it has passed for long enough, for a host that no client attends."""
+    deadline, failed_at, output = time.monotonic() + timeout, time.monotonic(), b""
+    for _ in context.polling(timeout, interval, interval):
+        if not (tried := attempt(script, max(2, deadline - time.monotonic()))).passed:
+            failed_at, output = time.monotonic() + interval, tried.output or output
+        elif not stable_for or time.monotonic() - failed_at >= stable_for:
+            return
+    raise Refused(f"{what} did not pass within {timeout:g} s. {os.fsdecode(output[-1000:])}".strip())
 
 
 def end_orphans() -> None:

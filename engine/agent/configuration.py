@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from . import containers, leave, login, peers, pieces
-from .context import NODE
+from .context import NODE, SHARED
 from .files import publish
 from .installation import shell_function
 from .messages import message, remote
@@ -31,13 +31,14 @@ class Peer:
 
 
 @remote
-def configure(cluster: str, variables: str, peer_key: str, peer_list: pieces.Range) -> None:
+def configure(cluster: str, variables: str, peer_key: str, peer_list: pieces.Range | list[Peer]) -> None:
     """Begins a configuration, which `finish` ends. `variables` is shell text, and `peer_list` holds a list of Peer."""
-    listed: list[Peer] = pieces.read_value(peer_list)
+    listed: list[Peer] = pieces.read_value(peer_list) if isinstance(peer_list, pieces.Range) else peer_list
     (NODE / "configured").unlink(missing_ok=True)
     publish(NODE / "env", variables)
     publish(NODE / "peer_key", peer_key)
-    publish(NODE / "ssh_config", "".join(_blocks_for(peer, cluster) for peer in listed))
+    for folder in {NODE, SHARED}:  # in a shared home, any host's serves the scripts of all
+        publish(folder / "ssh_config", "".join(_blocks_for(peer, cluster) for peer in listed))
     # For `muster ssh`, the peers' forced command, and a person who takes muster off a host.
     entries = {"login_shell": login.shell, "serve_peer": containers.serve_peer, "leave": leave.by_hand}
     publish(NODE / "agent.sh", "".join(shell_function(name, function) for name, function in entries.items()))

@@ -16,6 +16,12 @@ AGENT = Path(__file__).parent
 NODE = AGENT.parent.parent
 """This host's private folder, which no other host or cluster shares, even in one home."""
 HOME = NODE.parent.parent.parent
+SHARES_HOME = "MUSTER_SHARED_HOME" in os.environ
+"""Whether the home is the cluster's own, and all its hosts have it. It then outlives them."""
+SHARED = NODE.parent / "shared" if SHARES_HOME else NODE
+"""Where the records of what is in the home lie."""
+IS_VISITOR = "MUSTER_VISITOR" in os.environ
+"""Whether this agent is on no host of the cluster, and only has its home. It ends with its login."""
 
 _current = threading.local()
 _changes = threading.Condition()
@@ -31,6 +37,7 @@ class Call:
 
     def __init__(self, environment: dict[str, str]) -> None:
         self.environment = environment
+        self.node = NODE
         self.is_abandoned = False
         self.is_work = False
         self.waits = 0  # how many of `waiting` it is inside
@@ -64,6 +71,11 @@ def variables_in(block: bytes) -> dict[str, str]:
     """Reads a process's environment, as the kernel keeps it."""
     pairs = (item.partition("=") for item in os.fsdecode(block).split("\0"))
     return {name: value for name, equals, value in pairs if name and equals}
+
+
+def node() -> Path:
+    """Returns the folder of the host that the call is for. That is NODE, unless a visitor answers for a host."""
+    return current().node if IS_VISITOR else NODE
 
 
 def environment() -> dict[str, str]:
@@ -139,6 +151,12 @@ def work(function: Definition) -> Definition:
             call.is_work = was_work
 
     return working  # type: ignore[return-value]
+
+
+def first_login() -> os.stat_result:
+    """Returns the status of something that was made at the first login, and has not changed since."""
+    # A cloud's machine never has a second node to put in the cluster's folder.
+    return (SHARED / "made" if SHARES_HOME else NODE.parent).stat()
 
 
 @functools.lru_cache(maxsize=None)

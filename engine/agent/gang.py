@@ -18,7 +18,7 @@ from typing import Callable
 
 from . import context, duties, peers, steps
 from .files import load, publish
-from .messages import Refused, decode, encode, message, remote
+from .messages import Refused, at_rest, decode, encode, message, remote
 
 SUCCEEDED, FAILED = "succeeded", "failed"
 _OPEN, _ABSENT = "open", "absent"
@@ -54,6 +54,7 @@ def resume() -> None:
 
 
 @remote
+@at_rest
 def verdict(step: str) -> str:
     return _word(step, "verdict")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import buckets, containers, context, idle, masks, volatile
-from .context import NODE, boot_id
+from .context import NODE, SHARED, boot_id
 from .files import load, publish
 from .messages import Refused, message, remote
 from .own_calls import OwnCall
@@ -36,6 +36,17 @@ class Facts:
 @remote
 def hello(inferred_secrets: list[str], is_relayed: bool) -> Facts:
     """Returns the node's facts. Each boot's first must come from the client itself, which checks the host key."""
+    if not context.IS_VISITOR:
+        _wake(is_relayed)
+    elif not (SHARED / "made").exists():
+        (SHARED / "made").touch()
+    home, is_half_synced = context.environment()["HOME"], (SHARED / "synced.pending").exists()
+    configured, synced = load(NODE / "configured"), load(SHARED / "synced.id")
+    secrets = masks.read(inferred_secrets)
+    return Facts(home, os.getuid(), os.getgid(), boot_id(), configured, synced, is_half_synced, secrets)
+
+
+def _wake(is_relayed: bool) -> None:
     if is_relayed:
         _require_fresh_login()
     if load(NODE / "boot") != boot_id():
@@ -48,10 +59,6 @@ def hello(inferred_secrets: list[str], is_relayed: bool) -> Facts:
     containers.wake()
     buckets.wake()
     idle.resume()
-    home, is_half_synced = context.environment()["HOME"], (NODE / "synced.pending").exists()
-    configured, synced = load(NODE / "configured"), load(NODE / "synced.id")
-    secrets = masks.read(inferred_secrets)
-    return Facts(home, os.getuid(), os.getgid(), boot_id(), configured, synced, is_half_synced, secrets)
 
 
 def _require_fresh_login() -> None:

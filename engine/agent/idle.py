@@ -38,7 +38,7 @@ _CONFIG = _FOLDER / "config"
 _CLAIM = _FOLDER / "claim"
 _BUSY_PAUSE = 10  # seconds; not all work leaves the time of its end
 _LONGEST_PAUSE = 60  # the clock may be set, or the claim taken, meanwhile
-_SWITCHED_OFF_AT_ONCE = 32
+_BRIEFLY = 2
 _AFTER_THE_JOB = 30  # seconds in which a client that follows the job takes the teardown over
 TIME_TO_LOOK = 900
 """Seconds for which a machine that is to be torn down stays on after a failed setup, or when it is started again."""
@@ -175,6 +175,8 @@ def _limit_now(settings: Settings) -> int:
     has_succeeded = bool(run) and steps.status(run).ok and (is_alone or gang.verdict(run) == gang.SUCCEEDED)
     if not (has_succeeded or settings.teardown == "always"):
         return limit
+    if context.SHARES_HOME:  # which keeps all that there is to look at
+        return min(limit, _AFTER_THE_JOB if artifacts.unsent() else _BRIEFLY)
     has_just_ended = run and steps.began_in_this_boot(run) and steps.status(run).kind != "cancelled"
     return min(limit, _AFTER_THE_JOB if has_just_ended else TIME_TO_LOOK)
 
@@ -208,6 +210,8 @@ def _watch() -> None:
         with _logging_trouble():
             if settings := _load_settings():
                 longest = pause if settings.teardown == "never" else _BUSY_PAUSE
+                if context.SHARES_HOME and not settings.head:
+                    longest //= 5
                 pause = min(longest, timer.check(replace(settings, limit=_limit_now(settings))))
                 (_FOLDER / "checked").touch()
         _settings_changed.wait(pause)
@@ -246,7 +250,8 @@ class _Timer:
         # Asking takes a while, in which work may have come.
         if left := self._time_left_on_peers(settings) or self._time_left_here(settings):
             return left
-        _switch_off_peers(settings.peers)
+        if not context.SHARES_HOME:  # or else they are one machine
+            peers.on_each(settings.peers, _switch_off_peer)
         switch_off()
         return _BUSY_PAUSE
 
@@ -285,12 +290,6 @@ def _ask(peer: str, settings: Settings) -> Answer | None:
             caller.link.close()
 
 
-def _switch_off_peers(others: list[str]) -> None:
-    from concurrent.futures import ThreadPoolExecutor
-
-    def switch_off_peer(peer: str) -> None:
-        with contextlib.suppress(peers.NoAnswer):  # it may be off before it can answer
-            peers.call(peer, switch_off)
-
-    with ThreadPoolExecutor(_SWITCHED_OFF_AT_ONCE, initializer=context.enter, initargs=(context.current(),)) as pool:
-        list(pool.map(switch_off_peer, others))
+def _switch_off_peer(peer: str) -> None:
+    with contextlib.suppress(peers.NoAnswer):  # it may be off before it can answer
+        peers.call(peer, switch_off)

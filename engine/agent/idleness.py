@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from pathlib import Path
 
-from . import artifacts, buckets, job_queue, steps, submitted
-from .context import NODE
+from . import artifacts, buckets, job_queue, order_progress, steps, submitted
+from .context import NODE, SHARES_HOME, boot_id
 from .files import load
 from .messages import remote
 
@@ -18,6 +19,8 @@ def is_working(waits_for: str) -> bool:
     held_until = load(NODE / "hold").strip()
     if held_until.isdigit() and time.time() < int(held_until):
         return True
+    if order_progress.is_under_way():
+        return True
     if waits_for == "none":
         return False
     last_steps = (load(NODE / f"last-{kind}").strip() for kind in _STEP_KINDS)
@@ -25,8 +28,19 @@ def is_working(waits_for: str) -> bool:
         return True
     if job_queue.has_work() or submitted.is_running() or artifacts.is_sending():
         return True
-    has_terminal = waits_for != "jobs" and any(Path("/dev/pts").glob("[0-9]*"))
-    return has_terminal or bool(buckets.pending_uploads())
+    return (waits_for != "jobs" and _has_terminal()) or bool(buckets.pending_uploads())
+
+
+def _has_terminal() -> bool:
+    """Whether a terminal is open. Where hosts share a home, other jobs share the host, and theirs do not count."""
+    if not SHARES_HOME:
+        return any(Path("/dev/pts").glob("[0-9]*"))
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            is_ours = process.stat().st_uid == os.getuid() and f"={boot_id()}\0" in load(process / "environ")
+            if is_ours and load(process / "stat").rpartition(") ")[2].split()[4:5] not in ([], ["0"]):
+                return True
+    return False
 
 
 @remote
@@ -49,7 +63,7 @@ def terminal_use() -> float:
         status = os.stat("/dev/ptmx")
     except OSError:
         return 0
-    return max(status.st_atime, status.st_mtime)
+    return 0 if SHARES_HOME else max(status.st_atime, status.st_mtime)
 
 
 def _changed_at(path: Path) -> float:

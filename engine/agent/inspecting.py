@@ -106,8 +106,7 @@ def look(query: Query) -> Inspection:
         if lists_all or digest != query.expected[path] or path in always_listed or path in files:
             is_empty = stat.S_ISDIR(status.st_mode) and _is_empty(path)
             files[path] = replace(_described(status), stamp=stamp, digest=digest, is_empty_folder=is_empty)
-    # That folder is made at the first login, and a cloud's machine never has a second node to put in it.
-    first_login = NODE.parent.stat().st_mtime
+    first_login = context.first_login().st_mtime
     return Inspection(files, total, adopted, _claims(files), first_login, sync_record.last_unpacked(), *periods())
 
 
@@ -176,7 +175,8 @@ def _claims(files: dict[str, NodeFile]) -> dict[str, list[str]]:
 
 def _launches() -> list[tuple[float, str]]:
     """Returns when each step was launched, and its folder, the earliest first. Submitted jobs work elsewhere."""
-    markers = (f"{step}/agent.sh" for step in NODE.glob("steps/*") if not step.name.startswith("job-"))
+    everywhere = NODE.parent.glob("*/steps/*") if context.SHARES_HOME else NODE.glob("steps/*")
+    markers = (f"{step}/agent.sh" for step in everywhere if not step.name.startswith("job-"))
     return sorted((status.st_mtime, os.path.dirname(path)) for path, status in present(markers))
 
 

@@ -14,23 +14,27 @@ import stat
 from pathlib import Path
 from typing import Dict
 
-from . import container_record, programs, snapshots
+from . import container_record, context, programs, snapshots
 from .container_record import on_host
 from .context import NODE, boot_id
 from .files import load, locked, publish
 from .setup_files import COPIED, LINKED, SetupFiles
 from .snapshots import FOLDER, OBJECTS
 
-PARENTS = (NODE / "jobs", container_record.JOBS)
 _MOST_SPARES = 2
 
 _Record = Dict[str, str]  # "STAMP KIND" by path. Flat, since it is read and written between two jobs on a GPU
 
 
+def parents() -> tuple[Path, Path]:
+    """Returns where the folders lie without a container, and with one."""
+    return context.node() / "jobs", container_record.JOBS
+
+
 def folder_of(step: str) -> Path:
     """Returns it as the host sees it. It stays where it was made, even if the container has come or gone since."""
-    forms = (parent / f"{step}{suffix}" for parent in PARENTS for suffix in ("", ".record"))
-    return next((path.parent for path in forms if path.exists()), PARENTS[container_record.exists()]) / step
+    forms = (parent / f"{step}{suffix}" for parent in parents() for suffix in ("", ".record"))
+    return next((path.parent for path in forms if path.exists()), parents()[container_record.exists()]) / step
 
 
 def as_scripts_see(path: Path) -> str:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Callable, TypeVar
 from . import context, duties, gang, peers, steps, submitted
 from .context import NODE, boot_id
 from .files import load, locked, publish
-from .messages import Refused, decode, encode, message, remote
+from .messages import Refused, at_rest, decode, encode, message, remote
 from .placement import Gpus, Host
 from .steps import Status
 from .submitted import Seat, Task
@@ -73,11 +73,13 @@ def enqueue(ticket: Ticket) -> None:
 
 
 @remote
+@at_rest
 def progress(wanted: list[str]) -> list[Progress]:
     return list(map(_progress_of, wanted))
 
 
 @remote
+@at_rest
 def await_progress(step: str, past: list[str]) -> Progress:
     """Waits for a while for a job to have none of these statuses."""
     for _ in context.polling(_LONGEST_WAIT, first=0.5):
@@ -317,11 +319,11 @@ def _line() -> list[Ticket]:
 
 
 def _progress_of(step: str) -> Progress:
-    has_ticket = (_TICKETS / step).exists()  # asked first, since it goes after the outcome has come
-    if text := load(_PROGRESS / step):
-        found: Progress = decode(os.fsencode(text))
-        return found
-    return Progress("waiting" if has_ticket else "unknown")
+    found = Progress("waiting" if (_TICKETS / step).exists() else "unknown")  # first, since it goes after the outcome
+    if text := load(context.node() / _PROGRESS.name / step):
+        found = decode(os.fsencode(text))
+    is_cut_off = context.IS_VISITOR and found.status in (*_OPEN, "unknown")
+    return replace(found, status="lost") if is_cut_off else found
 
 
 def _save(step: str, found: Progress) -> None:

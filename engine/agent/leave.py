@@ -106,7 +106,7 @@ def _save_overwritten() -> None:
 def _save_job_folders() -> list[str]:
     """Moves what submitted jobs wrote into the home."""
     place = HOME / f"muster-jobs-{NODE.parent.name}-{NODE.name}"
-    for parent in job_folders.PARENTS:
+    for parent in job_folders.parents():
         for record in parent.glob("*.record"):
             job_folders.retire(record.stem)
         for folder in [path for path in parent.glob("*") if not path.suffix]:

@@ -8,7 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from . import containers, programs
+from . import containers, programs, site_container
 from .context import AGENT, NODE
 from .installation import command_line
 from .messages import Refused, remote
@@ -28,6 +28,8 @@ def words_to_run(folder: Path, script: Path, *, on_host: bool) -> list[str]:
     """Returns the words by which a bash with `functions` runs a file where scripts run, after `folder`/env."""
     if containers.has_container() and not on_host:
         return command_line(containers.run_script, str(folder), str(script))
+    if not on_host and (entering := site_container.words_to_enter()):
+        return [*entering, *bash_calling("outlasting", "in_login", str(folder), str(script))]
     return ["in_login", str(folder), str(script)]
 
 
@@ -50,4 +52,4 @@ def shell(command: str = "") -> None:
         if command or not os.isatty(0):
             raise Refused("Cannot enter this node's container.")
         print("Cannot enter this node's container, so this shell is on the host.", file=sys.stderr, flush=True)
-    programs.become(bash_calling("login_shell", command))
+    programs.become([*site_container.words_to_enter(has_terminal=os.isatty(0)), *bash_calling("login_shell", command)])

@@ -22,7 +22,7 @@ read_profiles() {
         . "$muster_profile"
         read -r -d "" muster_profile <"$muster_profile" || :
         [[ $muster_profile == *bashrc* ]] || . ~/.bashrc
-        PATH=$PATH${muster_path_end-}
+        PATH=${MUSTER_BIN:+$MUSTER_BIN:}$PATH${muster_path_end-}
         [[ ! ${muster_file+guarded} ]] || { trap - DEBUG; unset -f exec exit; }
         { echo "shopt -s extglob" && export -p && declare -f && alias -p && umask -p; } >>"$0" || echo -n >|"$0"
     }' "$1" "$node" "$2" </dev/null >/dev/null 2>&1
@@ -59,6 +59,19 @@ in_login() {
         return
     [[ ! -e $folder/stopped ]] || return 143 # the profiles' shell ignores TERM
     BASH_ENV=$folder/prelude bash "$@"
+}
+
+# outlasting COMMAND...: a site's container ends with its first process, so after a TERM this waits for the others.
+outlasting() {
+    local was_ended='' status reader
+    exec 9> >(trap '' TERM && cat)
+    reader=$!
+    trap was_ended=1 TERM
+    "$@"
+    status=$?
+    exec 9>&-
+    [[ ! $was_ended ]] || wait "$reader"
+    return "$status"
 }
 
 login_snapshot() {

@@ -17,7 +17,7 @@ from typing import Callable, Iterator
 from . import context, duties, steps
 from .context import NODE
 from .files import load
-from .messages import remote
+from .messages import at_rest, remote
 
 POSITION = 2
 """The descriptor that carries the offset of the next byte, whenever that is not the one which the caller expects."""
@@ -32,6 +32,7 @@ _SET_OWNER, _OWNER_IS_THREAD = 15, 0  # F_SETOWN_EX, F_OWNER_TID
 
 
 @remote
+@at_rest
 def follow(step: str, offset: int, wait: bool) -> steps.Status:
     """Sends the log from a byte on, or from so far before its end if that is negative. `wait` goes on to the exit."""
     try:
@@ -72,6 +73,7 @@ def follow(step: str, offset: int, wait: bool) -> steps.Status:
 
 
 @remote
+@at_rest
 def start_of_last(step: str, lines: int) -> int:
     """Returns the offset at which the log's last lines begin."""
     with contextlib.suppress(FileNotFoundError), (steps.folder(step) / "log").open("rb", buffering=0) as log:

@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 
 from . import programs, steps
-from .context import NODE
+from .context import NODE, SHARED
 from .files import load, load_list, publish
 from .messages import remote
 
-_MASKS = NODE / "masks"
+_MASKS = SHARED / "masks"
 _OLD_ENV = NODE / "old.env"
 _SHORTEST_OLD_SECRET = 7
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 _TAG = "\0"  # a key that no path or variable can be
+AT_REST: set[str] = set()
 _functions: dict[str, Callable[..., Any]] = {}
 _messages: dict[str, Callable[..., Any]] = {}
 
@@ -48,6 +49,12 @@ def name_of(definition: Callable[..., Any]) -> str:
 def remote(function: Definition) -> Definition:
     """Lets a function be called from outside. It is called again after a drop, so it must be safe to repeat."""
     _functions[name_of(function)] = function
+    return function
+
+
+def at_rest(function: Definition) -> Definition:
+    """Lets a visitor call it for a host that has gone. It needs only files, and finds them by `context.node`."""
+    AT_REST.add(name_of(function))
     return function
 
 

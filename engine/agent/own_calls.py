@@ -27,6 +27,8 @@ class OwnCall(context.Call):
     def __init__(self, session: Session, number: int, envelope: Envelope, requests: bytes) -> None:
         super().__init__(session.environment)
         self.session, self._number, self.envelope, self._requests = session, number, envelope, requests
+        if envelope.route:  # which only a visitor does not pass on
+            self.node = context.NODE.parent / envelope.route[-1]
         self._credit = envelope.window
         self._changed = threading.Condition()
         self._pieces: deque[list[Callable[[], bytes] | None]] = deque()  # each is empty until it has arrived

@@ -12,7 +12,7 @@ import socket
 import subprocess
 import threading
 import time
-from typing import TYPE_CHECKING, Any, Callable, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Sequence, TypeVar
 
 from . import context, duties, installation, programs
 from .caller import Caller
@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from .messages import P
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 _CONNECT_TIMEOUT = 5
 _SILENCE = 60
+_AT_ONCE = 256  # a node that waits for its turn may miss a time limit
 _REMEMBERED = 60  # seconds for which a peer that took long to fail is not tried again for a client
 _DENIALS = ("Permission denied", "Host key")
 _SSH_FAILED = 255
@@ -58,10 +60,24 @@ class NoAnswer(Exception):
 
 def call(peer: str, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> T:
     """Calls a function on the node with this id. Raises NoAnswer for any failure."""
+    result: T = send(peer, request(function, *arguments, **keywords))
+    return result
+
+
+def send(peer: str, wanted: Request) -> Any:
     with context.waiting():
-        caller = open_link_to(peer) or _log_in_once(peer, _SILENCE, 20)
-        result: T = _ask(caller, request(function, *arguments, **keywords), _SILENCE)
-        return result
+        return _ask(open_link_to(peer) or _log_in_once(peer, _SILENCE, 20), wanted, _SILENCE)
+
+
+def on_each(items: Sequence[Item], action: Callable[[Item], object]) -> None:
+    """Runs the action for many at once, and raises the first failure when all have ended."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with context.waiting(), ThreadPoolExecutor(
+        _AT_ONCE, initializer=context.enter, initargs=(context.current(),)
+    ) as pool:
+        for future in [pool.submit(action, item) for item in items]:
+            future.result()
 
 
 def open_link_to(peer: str) -> Caller | None:

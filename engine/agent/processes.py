@@ -16,9 +16,11 @@ from typing import NamedTuple
 
 from . import containers, context, programs
 from .context import NODE
+from .files import load
 from .messages import Refused
 
 _MARKS = (b"MUSTER_STEP=", b"MUSTER_CONTAINER=", b"LC_MUSTER_STEP=")
+_CARRIERS = ("srun\n", "starter", "squashfuse", "fuse-overlayfs")  # the last three are Apptainer's
 _KILL_TIMEOUT = 30
 _SETTLED_AFTER = 5  # seconds; a younger process may yet exec with other variables
 
@@ -48,8 +50,13 @@ def _kill_on_host(folder: Path, grace: int) -> None:
         if time.monotonic() - began >= grace:
             _signal(list(found), signal.SIGKILL)
         elif not turn:
-            _signal(list(found), signal.SIGTERM)
+            _signal([pid for pid in found if not _only_carries(pid)], signal.SIGTERM)
     raise Refused(f"These processes outlive SIGKILL: {' '.join(map(str, found))}")
+
+
+def _only_carries(pid: int) -> bool:
+    """Whether it ends with the processes that it carries, and would take away their time to save if it got TERM."""
+    return context.SHARES_HOME and load(Path(f"/proc/{pid}/comm")).startswith(_CARRIERS)
 
 
 def _signal(pids: list[int], number: signal.Signals) -> None:

@@ -9,20 +9,24 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 from . import context, fuse, packages, pieces, programs
-from .context import NODE
+from .context import NODE, SHARED
 from .files import load, locked, publish
 from .messages import Refused, remote
 from .programs import Finished
 
-STORES = NODE / "stores"
-_SENT = NODE / "rclone"  # the client's archive, unpacked
+_SENT = SHARED / "rclone"  # the client's archive, unpacked
 _FOUND = NODE / "rclone.path"  # of the node's own
 _SYSTEM_AUTHORITIES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _NEWER_VERSION = "v1.68.2"
 _NOT_FOUND = 3  # rclone's exit status
 _ROLE_DELAY = 180  # seconds that a new role may take to reach the machine
+
+
+def stores_folder() -> Path:
+    return context.node() / "stores"
 
 
 def has_keys(place: str) -> bool:
@@ -38,7 +42,7 @@ def scheme_of(place: str) -> str:
 def command(place: str, *arguments: str) -> list[str]:
     """Returns the words that run rclone, with `bucket:` for that place."""
     if has_keys(place):
-        return ["env", f"RCLONE_CONFIG={STORES / place}", *_program(), *arguments]
+        return ["env", f"RCLONE_CONFIG={stores_folder() / place}", *_program(), *arguments]
     settings = {"ENV_AUTH": "true", "NO_CHECK_BUCKET": "true"}
     if place.startswith("public-"):
         settings.update(ENV_AUTH="false", ANONYMOUS="true")

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 
-from . import commands, context, duties, gang, idle, job_queue, leave, logs, peers
+from . import commands, context, duties, gang, idle, job_queue, leave, logs, order_desk, peers
 from .messages import remote
 from .session import Session
 from .spool import spool
@@ -62,16 +62,15 @@ def serve(address: str, first: str = "") -> None:
         signal.signal(reset, signal.SIG_DFL)
     threading.stack_size(1 << 20)
     wake_up, alarm = socket.socketpair()
-    listeners = _listen(address)
+    listeners = [] if context.IS_VISITOR else _listen(address)
     if first:
         _take_over(socket.socket(fileno=int(first)), alarm)
     threading.Thread(target=_end_after_leave, daemon=True).start()
-    gang.resume()
-    idle.resume()
-    job_queue.resume()
-    logs.resume_timing()
-    duties.start("orphans", commands.end_orphans)
+    if not context.IS_VISITOR:
+        _resume_duties()
     while not _is_done(_LINGER if listeners else 0):
+        if context.IS_VISITOR:
+            order_desk.note_visit()
         for ready in select.select([wake_up, *listeners], [], [], _ROUNDS)[0]:
             if ready is wake_up:
                 wake_up.recv(4096)
@@ -82,6 +81,14 @@ def serve(address: str, first: str = "") -> None:
             spool.clear()
         _give_memory_back()
     _end()
+
+
+def _resume_duties() -> None:
+    gang.resume()
+    idle.resume()
+    job_queue.resume()
+    logs.resume_timing()
+    duties.start("orphans", commands.end_orphans)
 
 
 def _give_memory_back() -> None:

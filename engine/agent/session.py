@@ -6,7 +6,7 @@ import contextlib
 import time
 from typing import TYPE_CHECKING, Callable
 
-from . import ticker
+from . import context, ticker
 from .messages import decode
 from .own_calls import OwnCall
 from .supply import Supply
@@ -57,7 +57,7 @@ class Session:
         head, _, requests = payload.partition(b"\n")
         envelope: Envelope = decode(head)
         call: OwnCall | RelayedCall
-        if envelope.route:
+        if envelope.route and not context.IS_VISITOR:
             from .relayed_calls import RelayedCall
 
             call = RelayedCall(self, number, envelope, requests)

@@ -8,11 +8,11 @@ import stat
 from pathlib import Path
 from typing import ContextManager
 
-from .context import HOME, NODE
+from .context import HOME, SHARED
 from .files import load, locked, publish
 from .messages import Refused, remote
 
-_TAG = "muster " + re.sub(r"[^A-Za-z0-9-]", "_", str(NODE))
+_TAG = "muster " + re.sub(r"[^A-Za-z0-9-]", "_", str(SHARED))
 _OWN_LINES = re.compile(rf"^# begin {_TAG}\n.*?^# end {_TAG}$\n?", re.MULTILINE | re.DOTALL)
 _KEYS, _CONFIG = HOME / ".ssh/authorized_keys", HOME / ".ssh/config"
 
@@ -25,7 +25,7 @@ def home_lock() -> ContextManager[None]:
 @remote
 def admit(authorized_keys: list[str]) -> None:
     """Lets these keys log in, and lets ssh find the peers."""
-    wanted = {_KEYS: "\n".join(authorized_keys), _CONFIG: f'Include "{NODE}/ssh_config"'}
+    wanted = {_KEYS: "\n".join(authorized_keys), _CONFIG: f'Include "{SHARED}/ssh_config"'}
     if missing := {path: lines for path, lines in wanted.items() if _marked(lines) not in load(path) + "\n"}:
         _KEYS.parent.mkdir(mode=0o700, exist_ok=True)
         with home_lock():

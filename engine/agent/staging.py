@@ -9,11 +9,11 @@ import stat
 from typing import Iterable
 
 from . import flushing, programs, sync_record
-from .context import NODE
+from .context import SHARED
 from .late_writes import Watch
 
 # Clusters may share a folder, so each node has names of its own.
-_PREFIX = f".muster-{hashlib.sha256(os.fsencode(NODE.parent.name + NODE.name)).hexdigest()[:8]}-"
+_PREFIX = f".muster-{hashlib.sha256(os.fsencode(SHARED.parent.name + SHARED.name)).hexdigest()[:8]}-"
 _LONGEST_NAME = 50  # characters, of up to four bytes
 _BATCH_BYTES = 256 << 20
 _BATCH_FILES = 20_000

@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
 import os
 import re
 import time
@@ -26,8 +25,12 @@ from typing import Iterator
 from . import context, processes
 from .context import NODE, boot_id
 from .files import load, publish
-from .messages import message, remote
+from .messages import at_rest, message, remote
 
+DEADLINE = NODE / "deadline"
+"""There once the host's time limit is near, with the time of that."""
+
+_GRACE = 10
 _SPARES = ("stopped", "report", "verdict", "exit")
 _RECORD = re.compile(r"(?:exited (\d+)|(cancelled|stopped)) (\d+\.?\d*)( full)?\s*")
 _OTHER_STOP_TIMEOUT = 120
@@ -67,17 +70,17 @@ def first_failure(statuses: list[Status]) -> int:
     return min(ended, key=lambda rank: (precedence[statuses[rank].kind], statuses[rank].time))
 
 
-@functools.lru_cache(maxsize=16)
 def folder(step: str) -> Path:
-    return NODE / "steps" / step
+    return context.node().joinpath("steps", step)
 
 
 def last(kind: str) -> str:
     """Returns the id of the latest initialize, setup, start or run, or none."""
-    return load(NODE / f"last-{kind}").strip()
+    return load(context.node() / f"last-{kind}").strip()
 
 
 @remote
+@at_rest
 def status(step: str) -> Status:
     if not (folder(step) / "claim").is_symlink():
         return Status("absent")
@@ -86,6 +89,15 @@ def status(step: str) -> Status:
     if was_supervised and exited.kind == "lost":
         return Status("running")
     return Status.parse(load(folder(step) / "stopped")) if (folder(step) / "stopped").exists() else exited
+
+
+@remote
+def await_end(step: str, seconds: float) -> Status:
+    """Waits for a while for a step to end."""
+    for _ in context.polling(seconds, first=0.1, longest=0.1):
+        if (found := status(step)).kind != "running":
+            break
+    return found
 
 
 @remote
@@ -149,9 +161,8 @@ def stop(step: str, why: str) -> None:
     is_unclaimed = not (here / "claim").is_symlink()
     if is_unclaimed:
         here.mkdir(mode=0o700, exist_ok=True)
-    if not (is_cause or (here / "exit").exists() or (here / "stopped").exists()):
-        with contextlib.suppress(OSError):  # the processes must end all the same
-            publish_word(step, "stopped", f"{why} {time.time():.6f}")
+    if not is_cause:
+        mark_stopped(step, why)
     if is_unclaimed:
         with contextlib.suppress(FileExistsError):
             (here / "claim").symlink_to("0 never")
@@ -161,9 +172,21 @@ def stop(step: str, why: str) -> None:
             break
 
 
+def mark_stopped(step: str, why: str) -> None:
+    """Notes that whatever the step exits with from now on is not its own doing."""
+    if not ((folder(step) / "exit").exists() or (folder(step) / "stopped").exists()):
+        with contextlib.suppress(OSError):  # the processes must end all the same
+            publish_word(step, "stopped", f"{why} {time.time():.6f}")
+
+
 def end_processes(step: str) -> None:
     with _one_stop_at_a_time(folder(step)):
-        processes.kill(folder(step))
+        processes.kill(folder(step), _grace())
+
+
+def _grace() -> int:
+    """Returns the seconds between TERM and KILL. Before a time limit, a job may save until the end."""
+    return max(_GRACE, int(load(DEADLINE) or 0) - int(time.time()))
 
 
 @contextlib.contextmanager
@@ -172,7 +195,7 @@ def _one_stop_at_a_time(here: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         lock = os.open(here, os.O_RDONLY)
         held.callback(os.close, lock)
-        for _ in context.polling(_OTHER_STOP_TIMEOUT):
+        for _ in context.polling(_OTHER_STOP_TIMEOUT + _grace()):
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break

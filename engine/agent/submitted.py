@@ -8,7 +8,7 @@ import shlex
 import time
 from dataclasses import dataclass
 
-from . import artifacts, context, job_folders, steps, supervisor
+from . import artifacts, job_folders, steps, supervisor
 from .context import NODE
 from .files import load, locked
 from .messages import Refused, explain, message, remote
@@ -97,9 +97,7 @@ def _fail(step: str, why: str) -> None:
 @remote
 def await_end(step: str, seconds: float) -> Status:
     """Waits for the rank to end. Its GPUs are then free: what it left running is ended too."""
-    for _ in context.polling(seconds, first=0.1, longest=0.1):
-        if (status := steps.status(step)).kind != "running":
-            break
+    status = steps.await_end(step, seconds)
     if status.kind != "running" and (_RUNNING / step).exists():
         with locked(_RUNNING / step):
             steps.end_processes(step)

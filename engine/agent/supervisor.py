@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import artifacts, buckets, context, login, logs, masks, pieces, steps
-from .context import NODE, boot_id
+from .context import NODE, SHARED, boot_id
 from .files import load, publish
 from .installation import command_line
-from .messages import message, remote
+from .messages import Refused, message, remote
 
 _USES_APT = re.compile(r"\b(apt|dpkg)\b")
 _APT_LOCKS = (
@@ -54,6 +54,8 @@ def launch(step: str, work: Work | pieces.Range, secrets: list[str], upload_time
     folder = steps.folder(step)
     if (folder / "claim").is_symlink():
         return
+    if steps.DEADLINE.exists():
+        raise Refused("The time limit is near.")
     whole: Work = work if isinstance(work, Work) else pieces.read_value(work)
     buckets.restore()
     publish(NODE / f"last-{step.partition('-')[0]}", step)
@@ -100,7 +102,8 @@ def _program(folder: Path, scripts: dict[Path, Command], work: Work, upload_time
         "await_uploads": shlex.join(command_line(buckets.await_uploads, str(upload_timeout))),
     }
     definitions = "".join(f"{name}() {{\n{body}\n}}\n" for name, body in functions.items())
-    return f"{login.functions()}boot={shlex.quote(boot_id())}\n{definitions}{login.shell_text('supervisor.sh')}"
+    variables = f"boot={shlex.quote(boot_id())} shared={shlex.quote(str(SHARED))}\n"
+    return login.functions() + variables + definitions + login.shell_text("supervisor.sh")
 
 
 def _start(folder: Path) -> None:

@@ -1,4 +1,4 @@
-# Runs one step, and records how it ends. The launch puts login.sh, $node, $boot and five functions in front of this.
+# Runs one step, and records how it ends. The launch puts login.sh, $node, $shared, $boot and five functions in front of this.
 # shellcheck shell=bash disable=SC2154
 
 run_script() {
@@ -36,4 +36,4 @@ code=$? ended=${EPOCHREALTIME:-$(date +%s.%N)}
 [[ -e stopped ]] || record_end "exited $code ${ended/,/.}"
 umask 077
 printf %s "$code ${ended/,/.}" >./exit || { printf %s "$code ${ended/,/.} full" 1<>spare.exit && mv -f spare.exit exit; }
-[[ ! -s $node/uploads ]] || send_artifacts
+[[ ! -s $shared/uploads ]] || send_artifacts

@@ -1,4 +1,4 @@
-"""What a node knows of its syncs. These files are in its folder:
+"""What a node knows of its syncs. These files are in its folder, or in the one that its hosts share:
 
 synced.json      what muster put here: a line of JSON, then a line with each later sync's changes
 synced.id        the sync that wrote the last of it; or one that has begun since, and a "+"
@@ -17,15 +17,15 @@ import os
 from typing import Iterable
 
 from . import flushing
-from .context import NODE
+from .context import SHARED
 from .files import load, load_list, publish
 from .messages import encode, remote
 
 HALF_SENT = "file:?"
 GONE = ""
 
-_RECORD, _ID, _PENDING = NODE / "synced.json", NODE / "synced.id", NODE / "synced.pending"
-_EXTRACTING, _ADOPTED = NODE / "extracting", NODE / "adopted"
+_RECORD, _ID, _PENDING = SHARED / "synced.json", SHARED / "synced.id", SHARED / "synced.pending"
+_EXTRACTING, _ADOPTED = SHARED / "extracting", SHARED / "adopted"
 
 
 @remote
@@ -75,11 +75,11 @@ def add_pending(paths: Iterable[str]) -> None:
         file.write(_joined(paths))
         file.truncate()
         os.fsync(file.fileno())
-    flushing.flush(str(NODE))
+    flushing.flush(str(SHARED))
 
 
 def has_begun(sync_id: str) -> bool:
-    return (NODE / f"synced.draft.{sync_id}").exists()
+    return (SHARED / f"synced.draft.{sync_id}").exists()
 
 
 def begin(sync_id: str, written: list[str], now_adopted: list[str], checked: dict[str, list[int]]) -> None:
@@ -87,14 +87,14 @@ def begin(sync_id: str, written: list[str], now_adopted: list[str], checked: dic
         publish(_ADOPTED, _joined(now_adopted), flush=True)
     add_pending(written)
     _EXTRACTING.write_bytes(b"")
-    (NODE / f"synced.draft.{sync_id}").write_bytes(encode(checked))
+    (SHARED / f"synced.draft.{sync_id}").write_bytes(encode(checked))
 
 
 def checked_by(sync_id: str) -> dict[str, list[int]]:
     """Returns the versions with which a sync began, or none if a crash has lost them."""
     checked: dict[str, list[int]] = {}
     with contextlib.suppress(ValueError):
-        checked = json.loads(load(NODE / f"synced.draft.{sync_id}"))
+        checked = json.loads(load(SHARED / f"synced.draft.{sync_id}"))
     return checked
 
 
@@ -103,7 +103,7 @@ def time_for_files() -> int:
 
 
 def drop_drafts() -> None:
-    for draft in NODE.glob("synced.draft.*"):
+    for draft in SHARED.glob("synced.draft.*"):
         draft.unlink()
 
 

@@ -7,9 +7,9 @@ import fcntl
 import os
 from typing import Iterator
 
-from .context import NODE
+from .context import SHARED
 
-_HOLDER = NODE / "synced.turn"  # a link, which a full disk still has room for
+_HOLDER = SHARED / "synced.turn"  # a link, which a full disk still has room for
 
 
 class Lost(Exception):
@@ -23,7 +23,7 @@ class Turn:
         self._token = os.urandom(8).hex()
 
     def __enter__(self) -> Turn:
-        self._lock = (NODE / "synced.lock").open("ab")
+        self._lock = (SHARED / "synced.lock").open("ab")
         self._set(fcntl.LOCK_EX)
         return self
 

@@ -7,8 +7,8 @@ import os
 import shlex
 from dataclasses import dataclass
 
-from . import commands, containers, context, programs
-from .context import AGENT, NODE
+from . import commands, containers, context, programs, site_container
+from .context import AGENT, NODE, SHARED
 from .files import load, publish
 from .messages import Refused, message, remote
 
@@ -41,6 +41,9 @@ class Lacking:
 def lay_out(channel_host: str) -> None:
     """Lets scripts find the tools, and installs none. A failure must not keep a script from running."""
     hook, container = _hook(channel_host), load(NODE / "container/facts") or "none"
+    if context.SHARES_HOME:
+        with contextlib.suppress(OSError):
+            _link_shared_folder()
     if load(_HOOK) == hook and load(_SHARED_WITH) == container:
         return
     with contextlib.suppress(OSError, Refused):
@@ -49,6 +52,22 @@ def lay_out(channel_host: str) -> None:
         publish(_HOOK, hook, mode=0o755)
         containers.share_with_scripts([_HOOK])
         publish(_SHARED_WITH, container)
+
+
+def _link_shared_folder() -> None:
+    """Keeps one copy of the tools, and of what scripts install with them, for all the hosts that run one image."""
+    folder, draft = SHARED / f"tools{site_container.image_id()}", NODE / f"tools.{os.urandom(4).hex()}"
+    folder.mkdir(exist_ok=True)
+    draft.symlink_to(folder)
+    draft.replace(_HOOK.parent)
+
+
+@remote
+def provide_if_possible(names: list[str], exports: str) -> None:
+    """Installs what it can of those that are lacking. A script that misses one says so itself."""
+    with contextlib.suppress(Refused):
+        if (lacking := find_lacking(names, exports)).names:
+            provide(lacking, exports)
 
 
 @remote

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from muster.engine.api.reporting import messages
 from muster.engine.api.reports import Report
-from muster.engine.state.ledger import Entry, EntryStatus
+from muster.engine.state.ledger import Entry
+from muster.engine.state.model import JobStatus
 from muster.schemas.diagnostics import Diagnostic
 
 
@@ -16,7 +17,7 @@ class JobRecord(Struct, gc=False):
     number: int
     id: str
     source: Literal["spec", "submit"]
-    status: EntryStatus
+    status: JobStatus
     exit_code: int | None
     failed_rank: int | None
     submitted_at: str

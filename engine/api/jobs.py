@@ -86,13 +86,16 @@ def logs(
 
     The default is the last job. With `follow`, it returns when the job ends.
     """
+    from muster.engine.apply.refresh import refreshed
     from muster.engine.jobs.logs import LogReader, Wanted
 
     if setup and job is not None:
         raise failure("Conflicting flags", "Setup is no job, so --setup takes no --job.", "Keep one.")
     store, name = open_cluster(name, state)
     folder = None if download is None else Path(os.path.expanduser(download))  # noqa: PTH111
-    reader = LogReader(store, name, _stored(store, name), Wanted(ranks, follow, tail, timestamps, folder), on_event)
+    if (stored := _stored(store, name)) and stored.is_ordered:
+        stored = refreshed(store, stored).state
+    reader = LogReader(store, name, stored, Wanted(ranks, follow, tail, timestamps, folder), on_event)
     if setup:
         reader.show_setup()
     else:

@@ -136,7 +136,9 @@ def recover(
             if not isinstance(plan := prepare(name, report), Plan):
                 return plan
             applying.run_plan(plan, Options(detach=True, keep_unreachable=keep_unreachable, logins=logins), report)
-        if any(machine.pending for machine in store.require(name).machines):
+        if (after := store.require(name)).is_ordered:
+            return [note("Submitted again", f"The job of {name} goes on when its turn comes.")]
+        if after.is_pending:
             return [note("Not recovered yet", f"{name} waits in a queue. The next `recover` takes it up.")]
         return [note("Recovered", f"The job of {name} is running again.")]
 

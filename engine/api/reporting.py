@@ -1,12 +1,14 @@
 """Makes the reports from plans and states."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Literal
 
 from muster.engine.api import reports
 from muster.engine.changes import Change
+from muster.engine.plan import teardown
 from muster.engine.plans import ClusterPlan, Plan
 from muster.engine.state.ledger import Entry
 from muster.engine.state.lock import now
@@ -76,7 +78,7 @@ def lock_holder(store: Store, name: str) -> str | None:
 
 
 def cluster_status(state: ClusterState, locked_by: str | None) -> reports.ClusterStatus:
-    setup = _setup_status(state, is_applying=bool(locked_by))
+    setup = _setup_status(state, is_applying=bool(locked_by) or state.is_ordered)
     return reports.ClusterStatus(
         name=state.name,
         cloud=state.cloud,
@@ -98,8 +100,8 @@ def cluster_status(state: ClusterState, locked_by: str | None) -> reports.Cluste
         autostopped=state.autostopped,
         parked=[machine.address(state.name) for machine in state.machines if machine.standby],
         setup=setup,
-        unfinished=not locked_by and (bool(setup) or _is_unfinished(state)),
-        complete=bool(state.complete and not state.machines),
+        unfinished=not (locked_by or state.is_ordered) and (bool(setup) or _is_unfinished(state)),
+        complete=bool(state.complete and not state.machines) or teardown.has_let_go(state),
         service_url=_service_url(state),
     )
 
@@ -122,6 +124,8 @@ def detailed_status(
 
 def _setup_status(state: ClusterState, *, is_applying: bool) -> reports.SetupStatus | None:
     """Finds a script that has failed, or else the first that was not seen to end."""
+    if state.shares_home and (state.is_pending or teardown.has_let_go(state)):
+        return None
     members = state.members
     unended: Literal["running", "unfinished"] = "running" if is_applying else "unfinished"
     for stored in ("failed", "started"):
@@ -133,8 +137,8 @@ def _setup_status(state: ClusterState, *, is_applying: bool) -> reports.SetupSta
 
 def _is_unfinished(state: ClusterState) -> bool:
     """Whether an apply ended before it had made or removed the machines, or started the job."""
-    if any(machine.pending for machine in state.machines):
-        return False
+    if state.is_pending:
+        return state.shares_home  # whose order is missing
     if state.complete:  # which is stored before the machines go
         return bool(state.machines or state.in_progress)
     if state.in_progress or not state.established:
@@ -165,6 +169,7 @@ def _node_status(state: ClusterState, member: Member) -> reports.NodeStatus:
         machine_id=machine.id,
         fault=machine.fault,
         pending=machine.pending,
+        time_left=machine.expires_at and max(0, machine.expires_at - int(time.time())),
         accelerators=machine.shape.accelerators,
     )
 
@@ -176,6 +181,6 @@ def _job_report(job: Job) -> reports.JobReport:
 
 def _duration(job: Job) -> int | None:
     with contextlib.suppress(ValueError, TypeError):  # a record that was edited by hand
-        if end := now() if job.live else job.ended_at:
+        if job.status != "waiting" and (end := now() if job.live else job.ended_at):
             return max(0, int((datetime.fromisoformat(end) - datetime.fromisoformat(job.started_at)).total_seconds()))
     return None

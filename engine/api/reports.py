@@ -6,7 +6,6 @@ import msgspec
 from msgspec import Struct
 
 from muster.engine.changes import Action, Risk
-from muster.engine.state.ledger import EntryStatus
 from muster.engine.state.model import HostScript, JobStatus
 
 
@@ -120,6 +119,7 @@ class NodeStatus(Struct):
     machine_id: str | None
     fault: str | None
     pending: str | None = None  # why it waits in a queue
+    time_left: int | None = None  # seconds until its time limit
     accelerators: dict[str, int] = {}  # of its machine
     gpus: list[GpuReading] | None = None  # only with --refresh or --watch, and where there is an nvidia-smi
     reading_problem: str | None = None  # why some or all readings are missing
@@ -138,7 +138,7 @@ class JobReport(Struct):
 
 class SubmittedJob(Struct):
     number: int
-    status: EntryStatus
+    status: JobStatus
     command: str
     gpus: float | None  # on each node
     ranks: tuple[int, ...]  # once it has its nodes
@@ -252,7 +252,7 @@ class Offered(Struct):
     region: str
     spot: bool
     hourly_cost: float | None
-    free_gpus: int | None  # only Kubernetes says
+    free_gpus: int | None  # only Kubernetes and Slurm say
 
 
 class OffersReport(Report, kw_only=True):

@@ -1,13 +1,15 @@
 """ssh-config, and what its entries do at each login."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 from muster.engine.api.targets import PathLike, open_clusters, open_store
 from muster.engine.cluster import Cluster
 from muster.engine.jobs import connect
 from muster.engine.nodes import openssh, ssh_entries
+from muster.engine.nodes.fleet import tunnel_command
 from muster.engine.state import keys
-from muster.engine.state.model import ClusterState, Member
+from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import Diagnostic, MusterError, failure, warning
 
@@ -69,11 +71,7 @@ def refresh_entry(location: str, name: str, host: str, on_event: Callable[[Diagn
 
 
 def _point_at(cluster: Cluster, state: ClusterState, client: keys.KeyPair) -> None:
-    store, identity = cluster.store, state.identity
-
-    def tunnel(member: Member) -> list[str]:
-        return cluster.provisioner.tunnel_command(identity, member.machine.id or "")
-
+    store, tunnel = cluster.store, functools.partial(tunnel_command, cluster.provisioner, state.identity)
     connect.allow_own_logins(store, state)
     config = openssh.write_config(state, client, keys.revealer(store, state.name, client), tunnel)
     running = [member.rank for member in state.members if member.running and member.host.endpoint]

@@ -104,6 +104,13 @@ def _cannot_see(known: KnownCluster, problem: MusterError) -> Diagnostic:
 
 def _status(store: Store, state: ClusterState, diagnostics: list[Diagnostic], *, refresh: bool) -> ClusterStatus:
     locked_by = reporting.lock_holder(store, state.name)
+    if not refresh and state.shares_home and (state.machines[0].id or state.is_ordered):  # it moves on by itself
+        try:
+            state = refreshed(store, state).state
+            history.still_open(store, state)
+        except MusterError as problem:
+            why = problem.diagnostics[0]
+            diagnostics.append(warning("Shown as last seen", f"{state.name}: {why.summary}. {why.detail}", why.fix))
     if not refresh and registry.open_catalog(state.cloud).is_billed:
         return reporting.detailed_status(state, locked_by, history.open_jobs(store, state), NodeReadings())
     with contextlib.closing(Watcher(store)) as watcher:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from muster.engine.api.job_reports import JobsReport, job_record, jobs_report
 from muster.engine.api.targets import PathLike, open_cluster
+from muster.engine.apply.refresh import refreshed
 from muster.engine.apply.secrets import for_masking
 from muster.engine.events import Report, ignore
 from muster.engine.files.file_tree import FileTree
@@ -18,7 +19,7 @@ from muster.engine.jobs import artifacts, connect, failures
 from muster.engine.jobs import submit as submitting
 from muster.engine.jobs.submit import Submission
 from muster.engine.nodes.fleet import Fleet
-from muster.engine.plan import origins
+from muster.engine.plan import origins, teardown
 from muster.engine.state.ledger import Entry
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -51,7 +52,8 @@ def submit(
     target = Path(name)
     store, name = open_cluster(name, state)
     store.wait_until_free(name, max(lock_timeout, _SYNC_TIMEOUT))
-    stored = _require_ready(store.read_without_manifests(name) or store.require(name))
+    stored = store.read_without_manifests(name) or store.require(name)
+    stored = _require_ready(refreshed(store, stored).state if stored.is_ordered else stored)
     overrides = Overrides(
         num_nodes=num_nodes, envs=dict(envs or {}), env_file=os.fspath(env_file) if env_file else None
     )
@@ -81,9 +83,12 @@ def submit(
 
 
 def _require_ready(state: ClusterState) -> ClusterState:
-    if state.complete:
+    if state.complete or teardown.has_let_go(state):
         detail = f"{state.name} is complete, and has no machines."
-        raise failure("Node is not running", detail, "Apply a spec without `teardown`, with --rerun run.")
+        raise failure("Node is not running", detail, "Apply a spec with `teardown: never`, and --rerun run.")
+    if state.is_ordered:
+        detail = f"{state.name} waits in a queue, or is being set up."
+        raise failure("The cluster is not ready", detail, f"See `muster status {state.name}`.")
     is_unfinished = any(record.status != "succeeded" for member in state.members for record in member.host.records)
     if not state.established or state.in_progress or is_unfinished:
         detail = f"The last apply of {state.name} has not finished, so its nodes are not set up."

@@ -81,13 +81,16 @@ def bill_of(state: ClusterState, store: Store | None = None) -> Bill:
     if any(machine.address(name) in state.in_progress for machine in state.machines):
         cost = _rate(hourly_cost(billable_machines(state)), "up to ")
         facts = [f"Its machines were being changed, so any of them may be running{cost}."]
+    elif state.shares_home and state.is_pending:
+        facts = ["It keeps its place in the queue."]
     elif running:
         facts = [f"It has {counted(running, 'machine')} running{_rate(state.hourly_cost)}."]
     elif existing:
         detail = f"It keeps the disks of {counted(len(existing), 'machine')}{_rate(state.hourly_cost)}."
         return Bill("note", f"{name} is stopped", detail, destroy, cluster=name)
     else:
-        return Bill("note", "Nothing bills", f"{name} has no machines.", destroy, cluster=name)
+        kept = " Its files stay." if state.shares_home else ""
+        return Bill("note", "Nothing bills", f"{name} has no machines.{kept}", destroy, cluster=name)
     hints = []
     if state.job and state.job.live:
         facts.append(f"Job {state.job.number} goes on.")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from muster.engine.apply import purge, stored_files
-from muster.engine.apply.finishing import secure_artifacts
+from muster.engine.apply import orders, purge, stored_files
+from muster.engine.apply.finishing import fetch_leftovers, secure_artifacts
 from muster.engine.apply.hosts import apply_steps
 from muster.engine.apply.machines import change_machines
 from muster.engine.apply.new_machines import removed_on_failure
@@ -25,6 +25,7 @@ from muster.engine.files.file_tree import FileTree
 from muster.engine.jobs import history
 from muster.engine.jobs.cancel import await_uploads, keep_missing_logs, stop_job, stop_submitted
 from muster.engine.jobs.follow import await_answer, follow_job
+from muster.engine.jobs.orders import follow as follow_order
 from muster.engine.nodes import autostop
 from muster.engine.nodes.fleet import Fleet
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
@@ -38,7 +39,7 @@ from muster.engine.plan.submitted import ends_submitted_jobs
 from muster.engine.plans import ClusterPlan
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.lock import now, who
-from muster.engine.state.model import Applied, ClusterState, Completion, Job, StalePlan
+from muster.engine.state.model import Applied, ClusterState, Completion, Job, StalePlan, members_of
 from muster.engine.state.step_fingerprints import has_timer
 from muster.engine.state.transaction import Transaction
 from muster.engine.steps.file_transfer import FileTransfer
@@ -96,7 +97,10 @@ class ClusterApply:
         may_overwrite = self._options.allow_overwrite
         self._transfer = FileTransfer(cluster, plan, transaction, tree, self._drift, may_overwrite, self._report)
         self._cleanup.callback(self._transfer.close)
-        if self._transfer.needs_check and self.state and self.state.established:
+        if self._transfer.needs_check and plan.shares_home and not all(m.running for m in members_of(plan.machines)):
+            with contextlib.closing(cluster.connect(replace(transaction.state, machines=plan.machines))) as fleet:
+                self._transfer.check(filter(None, [fleet.visitor]), must_answer=True)
+        elif self._transfer.needs_check and self.state and self.state.established:
             with self._quick_fleet() if self._moves_nodes else contextlib.nullcontext(self._connected()) as fleet:
                 self._transfer.check(fleet.nodes, must_answer=False)
 
@@ -139,6 +143,7 @@ class ClusterApply:
                 return False
             changes_machines = any(change.is_infrastructure for change in plan.changes)
             if changes_machines:
+                self._save_from_last_machine()
                 with self._offering_other_clouds():
                     change_machines(operation, self._setting_values)
             if plan.completes:
@@ -153,20 +158,49 @@ class ClusterApply:
             if (tree := self._transfer.tree) and not (plan.held or plan.uses_snapshot):
                 stored_files.upload_to_buckets(self._cluster, plan, transaction, tree, self._report)
                 stored_files.store_snapshot(self._cluster, plan, transaction, tree, self._scratch)
-            if not wait_until_running(operation, gate):
+            if plan.shares_home and transaction.state.is_pending:
+                self._leave_order(follows=follows)
+            elif not wait_until_running(operation, gate):
                 return False
-            if plan.step_changes:
-                if self._ends_submitted_jobs:
-                    stop_submitted(self._cluster.store, self._connected())
-                context = (self._cluster, transaction, self._connected(), self._transfer, self._report, self._scratch)
-                applying = Applying(plan, *context, follows_job=follows and not plan.spec.probe, secrets=self._secrets)
-                apply_steps(applying, have_nodes_moved=self._moves_nodes)
-                self._secrets = applying.secrets
+            elif plan.step_changes:
+                self._apply_steps(follows=follows)
         return follows
+
+    def _applying(self, *, follows: bool) -> Applying:
+        context = (self._cluster, self._transaction, self._connected(), self._transfer, self._report, self._scratch)
+        return Applying(self.plan, *context, follows_job=follows and not self.plan.spec.probe, secrets=self._secrets)
+
+    def _apply_steps(self, *, follows: bool) -> None:
+        if self._ends_submitted_jobs:
+            stop_submitted(self._cluster.store, self._connected())
+        applying = self._applying(follows=follows)
+        if self.plan.shares_home:
+            orders.abandon_order(applying)
+        apply_steps(applying, have_nodes_moved=self._moves_nodes)
+        self._secrets = applying.secrets
+
+    def _leave_order(self, *, follows: bool) -> None:
+        if self.plan.step_changes:
+            orders.leave_order(self._applying(follows=follows), is_new=not self.plan.machines[0].id)
+        if not follows and self.plan.mode == "apply":
+            self._report(orders.note_on_wait(self._cluster, self._transaction.state))
+
+    def _save_from_last_machine(self) -> None:
+        """Stores and fetches what a machine that has gone left in a shared home, before state forgets its hosts."""
+        if self.state and self.state.shares_home and self.state.established and not self.state.machines[0].id:
+            with self._quick_fleet() as fleet:
+                history.refresh(self._cluster.store, fleet)
+                if self.plan.mode == "apply" and not self.plan.recovers:
+                    fetch_leftovers(self._cluster.store, fleet, self._report)
 
     def follow(self) -> Job | None:
         """Waits for the job to end, or for its probe to pass."""
-        job = self._transaction.state.job
+        state = self._transaction.state
+        if state.is_ordered:
+            state = follow_order(self._cluster, state, self._report)
+            self._fleet = self._cluster.connect(state)
+            self._cleanup.callback(self._fleet.close)
+        job = state.job
         if not (job and job.status == "running"):
             return job
         fleet, probe = self._connected(), self.plan.spec.probe
@@ -191,7 +225,7 @@ class ClusterApply:
     def _stage_spec(self) -> None:
         """Makes the plan's spec current, with who applied which commit. It is written with the steps' intent."""
         plan, transaction = self.plan, self._transaction
-        has_machines = not any(machine.pending for machine in transaction.state.machines)
+        has_machines = plan.shares_home or not transaction.state.is_pending
         if plan.recovers and has_machines and (job := transaction.state.job):  # only then is a try used up
             transaction.save_job(replace(job, recoveries=job.recoveries + 1))
         state = self._state_as_planned()

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.engine.agent import idle
 from muster.engine.apply.refresh import refreshed
 from muster.engine.cluster import Cluster
 from muster.engine.events import Report
 from muster.engine.jobs import artifacts, history
 from muster.engine.nodes import autostop
+from muster.engine.nodes.access import Unreachable
 from muster.engine.nodes.fleet import Fleet
 from muster.engine.plan import origins, teardown
 from muster.engine.plan.planner import Request, make_plan
@@ -41,6 +43,9 @@ def _prepare(cluster: Cluster, spec_path: Path | None, report: Report) -> Cluste
     if not stored or (stored.complete and not teardown.is_unfinished(stored)):
         return None
     state = refreshed(store, stored, cluster.logins).state
+    if state.shares_home:
+        _finish_in_shared_home(cluster, state, origins.base_folder(state, spec_path), report)
+        return None
     if not state.complete and not _make_safe(cluster, state, origins.base_folder(state, spec_path), report):
         return None
     request = Request(state.spec, state.origin, None, "destroy")
@@ -66,6 +71,32 @@ def _make_safe(cluster: Cluster, state: ClusterState, base: Path, report: Report
             report(note("The machines stay", detail, "They power off after it. The next apply removes them."))
             return False
     return is_due
+
+
+def _finish_in_shared_home(cluster: Cluster, state: ClusterState, base: Path, report: Report) -> None:
+    """Lets the machine go first, since the artifacts can be fetched without it."""
+    store, job = cluster.store, state.job
+    if not job or job.live:
+        return
+    if state.members[0].running and (state.spec.teardown == "always" or teardown.is_due(state.spec, job)):
+        with contextlib.closing(cluster.connect(state)) as fleet:
+            history.refresh(store, fleet)
+            if state.spec.uploads:
+                artifacts.finish_uploads(fleet, report)
+            if not history.open_jobs(store, state):
+                with contextlib.suppress(Unreachable):  # it may be off before it can answer
+                    fleet.nodes[0].call(idle.switch_off)
+        cluster.provisioner.await_end(state.identity)
+        state = refreshed(store, store.require(state.name), cluster.logins).state
+    if not (job.interrupted or job.status == "lost") and (state.spec.uploads or artifacts.unfetched(store, state)):
+        with contextlib.closing(cluster.connect(state)) as fleet:
+            artifacts.fetch_ended(store, fleet, base, report)
+
+
+def fetch_leftovers(store: Store, fleet: Fleet, report: Report) -> None:
+    """Fetches the artifacts of jobs that have run to their end. A failure is only a warning, since the home stays."""
+    if any(entry.status in ("succeeded", "failed") for entry in artifacts.unfetched(store, fleet.state)):
+        secure_artifacts(store, fleet, report, must_succeed=False)
 
 
 def secure_artifacts(store: Store, fleet: Fleet, report: Report, *, must_succeed: bool) -> None:

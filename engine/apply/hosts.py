@@ -3,6 +3,7 @@
 from muster.engine.apply.secrets import for_masking, with_those_on
 from muster.engine.nodes.fleet import succeeded
 from muster.engine.nodes.tasks import on_each
+from muster.engine.plans import ClusterPlan
 from muster.engine.steps import STEPS, step_of
 from muster.engine.steps.step import Applying, HostApply
 from muster.schemas.diagnostics import MusterError
@@ -18,16 +19,13 @@ def apply_steps(applying: Applying, *, have_nodes_moved: bool) -> None:
     job = transaction.state.job
     if have_nodes_moved or (applying.change("run") and job and job.live):  # a conflict must not cost the running job
         applying.transfer.check(nodes, must_answer=True)
-    for step in STEPS:
-        step.before_hosts(applying)
-    state = transaction.state
-    for step in STEPS:
-        state = step.with_intent(state, applying)
-    transaction.save(state)
+    store_intent(applying)
 
-    hosts = [HostApply(applying, node, member.host) for node, member in zip(nodes, state.members, strict=True)]
+    hosts = [
+        HostApply(applying, node, member.host) for node, member in zip(nodes, transaction.state.members, strict=True)
+    ]
     results: list[MusterError | None] = []
-    for batch in (hosts[:1], hosts[1:]) if plan.spec.is_service else (hosts,):  # a service's other nodes join the head
+    for batch in _batches(hosts, plan):
         if not any(results):
             results += on_each(batch, _apply_on_host)
     applying.transfer.finish()
@@ -35,6 +33,22 @@ def apply_steps(applying: Applying, *, have_nodes_moved: bool) -> None:
     succeeded(results)
     for step in STEPS:
         step.after_hosts(applying)
+
+
+def store_intent(applying: Applying) -> None:
+    for step in STEPS:
+        step.before_hosts(applying)
+    state = applying.transaction.state
+    for step in STEPS:
+        state = step.with_intent(state, applying)
+    applying.transaction.save(state)
+
+
+def _batches(hosts: list[HostApply], plan: ClusterPlan) -> list[list[HostApply]]:
+    """Groups the hosts that go at once. A service's others join its head, and scripts that share files take turns."""
+    if plan.shares_home and plan.change("setup"):
+        return [[host] for host in hosts]
+    return [hosts[:1], hosts[1:]] if plan.spec.is_service or plan.shares_home else [hosts]
 
 
 def _apply_on_host(host: HostApply) -> None:

@@ -24,6 +24,8 @@ def marking(operation: ApplyOperation) -> Iterator[None]:
     plan = operation.plan
     new = [m for m in plan.machines if operation.actions.get(m.address(plan.name)) in ("create", "replace")]
     keys = {m.key for m in new if not (m.id or operation.cluster.catalog.capabilities(m.shape).is_shared)}
+    if plan.shares_home:  # its job starts with no login
+        keys = set()
     try:
         yield
     finally:

@@ -25,10 +25,20 @@ def record(store: Store, name: str, logins: Logins | None = None) -> None:
             save_observed(transaction, observe(store, transaction.state, logins))
 
 
+def _has_moved_on(before: ClusterState, now: ClusterState) -> bool:
+    """Whether a machine that goes by orders has started, carried one out, or gone."""
+
+    def phase(state: ClusterState) -> object:
+        return state.is_pending, state.is_ordered, [machine.id for machine in state.machines]
+
+    return now.shares_home and phase(before) != phase(now)
+
+
 def refreshed(store: Store, state: ClusterState, logins: Logins | None = None) -> Observed:
-    """Observes a cluster, and stores only a job's end and an autostop."""
+    """Observes a cluster, and stores only a job's end an autostop, and what a machine has done by itself."""
     observed = observe(store, state, logins)
-    if observed.state.autostopped and not state.autostopped:  # while the cloud still says who stopped the machines
+    # While the cloud still says who stopped the machines.
+    if (observed.state.autostopped and not state.autostopped) or _has_moved_on(state, observed.state):
         record(store, state.name, logins)
     if observed.tails and observed.state.job:
         record_outcome(store, state.name, observed.state.job, observed.tails)

@@ -80,7 +80,7 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
             changing.discard(cluster.name)
             job, problems = work.state.job if work.state else None, []
             try:
-                if follows and job:
+                if follows and (job or cluster.shares_home):
                     following.add(cluster.name)
                     job = work.follow()
             except MusterError as problem:
@@ -117,6 +117,7 @@ def apply_plan(plan: Plan, report: Report, options: Options) -> list[Outcome]:
                 or cluster.spec.teardown != "never"
                 or cluster.spec.artifacts
                 or cluster.spec.uploads
+                or cluster.shares_home
             ):
                 finishing.finish(handle, spec_path, report, remove)
 

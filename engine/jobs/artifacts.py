@@ -23,7 +23,7 @@ from muster.schemas.spec import Artifact
 
 def unfetched(store: Store, state: ClusterState) -> list[Entry]:
     """Returns the jobs whose local artifacts only the machines may have. It asks no node."""
-    members, own = {member.id for member in state.members if member.machine.id}, entry_of(state)
+    members, own = {member.id for member in state.members if member.machine.id or member.is_readable}, entry_of(state)
     jobs = [own] if own and state.spec.artifacts and state.job and members & {*state.job.members} else []
     for entry in Ledger(store, state.name).everything():
         is_placed = members & {*entry.hosts} if entry.hosts else entry.is_open and entry.head in members
@@ -36,7 +36,7 @@ def fetch_ended(store: Store, fleet: Fleet, base: Path, report: Report, *, again
     """Makes safe the artifacts of each job that has ended. `again` also checks those of the spec's job once more."""
     state, own = fleet.state, entry_of(fleet.state)
     if state.spec.uploads:
-        _finish_uploads(fleet, report)
+        finish_uploads(fleet, report)
     left = unfetched(store, state)
     if any(entry.is_submitted and entry.is_open for entry in left):
         history.refresh(store, fleet)
@@ -46,8 +46,8 @@ def fetch_ended(store: Store, fleet: Fleet, base: Path, report: Report, *, again
         _fetch(store, fleet, entry, entry.artifacts if entry.is_submitted else state.spec.artifacts, base, report)
 
 
-def _finish_uploads(fleet: Fleet, report: Report) -> None:
-    running = [node for node in fleet.nodes if node.member.running]
+def finish_uploads(fleet: Fleet, report: Report) -> None:
+    running = [node for node in fleet.nodes if node.member.is_readable]
     results = on_each(running, lambda node: node.call(artifacts.send_pending))
     succeeded([result for result in results if not isinstance(result, Unreachable)])
     checked = [node for node, result in zip(running, results, strict=True) if result is None]
@@ -62,7 +62,7 @@ def _finish_uploads(fleet: Fleet, report: Report) -> None:
 def fetch_one(store: Store, fleet: Fleet, entry: Entry, wanted: Sequence[Artifact], base: Path, report: Report) -> None:
     """Fetches a job's artifacts, and uploads those that go to buckets, even while it runs."""
     if fleet.state.spec.uploads:
-        running = [node for node in _nodes_of(fleet, entry) if node and node.member.running]
+        running = [node for node in _nodes_of(fleet, entry) if node and node.member.is_readable]
         succeeded(on_each(running, lambda node: node.call(artifacts.send, entry.step)))
     _fetch(store, fleet, entry, wanted, base, report)
 
@@ -75,14 +75,16 @@ def _nodes_of(fleet: Fleet, entry: Entry) -> list[Node | None]:
 def _fetch(store: Store, fleet: Fleet, entry: Entry, wanted: Sequence[Artifact], base: Path, report: Report) -> None:
     """Fetches one job's artifacts from each of its ranks. Relative folders start at `base`."""
     name, nodes = fleet.state.name, _nodes_of(fleet, entry)
+    if fleet.state.shares_home and not entry.is_submitted:  # so all ranks have the same files
+        nodes = nodes[:1]
     downloads: dict[Artifact, list[Download]] = {artifact: [] for artifact in wanted}
 
     is_final = not entry.is_open and set(wanted) >= set(entry.artifacts)
 
     def fetch_rank(rank: int) -> None:
-        if not ((node := nodes[rank]) and node.member.machine.id):
+        if not ((node := nodes[rank]) and (node.member.machine.id or node.member.is_readable)):
             report(warning("Artifacts not fetched", f"Rank {rank} of job {entry.number} has gone, with its disk."))
-        elif not node.member.running:
+        elif not node.member.is_readable:
             detail = f"Rank {rank} of job {entry.number} is stopped, and its artifacts are on its disk."
             raise failure("Node is not running", detail, f"Run `muster start {name}`, and fetch again.")
         else:

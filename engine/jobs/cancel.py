@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from muster.engine.agent import buckets, steps
 from muster.engine.events import Report
-from muster.engine.jobs import history, submit
+from muster.engine.jobs import history, orders, submit
 from muster.engine.jobs.cancelled import Cancelled
 from muster.engine.jobs.connect import connected, running_nodes
 from muster.engine.jobs.gang import Gang, as_exited
@@ -62,7 +62,14 @@ def cancel(store: Store, name: str) -> Cancelled:
                 raise
             if waited >= _APPLY_TIMEOUT:  # it has yet to reach the setup, and fails there
                 return Cancelled(None, daemons=False, setup=True)
-    with transaction, connected(store, store.require(name)) as fleet:
+    with transaction:
+        if transaction.state.is_ordered and (cancelled := orders.cancel(transaction)):
+            return cancelled
+        return _cancel_work(transaction, ended_setup)
+
+
+def _cancel_work(transaction: Transaction, ended_setup: bool) -> Cancelled:
+    with connected(transaction.store, transaction.state) as fleet:
         ended_setup |= "running" in _cancel_setups(fleet)
         if is_service := fleet.state.spec.is_service:
             _stop_daemons(transaction, fleet)

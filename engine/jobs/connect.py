@@ -32,6 +32,8 @@ def allow_own_logins(store: Store, state: ClusterState) -> None:
 
 
 def require_running(cluster: str, member: Member) -> None:
+    if member.machine.pending:
+        raise failure("Node is not running", f"{cluster} is pending: {member.machine.pending}.", "Wait for it.")
     if not member.running:
         fix = f"Run `muster start {cluster}`." if member.machine.id else "Run `muster apply` with the spec."
         raise failure("Node is not running", f"Rank {member.rank} of {cluster} is stopped or gone.", fix)
@@ -46,7 +48,7 @@ def running_nodes(fleet: Fleet, ranks: Sequence[int] | None) -> list[Node]:
     nodes = fleet.select(ranks)
     for node in nodes:
         require_running(fleet.state.name, node.member)
-    if outdated := [node for node in nodes if node.member.host.access is None]:
+    if outdated := [node for node in nodes if node.member.host.access is None or node.member.machine.ordered]:
         succeeded(on_each(outdated, Environment(fleet).configure))
     return nodes
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from muster.engine.agent import gang, steps
-from muster.engine.agent.messages import request
+from muster.engine.agent import gang, steps, supervisor
+from muster.engine.agent.messages import Request, request
 from muster.engine.agent.steps import Status
 from muster.engine.events import Output, Progress, Report
 from muster.engine.nodes import node_scripts, routes
@@ -36,7 +36,7 @@ class Gang:
     def __init__(self, fleet: Fleet, job: Job) -> None:
         self._fleet, self.job = fleet, job
         self._ranks = fleet.by_id(job.members)
-        self._nodes = [node for node in self._ranks if node and node.member.running]
+        self._nodes = [node for node in self._ranks if node and node.member.is_readable]
 
     def launch(self, environment: str, secrets: dict[str, str], *, is_followed: bool, after_jobs: bool = False) -> None:
         """Starts every rank. On a failure, those that did start are stopped, and `job` becomes failed.
@@ -45,25 +45,18 @@ class Gang:
         next apply takes it up and does not run it again.
         """
         job = self.job
-        timeout, catalog, spec = peer_timeout(self._fleet.state), self._fleet.catalog, self._fleet.state.spec
-        may_vanish = catalog.may_preempt(spec) or has_timer(spec)
 
         def start(node: Node) -> None:
-            parent = routes.parent_of(node.rank)
-            children = [job.members[rank] for rank in routes.children_of(node.rank, len(job.members))]
-            place = gang.Place(None if parent is None else job.members[parent], children, timeout)
-            watching = [request(gang.watch, job.step_id, place)] if len(job.members) > 1 else []
-            script, values = job.inputs.script, secrets.values()
             node_scripts.launch(
                 node,
                 job.step_id,
-                script,
+                job.inputs.script,
                 environment,
-                values,
-                watching,
+                secrets.values(),
+                self._calls_to_watch(node),
                 is_followed=is_followed,
                 after_jobs_on=job.members[0] if after_jobs else "",
-                record_command=(may_vanish and catalog.record_command(node.member.machine.shape)) or "",
+                record_command=self._record_command(node),
             )
 
         results = on_each(self._nodes, start)
@@ -74,8 +67,28 @@ class Gang:
                 self.job = replace(job, status="failed", ended_at=now())
         succeeded(results)
 
+    def calls_to_launch(self, environment: str, secrets: dict[str, str]) -> list[list[Request]]:
+        """Returns each rank's calls, for an order."""
+        commands, calls = node_scripts.filled(self.job.inputs.script, secrets.values()), []
+        for node in self._nodes:
+            work = supervisor.Work(commands, environment, record_command=self._record_command(node))
+            launch = request(supervisor.launch, self.job.step_id, work, [], node.upload_timeout)
+            calls.append([launch, *self._calls_to_watch(node)])
+        return calls
+
+    def _calls_to_watch(self, node: Node) -> list[Request]:
+        members, parent = self.job.members, routes.parent_of(node.rank)
+        children = [members[rank] for rank in routes.children_of(node.rank, len(members))]
+        place = gang.Place(None if parent is None else members[parent], children, peer_timeout(self._fleet.state))
+        return [request(gang.watch, self.job.step_id, place)] if len(members) > 1 else []
+
+    def _record_command(self, node: Node) -> str:
+        catalog, spec = self._fleet.catalog, self._fleet.state.spec
+        may_vanish = catalog.may_preempt(spec) or has_timer(spec)
+        return (may_vanish and catalog.record_command(node.member.machine.shape)) or ""
+
     def stop(self, why: str, among: list[Node] | None = None) -> list[MusterError | None]:
-        nodes = self._nodes if among is None else among
+        nodes = [node for node in self._nodes if node.member.running] if among is None else among
         return on_each(nodes, lambda node: node.call(steps.stop, self.job.step_id, why))
 
     def follow(self, report: Report, *, recent_only: bool = False) -> JobObservation:
@@ -124,7 +137,7 @@ class Gang:
                 return status
 
             node = self._ranks[rank]
-            if node and node.member.running:
+            if node and node.member.is_readable:
                 return _lost_if_down(lambda: read(node))
             return recorded.get(rank, Status("lost"))
 

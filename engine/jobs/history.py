@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from muster.engine.cluster import Cluster
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT, Logins
-from muster.engine.state.ledger import Entry, EntryStatus, Ledger, entry_of
+from muster.engine.state.ledger import Entry, Ledger, entry_of
 from muster.engine.state.lock import time_of
-from muster.engine.state.model import ClusterState
+from muster.engine.state.model import ClusterState, JobStatus
 from muster.engine.state.store import Store, key_of, logs_item
 from muster.schemas.diagnostics import MusterError, failure
 
@@ -63,7 +63,7 @@ def still_open(store: Store, state: ClusterState, logins: Logins | None = None) 
 
 def _has_line(state: ClusterState | None, entry: Entry) -> bool:
     head = next(iter(state.members), None) if state and state.lineage == entry.lineage else None
-    return bool(head and head.running and head.id == entry.head)
+    return bool(head and head.is_readable and head.id == entry.head)
 
 
 def _unseen(entry: Entry, state: ClusterState | None) -> Entry:
@@ -112,7 +112,7 @@ def with_progress(entry: Entry, found: "Progress", state: ClusterState) -> Entry
     ranks = {member.id: member.rank for member in state.members}
     return replace(
         entry,
-        status=cast(EntryStatus, found.status),
+        status=cast(JobStatus, found.status),
         started_at=time_of(found.started) if found.started else None,
         ended_at=time_of(found.ended) if found.ended else None,
         failed_rank=found.failed_rank,
@@ -131,7 +131,7 @@ def keep_logs(store: Store, fleet: "Fleet", entry: Entry) -> None:
     nodes = fleet.by_id(entry.hosts)
 
     def read(rank: int) -> str:
-        if (node := nodes[rank]) and node.member.running:
+        if (node := nodes[rank]) and node.member.is_readable:
             with contextlib.suppress(MusterError):  # its record must not wait for a node that has gone
                 return node_scripts.read_to_keep(node, entry.step, rank)[1]
         return ""

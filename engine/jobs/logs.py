@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from muster.engine.agent import logs
+from muster.engine.cluster import Cluster
 from muster.engine.events import Output, Report, detaching
-from muster.engine.jobs import connect, history, submit
+from muster.engine.jobs import connect, history, orders, submit
 from muster.engine.nodes import node_scripts
 from muster.engine.nodes.fleet import Fleet, succeeded
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.tasks import on_each
 from muster.engine.state.kept_logs import lines_of
-from muster.engine.state.ledger import Entry
+from muster.engine.state.ledger import Entry, entry_of
 from muster.engine.state.lock import time_of
 from muster.engine.state.model import ClusterState
 from muster.engine.state.store import Store
@@ -63,6 +64,13 @@ class LogReader:
                 nodes = fleet.nodes if fleet else []
                 self._show("run", [_Source(n, n.member.host.start.id if n.member.host.start else None) for n in nodes])
             return
+        if state and state.is_ordered and entry == entry_of(state):
+            if not self._wanted.follow:
+                fix = f"Wait for it with -f. `muster status {name}` shows what it waits for."
+                self._report(note("No logs", f"Job {entry.number} of {name} has not started.", fix))
+                return
+            with detaching(name, entry.number):
+                self._state = state = orders.follow(Cluster.of(store, state), state, self._report)
         is_here = state and state.lineage == entry.lineage and not state.complete
         with self._connected() if is_here else contextlib.nullcontext() as fleet:
             is_followed = fleet and entry.is_open and self._wanted.follow
@@ -124,7 +132,7 @@ class LogReader:
         if self._wanted.follow or self._wanted.folder:
             succeeded(on_each(ranks, show))
         else:
-            nodes = [node for rank in ranks if (node := sources[rank].node) and node.member.running]
+            nodes = [node for rank in ranks if (node := sources[rank].node) and node.member.is_readable]
             succeeded(on_each(nodes, Node.connect))
             for rank in ranks:
                 show(rank)
@@ -137,7 +145,7 @@ class LogReader:
     def _read_from_node(self, source: _Source, write: Callable[[int, str, bool], None]) -> bool:
         """Returns False if the node does not run, or has never had the step."""
         node, step, time = source.node, source.step, 0
-        if not (node and step and node.member.running):
+        if not (node and step and node.member.is_readable):
             return False
 
         def on_time(seconds: int) -> None:

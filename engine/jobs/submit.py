@@ -66,7 +66,7 @@ def submit(store: Store, fleet: Fleet, wanted: Submission, report: Report) -> En
         wanted.artifacts
         and has_timer(state.spec)
         and not state.spec.artifacts
-        and not head.capabilities.survives_power_off
+        and not (head.capabilities.survives_power_off or state.shares_home)
     ):
         detail = f"The machines of {state.name} lose their disks when they power off, so they now stay on."
         report(warning("Machines wait for a fetch", detail, f"Follow the job, or run `muster fetch {state.name}`."))

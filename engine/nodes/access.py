@@ -9,7 +9,7 @@ from muster.engine.nodes.sources import Source
 from muster.engine.state.model import Member
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, failure
 from muster.schemas.machine_settings import Edit
-from muster.stacks.transport.link import Tunnel
+from muster.stacks.transport.link import Link, Tunnel
 
 PARALLEL = 32  # logins at a time
 
@@ -52,6 +52,8 @@ class Access:
     tell: Callable[[Diagnostic], None] = lambda notice: None
     why_lost: Callable[[Member], str] = lambda member: ""
     open_tunnel: Callable[[Member], Tunnel | None] = lambda member: None
+    open_home: Callable[[], Link] | None = None  # for a shared home, as is the next
+    await_end: Callable[[], None] = lambda: None
     sources: dict[str, Source] = field(default_factory=dict)
     handshakes: tasks.Lock = field(default_factory=lambda: tasks.Lock(PARALLEL))
     closed: tasks.Event = field(default_factory=tasks.Event)

@@ -46,7 +46,7 @@ def timer_config(state: ClusterState, node: Node, cloud: Catalog) -> idle.Settin
         head=members[0] if node.rank else "",
         peers=[member for member in members if member != node.member.id],
         teardown=state.spec.teardown,
-        loses_disk=not node.capabilities.survives_power_off,
+        loses_disk=not (node.capabilities.survives_power_off or state.shares_home),
         has_artifacts=bool(state.spec.artifacts),
     )
 

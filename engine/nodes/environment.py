@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
-from muster.engine.agent import configuration, idle, installation, ssh_files
+from muster.engine.agent import configuration, idle, installation, order_desk, ssh_files
 from muster.engine.agent.configuration import Peer
 from muster.engine.agent.messages import request
 from muster.engine.nodes import autostop
@@ -42,19 +42,13 @@ class Environment:
     def configure(self, node: Node, *, may_defer: bool = False) -> None:
         """Configures a node. One that is up to date gets only muster's lines in ~/.ssh again, which can wait."""
         keys, spec, facts = self._fleet.keys, self._state.spec, node.facts
-        # A container has a home of its own, so the shell fills it in.
-        home = '"$HOME"' if spec.script_folder.startswith("~") else ""
-        folder = home + shlex.quote(spec.script_folder.removeprefix("~"))
-        # The folder comes first, since the spec's envs may replace PATH.
-        shell = f"cd {folder} 2>/dev/null || {{ mkdir -p {folder} && cd {folder}; }} || exit 1\n"
-        shell += exports(self._variables(node) | without_secrets(spec.envs, spec.secrets))
-        shell += gpu_count_exports(node.member.machine.shape, spec.envs)
-        timer = autostop.timer_config(self._state, node, self._cloud)
+        shell, timer = self.for_login(node), autostop.timer_config(self._state, node, self._cloud)
         wanted = hashlib.sha256(
             os.fsencode("\0".join([shell, repr(timer), facts.boot, self._shared_digest]))
         ).hexdigest()
         peer = keys.peer.public
-        if spec.group(node.member.machine.group).container:  # so that ssh between containers ends in one
+        # So that ssh between containers ends in one.
+        if spec.group(node.member.machine.group).container and not self._state.shares_home:
             peer = f"""command="bash -c 'node=~/{node.folder}; . ~/{node.folder}/agent.sh; serve_peer'" {peer}"""
         if is_outdated := facts.configured != wanted:
             node.defer(
@@ -65,6 +59,17 @@ class Environment:
         node.defer(request(ssh_files.admit, [keys.client.public, peer, *spec.ssh_keys]))
         if is_outdated or not may_defer or node.router.may_be_relayed_later:
             node.flush()
+
+    def for_login(self, node: Node) -> str:
+        """Returns the shell text with which every login and script on the node begins."""
+        spec = self._state.spec
+        # A container has a home of its own, so the shell fills it in.
+        home = '"$HOME"' if spec.script_folder.startswith("~") else ""
+        folder = home + shlex.quote(spec.script_folder.removeprefix("~"))
+        # The folder comes first, since the spec's envs may replace PATH.
+        shell = f"cd {folder} 2>/dev/null || {{ mkdir -p {folder} && cd {folder}; }} || exit 1\n"
+        shell += exports(self._variables(node) | without_secrets(spec.envs, spec.secrets))
+        return shell + gpu_count_exports(node.member.machine.shape, spec.envs)
 
     def for_step(self, step: str, job: Job | None, secrets: Mapping[str, str]) -> str:
         """Returns the exports that setup or run gets beyond a login's."""
@@ -104,6 +109,8 @@ class Environment:
 
     @cached_property
     def _addresses(self) -> list[str]:
+        if self._state.shares_home and self._state.is_pending:
+            return [order_desk.address_of(member.id) for member in self._state.members]
         return [member.host.endpoint.private_address if member.host.endpoint else "" for member in self._state.members]
 
     @cached_property

@@ -10,7 +10,7 @@ from typing import TypeVar
 from muster.engine.nodes import routes, tasks
 from muster.engine.nodes.access import Access, Limits
 from muster.engine.nodes.logins import Logins
-from muster.engine.nodes.node import Node
+from muster.engine.nodes.node import Node, Visitor
 from muster.engine.state.keys import ClusterKeys
 from muster.engine.state.model import ClusterState, Member
 from muster.schemas.diagnostics import Diagnostic, MusterError, failure
@@ -55,6 +55,11 @@ def succeeded(results: list[T | MusterError]) -> list[T]:
     return [result for result in results if not isinstance(result, MusterError)]
 
 
+def tunnel_command(provisioner: Provisioner, cluster: Identity, member: Member) -> list[str]:
+    machine_id, endpoint = member.machine.id, member.host.endpoint
+    return provisioner.tunnel_command(cluster, machine_id, endpoint) if machine_id and endpoint else []
+
+
 class Fleet:
     """A cluster's hosts. Connections open on first use."""
 
@@ -72,7 +77,7 @@ class Fleet:
         self.state, self.keys, self.catalog, self._provisioner = state, keys, catalog, provisioner
         self._running: tuple[float, set[str]] | None = None
         self._own_logins = Logins()
-        self._observing = tasks.Lock()
+        self._observing, self._ending, self._has_ended = tasks.Lock(), tasks.Lock(), False
         self._notices: dict[str, Diagnostic] = {}
         self._report: Callable[[Diagnostic], None] | None = None
         spec, size = state.spec, len(state.members)
@@ -91,6 +96,8 @@ class Fleet:
             console=self._console,
             why_lost=self.why_lost,
             open_tunnel=self._open_tunnel,
+            open_home=lambda: provisioner.open_home(self._identity),
+            await_end=self._await_end,
             logins=logins or self._own_logins,
             inferred_secrets=tuple(spec.inferred_secrets),
             on_login=on_login,
@@ -99,12 +106,14 @@ class Fleet:
         )
         self._closed, self.pause = access.closed, access.pause
         self.nodes: list[Node] = []
+        self.visitor: Visitor | None = None
+        if state.shares_home:
+            self.visitor = Visitor(state.members[0], access, catalog.capabilities(state.machines[0].shape))
         for member in state.members:
             parent, is_relay = routes.parent_of(member.rank), bool(routes.children_of(member.rank, size))
             capabilities = catalog.capabilities(member.machine.shape)
-            self.nodes.append(
-                Node(member, access, capabilities, None if parent is None else self.nodes[parent], is_relay)
-            )
+            above = None if parent is None else self.nodes[parent]
+            self.nodes.append(Node(member, access, capabilities, above, is_relay, self.visitor))
 
     def report_to(self, report: Callable[[Diagnostic], None]) -> None:
         """Has the relays that were gone round told of, each once, those so far included."""
@@ -118,7 +127,7 @@ class Fleet:
 
     def close(self) -> None:
         self._closed.set()
-        for node in self.nodes:
+        for node in filter(None, (*self.nodes, self.visitor)):
             node.release()
         self._own_logins.close()
 
@@ -151,14 +160,21 @@ class Fleet:
         return self._ask_about(member, self._provisioner.why_lost)
 
     def tunnel_command(self, member: Member) -> list[str]:
-        return self._provisioner.tunnel_command(self._identity, member.machine.id or "")
+        return tunnel_command(self._provisioner, self._identity, member)
 
     @cached_property
     def _identity(self) -> Identity:
         return self.state.identity
 
     def _open_tunnel(self, member: Member) -> Tunnel | None:
-        return self._provisioner.open_tunnel(self._identity, member.machine.id or "")
+        assert member.machine.id and member.host.endpoint
+        return self._provisioner.open_tunnel(self._identity, member.machine.id, member.host.endpoint)
+
+    def _await_end(self) -> None:
+        with self._ending, contextlib.suppress(MusterError):
+            if not self._has_ended:
+                tasks.in_thread(lambda: self._provisioner.await_end(self._identity))
+                self._has_ended = True
 
     def _console(self, member: Member) -> str:
         return self._ask_about(member, self._provisioner.console)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from muster.engine.agent.greeting import Facts
-from muster.engine.agent.messages import Refused, Request, request
+from muster.engine.agent.messages import AT_REST, Refused, Request, request
 from muster.engine.agent.pieces import Range
 from muster.engine.nodes.access import Access, Unreachable, private_folder
 from muster.engine.nodes.connection import Exchange, OnOutput
 from muster.engine.nodes.masking import Masker
-from muster.engine.nodes.routes import Route, Router, UnderWay
+from muster.engine.nodes.routes import Route, Router, UnderWay, VisitorRouter
 from muster.engine.nodes.sources import Source
 from muster.engine.state.model import Member
 from muster.schemas.diagnostics import failure
@@ -28,12 +28,19 @@ _MAX_DROPS = 20
 
 class Node:
     def __init__(
-        self, member: Member, access: Access, capabilities: Capabilities, parent: "Node | None", is_relay: bool
+        self,
+        member: Member,
+        access: Access,
+        capabilities: Capabilities,
+        parent: "Node | None",
+        is_relay: bool,
+        visitor: "Node | None" = None,
     ) -> None:
         self.member, self.rank, self.capabilities = member, member.rank, capabilities
         self.folder = private_folder(access.lineage, member.id)
         self.upload_timeout = access.limits.upload
-        self.router: Router = Router(member, access, parent.router if parent else None)
+        above, stand_in = parent.router if parent else None, visitor.router if visitor else None
+        self.router: Router = Router(member, access, above, stand_in)
         self._access, self._is_relay = access, is_relay
         self._open: set[Exchange] = set()
         self._deferred: list[Request] = []
@@ -129,6 +136,8 @@ class Node:
         expected, router.expected = router.expected, None
         route, deferred = self._route(), list(self._deferred)
         sent = [*deferred, *requests, *filter(None, [expected])]
+        if router.is_at_rest and not AT_REST.issuperset(each.function for each in sent):
+            raise self._down()
         with self._awaiting(route, router.call(route.connection, route.hops, sent)) as exchange:
             for _ in deferred:
                 exchange.result()
@@ -173,7 +182,7 @@ class Node:
         retrying = Retry(
             ConnectionFailed,
             full_jitter(0.2, 5),
-            when=lambda problem: not problem.final and self._access.is_running(self.member),
+            when=lambda problem: not problem.final and self._should_answer(),
             timeout=login_timeout,
             sleep=self._access.pause,
         )
@@ -181,14 +190,35 @@ class Node:
             with self._explaining_refusals():
                 return retrying(self.router.find, login_timeout)
         except ConnectionFailed as problem:
-            raise self._unreachable(problem) from None
+            if not self.router.visitor or self._should_answer():
+                raise self._unreachable(problem) from None
+        self._access.await_end()  # its job may still be saving
+        self.router.is_at_rest = True
+        return self._route(login_timeout)
+
+    def _should_answer(self) -> bool:
+        return self.router.is_at_rest or self._access.is_running(self.member)
+
+    def _down(self) -> Unreachable:
+        detail = f"is not running. {self._access.why_lost(self.member)}".rstrip()
+        return Unreachable(self.member, "Node is down", detail, "Run `muster apply`.", down=True)
 
     def _unreachable(self, problem: ConnectionFailed) -> Unreachable:
-        if not self._access.is_running(self.member):
-            detail = f"is not running. {self._access.why_lost(self.member)}".rstrip()
-            return Unreachable(self.member, "Node is down", detail, "Run `muster apply`.", down=True)
+        if not self._should_answer():
+            return self._down()
         endpoint = self.member.host.endpoint
         where = f" at {endpoint.user}@{endpoint.address}:{endpoint.port}" if endpoint else ""
         console = "\n".join(Masker(self._secrets).text(self._access.console(self.member).encode()).splitlines()[-10:])
         detail = f"cannot be reached{where}." + (f" Its console ends:\n{console}" if console else "")
         return Unreachable(self.member, problem.summary, detail, problem.advice, down=False)
+
+
+class Visitor(Node):
+    """A shared home, reached from outside the cluster's hosts. It stands in for the head where only files matter."""
+
+    def __init__(self, head: Member, access: Access, capabilities: Capabilities) -> None:
+        super().__init__(head, access, capabilities, None, is_relay=False)
+        self.router = VisitorRouter(head, access)
+
+    def _should_answer(self) -> bool:
+        return True

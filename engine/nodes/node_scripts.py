@@ -1,7 +1,7 @@
 """Starts and follows one detached script on one node."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from muster.engine.agent import logs, supervisor
 from muster.engine.agent.messages import Request, request
@@ -11,6 +11,7 @@ from muster.engine.nodes.masking import LineSplitter
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.sources import Source
 from muster.engine.state.kept_logs import KEPT_BYTES, KeptLog, text_of
+from muster.schemas.diagnostics import MusterError, failure
 from muster.schemas.placeholders import with_values
 
 TAIL_LINES = 20
@@ -28,6 +29,12 @@ def finished(tail: KeptLog, status: Status) -> str:
     if status.disk_was_full:
         tail.add("muster: the node's disk was full, so this log may be cut short.")
     return tail.stored()
+
+
+def filled(script: str | Sequence[Command], secrets: Collection[str]) -> list[Command]:
+    """Returns a script's commands, with credentials in place of their placeholders."""
+    commands = [Command(script)] if isinstance(script, str) else script
+    return [Command(with_values(each.script, secrets), each.on_host) for each in commands]
 
 
 def launch(
@@ -49,10 +56,8 @@ def launch(
     values = list(secrets)
     unknown = [value for value in values if value and os.fsencode(value) not in node.facts.secrets]
     node.hide(values)
-    commands = [Command(script)] if isinstance(script, str) else script
-    filled = [Command(with_values(each.script, values), each.on_host) for each in commands]
-    work = Work(filled, environment, after_jobs_on, record_command)
-    is_large = len(environment) + sum(len(each.script) for each in commands) >= _LARGE_WORK
+    work = Work(filled(script, values), environment, after_jobs_on, record_command)
+    is_large = len(environment) + sum(len(each.script) for each in work.commands) >= _LARGE_WORK
     sent = node.offer(Source.of_value(work)) if is_large else work
     if is_followed:
         node.expect(request(logs.follow, step, 0, True))
@@ -103,6 +108,16 @@ def inspect(node: Node, step: str) -> tuple[Status, str]:
     """Returns the step's status, and the last lines of its log."""
     status, stored = _read_end(node, step, is_long=False)
     return status, text_of(stored)
+
+
+def failure_of(node: Node, cluster: str, step: str) -> MusterError:
+    """Returns the error of a script that comes before the job, with the end of its log."""
+    name, (status, tail) = step.partition("-")[0], inspect(node, step)
+    detail = f"Rank {node.rank}: {name} {status}." + (f" Its last lines:\n{tail}" if tail else "")
+    fix = f"See all of it: muster logs {cluster}{'' if name == 'start' else ' --setup'} --rank {node.rank}"
+    if node.member.machine.shape.shares_home:
+        fix += "\nThe nodes share a home that outlasts them, so setup must pass where it has run before."
+    return failure(f"{name.capitalize()} failed", detail, fix)
 
 
 def read_to_keep(node: Node, step: str, rank: int) -> tuple[Status, str]:

@@ -20,7 +20,7 @@ _SHORTEST_TRY = 2.0  # seconds, which include reading the login
 
 def try_once(node: Node, check: ReadyCheck, seconds: float) -> tuple[bool, str]:
     try:
-        script = _script(replace(check, target=with_values(check.target, node.masker().secrets)))
+        script = script_of(check, node)
         attempt = node.stream(lambda *output: None, commands.attempt, script, max(seconds, _SHORTEST_TRY))
     except ConnectionFailed as problem:
         return False, problem.summary
@@ -32,7 +32,8 @@ def try_once(node: Node, check: ReadyCheck, seconds: float) -> tuple[bool, str]:
     return attempt.passed, "\n".join(lines[-TAIL_LINES:])[-1000:]
 
 
-def _script(check: ReadyCheck) -> str:
+def script_of(check: ReadyCheck, node: Node) -> str:
+    check = replace(check, target=with_values(check.target, node.masker().secrets))
     if check.kind == "command":
         return check.target
     if check.target.startswith("https:"):  # bash has no TLS

@@ -53,8 +53,12 @@ class UnderWay:
 class Router:
     """Keeps one node's route."""
 
-    def __init__(self, member: Member, access: Access, parent: "Router | None") -> None:
-        self._member, self._access, self._parent = member, access, parent
+    def __init__(
+        self, member: Member, access: Access, parent: "Router | None", visitor: "Router | None" = None
+    ) -> None:
+        self._member, self._access, self._parent, self.visitor = member, access, parent, visitor
+        self.is_at_rest = bool(visitor) and not member.running
+        """Whether the visitor answers for it, from its files."""
         self._folder = private_folder(access.lineage, member.id)
         self._login_key = (self._folder, member.host.endpoint)
         self.host_key = member.host.host_key
@@ -127,19 +131,24 @@ class Router:
         if self._access.closed.is_set():
             raise failure("Interrupted")
         try:
-            if not (self._member.running and (endpoint := self._member.host.endpoint)):
-                raise ConnectionFailed("Node has no address", "Run `muster apply` again.", final=True)
-            self.route = self._relayed(login_timeout) or self._direct(endpoint, login_timeout)
+            self.route = self._open(login_timeout)
         except ConnectionFailed as problem:
             self._failure = problem
             raise
         self._failure = None
         return self.route
 
+    def _open(self, login_timeout: float) -> Route:
+        if self.visitor and self.is_at_rest:
+            return self._greet(self.visitor.find(login_timeout).connection, [self._member.id])
+        if not (self._member.running and (endpoint := self._member.host.endpoint)):
+            raise ConnectionFailed("Node has no address", "Run `muster apply` again.", final=True)
+        return self._relayed(login_timeout) or self._direct(endpoint, login_timeout)
+
     def _relays(self) -> Iterator["Router"]:
         above = self._parent
         while above:
-            if above._knows_peers and above._member.running:
+            if above._knows_peers and above._member.running and not above.is_at_rest:
                 yield above
             above = above._parent
 
@@ -172,6 +181,8 @@ class Router:
             with self._finding, contextlib.suppress(ConnectionFailed, Refused):
                 if not self._failure:
                     return self._find(login_timeout)
+        if self.visitor and not self._access.is_running(self._member):  # the whole machine has gone
+            return None
         which = f"Rank {self._member.rank} ({self._member.machine.key})"
         cause = f" {self._failure.summary}." if self._failure else ""
         detail = f"{which} passes commands on to other nodes, which muster reaches without it.{cause}"
@@ -219,12 +230,9 @@ class Router:
         return route
 
     def _dial(self, endpoint: Endpoint, login_timeout: float) -> Link:
-        try:
+        with _as_connection_failure():
             endpoint = edit_endpoint(endpoint, self._access.reveal)
             tunnel = self._access.open_tunnel(self._member)
-        except MusterError as problem:  # which must not keep a destroy from going on without the node
-            cause, may_pass = problem.diagnostics[0], isinstance(problem, CloudError) and problem.kind == "transient"
-            raise ConnectionFailed(cause.summary, f"{cause.detail} {cause.fix}", final=not may_pass) from None
         limits = (login_timeout, self._access.limits.silence)
         if endpoint.route:
             from muster.stacks.transport.openssh_connection import OpenSshConnection
@@ -233,3 +241,28 @@ class Router:
         from muster.stacks.transport.fabric_connection import FabricConnection  # imports Fabric
 
         return FabricConnection(endpoint, self._access.private_key, self.host_key, *limits, tunnel)
+
+
+class VisitorRouter(Router):
+    """Keeps the route to the agent that visits a shared home. Later stages do not share it, so that it ends soon."""
+
+    def __init__(self, head: Member, access: Access) -> None:
+        super().__init__(head, access, None)
+        self._folder = private_folder(access.lineage, "shared")
+        self._login_key = (self._folder, None)
+
+    def _open(self, login_timeout: float) -> Route:
+        assert self._access.open_home
+        with _as_connection_failure():
+            link = tasks.in_thread(self._access.open_home)
+        return self._greet_new(link)
+
+
+@contextlib.contextmanager
+def _as_connection_failure() -> Iterator[None]:
+    """Keeps a cloud's error from stopping a command that can go on without the node, such as a destroy."""
+    try:
+        yield
+    except MusterError as problem:
+        cause, may_pass = problem.diagnostics[0], isinstance(problem, CloudError) and problem.kind == "transient"
+        raise ConnectionFailed(cause.summary, f"{cause.detail} {cause.fix}", final=not may_pass) from None

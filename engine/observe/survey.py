@@ -14,6 +14,7 @@ from muster.engine.nodes.tasks import on_each
 from muster.engine.observe.gpus import check_gpus
 from muster.engine.observe.live import lost_disks, observe
 from muster.engine.observed import Drift, Observed
+from muster.engine.plan import teardown
 from muster.engine.state.blueprints import blueprint_of
 from muster.engine.state.model import ClusterState, Host
 from muster.engine.state.store import Store
@@ -48,9 +49,10 @@ def survey(store: Store, stored: ClusterState, logins: Logins | None = None) -> 
     is_settled = state.established and not state.in_progress  # or else the resources may rightly be half changed
     with _collecting(diagnostics):
         to_repair += _inspect_cloud(cluster, state) if is_settled else ()
-    running = [member for member in stored.members if member.running]
+    applied = state if state.shares_home else stored  # an order may have ended since
+    running = [member for member in applied.members if member.running]
     is_finished = not (state.machines or state.in_progress) if state.complete else is_settled
-    if not is_finished or any(step.is_unfinished(stored, member) for member in running for step in STEPS):
+    if not is_finished or any(step.is_unfinished(applied, member) for member in running for step in STEPS):
         findings.append(Deviation(state.name, "unfinished", "a finished apply", "one that failed or was cut off"))
 
     hosts: dict[str, Host] = {}
@@ -104,7 +106,7 @@ def _check_hosts(
         # Only Ray knows what Ray runs.
         return _HostResult(findings, gpus, 0 if state.spec.is_service else node.call(idleness.seconds, "jobs_and_ssh"))
 
-    if any(member.running for member in state.members):
+    if any(member.running for member in state.members) and not state.is_ordered:
         timeout = min(_LOGIN_TIMEOUT, state.spec.seconds("MUSTER_SSH_TIMEOUT", _LOGIN_TIMEOUT))
         with _collecting(diagnostics), contextlib.closing(cluster.connect(state, timeout, only_looks=True)) as fleet:
             nodes = [node for node in fleet.nodes if node.member.running]
@@ -115,6 +117,8 @@ def _check_hosts(
 def _power(cluster: Cluster, stored: ClusterState, state: ClusterState) -> Iterator[Deviation]:
     ids = {machine.key: machine.id for machine in stored.machines}
     watched = lost_disks(cluster, state) if state.autostopped else state.machines
+    if state.shares_home and (state.autostopped or teardown.has_let_go(state)):
+        return
     for machine in watched if state.established else ():
         address, wanted = machine.address(state.name), "stopped" if machine.standby else state.spec.power
         if machine.fault or not machine.id:

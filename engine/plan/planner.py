@@ -12,6 +12,7 @@ from muster.engine.plan import teardown
 from muster.engine.plan.costs import with_stored_prices
 from muster.engine.plan.machines import MachinePlanner
 from muster.engine.plans import ClusterPlan, Mode
+from muster.engine.state import orders
 from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.model import ClusterState, Machine, Manifest, Origin, hourly_cost, members_of
 from muster.engine.state.step_fingerprints import access_fingerprint
@@ -41,6 +42,18 @@ def make_plan(request: Request, state: ClusterState | None, catalog: Catalog) ->
     if request.files is not None and (once_sent := leftovers(request.spec, request.files, request.withheld, state)):
         request = replace(request, files=request.files | once_sent)
     basis = basis_of(state, request.drift) if state else None
+    if state and state.is_ordered and request.mode != "destroy":
+        # An order stands while it is what the spec wants. Any change to it takes its place as a whole.
+        plan, diagnostics = _make_plan(request, orders.as_if_carried_out(state), catalog, basis)
+        if not plan.step_changes:
+            return plan, diagnostics
+        state = orders.reopened(state)
+    return _make_plan(request, state, catalog, basis)
+
+
+def _make_plan(
+    request: Request, state: ClusterState | None, catalog: Catalog, basis: str | None
+) -> tuple[ClusterPlan, list[Diagnostic]]:
     if state and request.mode == "apply" and (found := _plan_after_job(request, state, catalog, basis)):
         return found
     if state and state.autostopped and request.mode == "apply" and request.spec.power == state.spec.power == "running":
@@ -59,19 +72,21 @@ def _plan_after_job(
     """Plans a cluster that is complete, or whose teardown is due. Returns None if it is neither, or is to run again."""
     if not (state.complete or (teardown.is_due(state.spec, state.job) and teardown.is_due(request.spec, state.job))):
         return None
+    if state.shares_home and state.in_progress:
+        return None
     before = teardown.with_job_settled(teardown.as_before(state) if state.complete else state)
     spec = replace(request.spec, power="running") if state.complete else request.spec
     plan, diagnostics = _plan(replace(request, spec=spec), _as_if_running(before), catalog, basis)
     if teardown.has_new_inputs(plan):
         return None
-    if not state.complete and all(machine.id and not machine.fault for machine in state.machines):
+    if not (state.complete or state.shares_home) and all(m.id and not m.fault for m in state.machines):
         plan, diagnostics = _plan(request, before, catalog, basis)  # which starts them, if they have powered off
         return replace(plan, cost_after=0.0), diagnostics
     cost = state.hourly_cost
     plan = replace(
         plan, changes=(), machines=state.machines, resources=state.resources, cost_before=cost, cost_after=0.0
     )
-    if state.complete and not teardown.is_unfinished(state):
+    if state.shares_home or (state.complete and not teardown.is_unfinished(state)):  # the former goes by itself
         return plan, [*diagnostics, teardown.note_on_complete(state)]
     return replace(plan, changes=(teardown.due_change(spec),)), diagnostics
 
@@ -106,7 +121,8 @@ def _plan(
             files = planning.files_fingerprint  # which takes a while for many files
     if request.mode == "apply" and not request.recovers:
         runs = any(isinstance(change, RunChange) for change in changes)
-        changes += teardown.change_for(spec, state, runs=runs, has_consent="--down" in request.origin.flags)
+        has_consent, keeps_files = "--down" in request.origin.flags, any(m.shape.shares_home for m in machines)
+        changes += teardown.change_for(spec, state, runs=runs, has_consent=has_consent, keeps_files=keeps_files)
     if request.mode == "destroy" and not changes:
         changes.append(
             SettingsChange(f"{spec.name}.settings", "settings", "delete", "only its record is left", {}, None)
@@ -232,6 +248,8 @@ def _with_interruptions(plan: ClusterPlan, state: ClusterState) -> ClusterPlan:
     serving_ranks = {member.rank for member in members_of(plan.machines) if member.id in serving} if serving else set()
     run = plan.change("run")
     has_live_job = state.job and state.job.live and not (isinstance(run, RunChange) and run.start == "resume")
+    if state.shares_home and state.is_pending:  # so nothing has begun
+        return plan
 
     def interrupts(change: AnyChange) -> bool:
         if change.disrupts:

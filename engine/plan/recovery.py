@@ -29,7 +29,7 @@ def plan_recovery(state: ClusterState, cloud: Catalog, budget: int) -> ClusterPl
         raise OutOfRetries(error("Out of retries", detail, "Raise --budget, or apply its spec, or destroy it."))
     request = Request(state.spec, state.origin, state.applied_files, recovers=True)
     plan = make_plan(request, state, cloud)[0]
-    if any(machine.id for machine in plan.machines):
+    if state.shares_home or any(machine.id for machine in plan.machines):
         return plan
     elsewhere = []
     with contextlib.suppress(MusterError):  # the spec may have changed since, so the candidates are worked out again
@@ -59,5 +59,5 @@ def _fate(state: ClusterState, job: Job) -> str:
         return "waits for `muster start`"
     if job.interrupted:
         return "was interrupted by a change that has not finished"
-    words = {"failed": "failed by itself", "cancelled": "was cancelled", "running": "is running"}
+    words = {"failed": "failed by itself", "cancelled": "was cancelled", "running": "is running", "waiting": "waits"}
     return words.get(job.status, job.status.replace("starting", "is starting"))

@@ -51,7 +51,9 @@ def obstacle(state: ClusterState) -> Diagnostic | None:
     name, apply = state.name, "Run `muster apply` with the spec."
     if state.complete or not state.members:
         return error("Node is not running", f"{name} has no machines.", apply)
-    if not state.established or state.in_progress or any(machine.pending for machine in state.machines):
+    if state.is_ordered:
+        return error("The job has not started", f"{name} waits in a queue, or is being set up.", apply)
+    if not state.established or state.in_progress or state.is_pending:
         return error("The last apply did not finish", f"The machines of {name} are not all up.", apply)
     if down := [member for member in state.members if not member.running]:
         fix = f"Run `muster start {name}`." if all(member.machine.id for member in down) else apply

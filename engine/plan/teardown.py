@@ -20,6 +20,11 @@ def is_due(spec: ClusterSpec, job: Job | None) -> bool:
     return job.status in ("succeeded", "ended") or (spec.teardown == "always" and job.status in ("failed", "cancelled"))
 
 
+def has_let_go(state: ClusterState) -> bool:
+    """Whether a machine whose home outlives it has ended with its job. That is all there is to its teardown."""
+    return state.shares_home and is_due(state.spec, state.job) and not (state.machines[0].id or state.in_progress)
+
+
 def is_unfinished(state: ClusterState) -> bool:
     """Whether a teardown was cut off."""
     return bool(state.complete and (state.established or state.in_progress))
@@ -41,23 +46,27 @@ def has_new_inputs(plan: ClusterPlan) -> bool:
     return any(change.type == "run" or (change.type == "node" and change.disrupts) for change in plan.changes)
 
 
-def change_for(spec: ClusterSpec, state: ClusterState | None, *, runs: bool, has_consent: bool) -> list[TeardownChange]:
+def change_for(
+    spec: ClusterSpec, state: ClusterState | None, *, runs: bool, has_consent: bool, keeps_files: bool
+) -> list[TeardownChange]:
     """Shows the teardown in a plan that starts the job, turns it on, or finds it due."""
     is_new = bool(state and state.spec.teardown == "never" and any(machine.id for machine in state.machines))
     has_ended = not runs and is_due(spec, state.job if state else None)
     if spec.teardown == "never" or spec.power != "running" or not (runs or is_new or has_ended):
         return []
     when = "succeeds" if spec.teardown == "on_success" else "ends"
-    change = due_change(spec) if has_ended else _change(spec, f"the machines go when the job {when}")
-    return [replace(change, risks=("loses_disk",)) if is_new and not has_consent else change]
+    waits = bool(spec.uploads or (spec.artifacts and not keeps_files))
+    change = due_change(spec) if has_ended else _change(spec, f"the machines go when the job {when}", waits=waits)
+    loses_disk = is_new and not (has_consent or keeps_files)
+    return [replace(change, risks=("loses_disk",)) if loses_disk else change]
 
 
 def due_change(spec: ClusterSpec) -> TeardownChange:
-    return _change(spec, "the job has ended, so the machines go")
+    return _change(spec, "the job has ended, so the machines go", waits=bool(spec.artifacts or spec.uploads))
 
 
-def _change(spec: ClusterSpec, reason: str) -> TeardownChange:
-    if spec.artifacts or spec.uploads:
+def _change(spec: ClusterSpec, reason: str, *, waits: bool) -> TeardownChange:
+    if waits:
         reason += ", once its artifacts are safe"
     return TeardownChange(f"{spec.name}.teardown", "teardown", "teardown", reason, {}, None)
 
@@ -77,7 +86,7 @@ def objections(plan: ClusterPlan, catalog: Catalog) -> Iterator[Diagnostic]:
     for upload in (upload for upload in spec.uploads if upload.name in doomed):
         detail = f"{upload.name} has `persistent: false`, so it is deleted with the cluster, artifacts and all."
         yield error("Artifacts would be lost", detail, "Send them to a bucket that stays.", at=("artifacts",))
-    if not (plan.change("run") and catalog.is_billed):
+    if not (plan.change("run") and catalog.is_billed) or plan.shares_home:
         return
     if spec.teardown != "never" and not all(map(catalog.power_off_command, shapes)):
         detail = "These machines cannot power themselves off, so they bill until an apply sees the job end."

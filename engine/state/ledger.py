@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -24,7 +23,6 @@ from muster.stacks import retry
 PAGE_SIZE = 128
 _KEPT_CURRENT = 32
 
-EntryStatus = Literal["waiting", JobStatus]
 OPEN_STATUSES = ("waiting", "starting", "running")
 
 
@@ -35,7 +33,7 @@ class Entry(Value, frozen=True, gc=False):
     lineage: str
     step: str
     task_id: str
-    status: EntryStatus
+    status: JobStatus
     command: str
     submitted_at: str
     num_nodes: int
@@ -87,7 +85,7 @@ def entry_of(state: ClusterState) -> Entry | None:
         by=job.by or (state.applied.by if state.applied else None),
         commit=job.commit if job.by else state.applied.commit if state.applied else None,
         envs=job.inputs.envs,
-        started_at=job.started_at,
+        started_at=None if job.status == "waiting" else job.started_at,
         ended_at=job.ended_at,
         failed_rank=job.failed_rank,
         exit_code=job.exit_code,

@@ -23,13 +23,20 @@ def _updated(machine: Machine, live: LiveMachine | None) -> Machine:
     if live is None and machine.id is None:
         return machine
     if live is None:
-        return replace(machine, id=None, fault=None, pending=None, hosts=(Host(),) * len(machine.hosts))
+        kept = machine.hosts if machine.shape.shares_home else (Host(),) * len(machine.hosts)
+        hosts = tuple(replace(host.rebooted(), endpoint=None) for host in kept)
+        return replace(machine, id=None, fault=None, pending=None, expires_at=None, hosts=hosts)
     endpoints = [*live.endpoints, *[None] * len(machine.hosts)]
-    hosts = tuple(
-        replace(host if _address(host.endpoint) == _address(endpoint) else host.rebooted(), endpoint=endpoint)
-        for host, endpoint in zip(machine.hosts, endpoints, strict=False)
-    )
-    return replace(machine, id=live.id, power=live.power, fault=live.fault, pending=live.pending, hosts=hosts)
+    hosts = tuple(_at(host, endpoint, machine, live) for host, endpoint in zip(machine.hosts, endpoints, strict=False))
+    machine = replace(machine, id=live.id, power=live.power, fault=live.fault, hosts=hosts)
+    return replace(machine, pending=live.pending, expires_at=live.expires_at)
+
+
+def _at(host: Host, endpoint: Endpoint | None, machine: Machine, live: LiveMachine) -> Host:
+    """Returns the host at this endpoint. A new address means a new boot, unless the machine only ever has one."""
+    if _address(host.endpoint) != _address(endpoint) and not machine.shape.shares_home:
+        host = host.rebooted()
+    return replace(host, endpoint=endpoint, host_key=host.host_key or live.host_key)
 
 
 def _address(endpoint: Endpoint | None) -> tuple[str, int] | None:

@@ -21,8 +21,10 @@ Manifest = dict[str, str]
 HostScript = Literal["initialize", "setup", "start"]
 HOST_SCRIPTS: tuple[HostScript, ...] = ("initialize", "setup", "start")
 
-JobStatus = Literal["starting", "running", "succeeded", "failed", "cancelled", "lost", "ended", "stopped"]
-"""An ended job is one whose nodes have since powered themselves off, with the outcome on their disks.
+JobStatus = Literal["waiting", "starting", "running", "succeeded", "failed", "cancelled", "lost", "ended", "stopped"]
+"""A waiting job is part of an order, which its machine has yet to carry out.
+
+An ended job is one whose nodes have since powered themselves off, with the outcome on their disks.
 
 A stopped job was cut short by a stop or restart of its machines, which muster or autostop made.
 """
@@ -87,6 +89,8 @@ class Machine(Value, frozen=True):
     fault: str | None = None  # why it will never run again, though it exists
     standby: bool = msgspec.field(default=False, name="parked")  # stopped until it is wanted again, and has no ranks
     pending: str | None = None  # why it still waits in a queue
+    ordered: bool = False  # its hosts' records are of an order that it has not been seen to carry out
+    expires_at: int | None = None  # when its time is up, in seconds since 1970
 
     @property
     def key(self) -> str:
@@ -129,7 +133,7 @@ class Job(StartedJob, frozen=True):
 
     @property
     def live(self) -> bool:
-        return self.status in ("starting", "running")
+        return self.status in ("waiting", "starting", "running")
 
     @property
     def must_run_again(self) -> bool:
@@ -170,6 +174,11 @@ class Member(msgspec.Struct, frozen=True):
     @property
     def running(self) -> bool:
         return self.machine.id is not None and self.machine.power == "running" and not self.machine.pending
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether its logs and results can be read. A shared home has them even while it does not run."""
+        return self.running or self.machine.shape.shares_home
 
 
 def members_of(machines: tuple[Machine, ...]) -> Iterator[Member]:
@@ -255,6 +264,19 @@ class ClusterState(Value, frozen=True):
         return Identity(self.name, self.lineage, self.site, self.spec.network, known, endpoints)
 
     @property
+    def shares_home(self) -> bool:
+        """Whether it is one machine, whose hosts have a home that outlives them."""
+        return any(machine.shape.shares_home for machine in self.machines)
+
+    @property
+    def is_ordered(self) -> bool:
+        return any(machine.ordered for machine in self.machines)
+
+    @property
+    def is_pending(self) -> bool:
+        return any(machine.pending for machine in self.machines)
+
+    @property
     def members(self) -> list[Member]:
         return list(members_of(self.machines))
 
@@ -306,7 +328,9 @@ class ClusterState(Value, frozen=True):
         elif job and job.status == "stopped":
             job = replace(job, status="lost")
         bare = self.pruned().with_hosts({member.id: replace(member.host, host_key=None) for member in self.members})
-        machines = tuple(replace(machine, pending=None) if machine.pending else machine for machine in bare.machines)
+        machines = tuple(
+            replace(m, pending=None, expires_at=None) if m.pending or m.expires_at else m for m in bare.machines
+        )
         bare = replace(bare, format_version=1, job=job, machines=machines, manifests={}, former_basis={})
         return replace(bare, serial=0, updated_at="", updated_by="", spent=0.0, project="")
 

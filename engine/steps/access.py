@@ -1,7 +1,7 @@
 """Logs in to a host, and gives it the cluster's keys, variables, peers and autostop timer."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -10,6 +10,9 @@ from muster.engine.state.step_fingerprints import access_fingerprint, autostop_s
 from muster.engine.steps.planning import Planning, ranks_of
 from muster.engine.steps.step import HostApply, Step
 from muster.schemas.spec import ClusterSpec
+
+if TYPE_CHECKING:
+    from muster.engine.agent.order_desk import Stage
 
 
 class Access(Step):
@@ -50,6 +53,18 @@ class Access(Step):
             if "ready" not in host.changes:
                 node.defer(*host.calls_to_end_old_scripts())
             host.record = replace(host.record, host_key=node.router.host_key, access=applying.access_fingerprint)
+
+    def order(self, host: HostApply) -> Iterator["Stage"]:
+        from muster.engine.agent import idle, masks
+        from muster.engine.agent.messages import request
+        from muster.engine.agent.order_desk import Stage
+        from muster.engine.nodes.autostop import timer_config
+
+        fleet = host.applying.fleet
+        host.node.defer(request(masks.add, [secret for secret in host.applying.masks.values() if secret]))
+        host.record = replace(host.record, access=host.applying.access_fingerprint)
+        timers = (timer_config(fleet.state, node, fleet.catalog) for node in fleet.nodes)
+        yield Stage("", [[request(idle.set_autostop, timer)] for timer in timers])
 
 
 def _fields(spec: ClusterSpec | None) -> dict[str, Any]:

@@ -52,6 +52,9 @@ class Checkout(Step):
 
         node, spec, transaction = host.node, host.spec, host.applying.transaction
         key, overwrites = fingerprint(spec.checkout), host.applying.transfer.overwrites
+        if transaction.state.shares_home and node.rank:  # the head has done it
+            host.record = replace(host.record, checkout=checkout_fingerprint(spec))
+            return
         with host.progress("sync"):
             with host.applying.lock:
                 if not (pinned := transaction.state.commits.get(key)):
@@ -65,6 +68,11 @@ class Checkout(Step):
             node.call(checkout.check_out, folder, commit, spared, list(spec.inner_mounts), spec.inner_volumes)
             overwrites.record(node, kept=kept)
             host.record = replace(host.record, checkout=checkout_fingerprint(spec))
+
+    def order(self, host: HostApply) -> tuple[()]:
+        if change := host.changes.get(self.name):
+            self.apply(change, host)
+        return ()
 
 
 def fetch(node: Node, spec: ClusterSpec, commit: str | None) -> str:

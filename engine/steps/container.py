@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -15,6 +15,11 @@ from muster.engine.steps.step import Applying, Finding, HostApply, HostCheck, St
 from muster.engine.steps.swapped_mounts import swapped_mounts
 from muster.schemas.placeholders import with_values
 from muster.schemas.spec import ClusterSpec
+
+if TYPE_CHECKING:
+    from muster.engine.agent.container_engine import RegistryLogin
+    from muster.engine.agent.messages import Request
+    from muster.engine.agent.order_desk import Stage
 
 NOT_MADE = "not made"  # a host's container, from the first try to make one until that succeeds
 _LOGIN = ("SKYPILOT_DOCKER_SERVER", "SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD")
@@ -38,7 +43,7 @@ class Container(Step):
             action: Action = "delete" if not after else "replace" if was_there else "create"
             reason = "scripts run inside it" if after else "the spec has none"
             risks: tuple[Risk, ...] = ()
-            if any(_has_had_one(member.host) for member in pending):
+            if any(_has_had_one(member.host) and not member.machine.shape.shares_home for member in pending):
                 reason, risks = "the machine stays; what was written outside the mounts is lost", ("loses_disk",)
             if swapped:
                 reason = f"{next(iter(swapped.values()))} changes between a file and a folder; {reason}"
@@ -69,9 +74,19 @@ class Container(Step):
 
     def apply(self, change: StepChange, host: HostApply) -> None:
         with host.progress(self.name):
-            _set_container(host)
+            if host.applying.plan.shares_home:
+                host.node.call_in_turn([_call_for_site_container(host)])
+            else:
+                _set_container(host)
             wanted = container_fingerprint(host.spec, host.node.member.machine.group)
             host.record = replace(host.record, container=wanted)
+
+    def order(self, host: HostApply) -> Iterator["Stage"]:
+        if self.name in host.changes:
+            host.record = replace(
+                host.record, container=container_fingerprint(host.spec, host.node.member.machine.group)
+            )
+            yield host.stage(self.name, _call_for_site_container(host), in_turns=True)
 
     def check(self, host: HostCheck) -> Finding | None:
         from muster.engine.agent import containers
@@ -95,15 +110,12 @@ def _fields(spec: ClusterSpec, group: str) -> dict[str, Any] | None:
 def _set_container(host: HostApply) -> None:
     """Makes the group's container anew, with the mounts' targets bound in it, or removes the one that it had."""
     from muster.engine.agent import container_creation, containers
-    from muster.engine.agent.container_engine import RegistryLogin
 
     node, spec, secrets = host.node, host.spec, host.applying.masks
     if not (container := spec.group(node.member.machine.group).container):
         node.call(containers.remove)
         return
-    server, username, password = ((spec.envs | secrets).get(name, "") for name in _LOGIN)
-    node.hide(filter(None, [password]))
-    server = re.sub(r"^https?://|/(v[12]/?)?$", "", server)
+    server, login = _registry_of(host)
     accelerators = node.member.machine.shape.accelerators
     is_tpu = any(name.lower().startswith("tpu") for name in accelerators)
     # Neither the home nor the root can be bound: that would hide the image's own.
@@ -127,8 +139,28 @@ def _set_container(host: HostApply) -> None:
         needs_devices=is_tpu,
         sizes_shared_memory=container.sizes_shared_memory,
     )
-    login = RegistryLogin(server.partition("/")[0] or _DOCKER_HUB[0], username, password)
     node.call(container_creation.create, settings, login)
+
+
+def _call_for_site_container(host: HostApply) -> "Request":
+    from muster.engine.agent import site_container
+    from muster.engine.agent.messages import request
+
+    machine, (server, login) = host.node.member.machine, _registry_of(host)
+    if not (container := host.spec.group(machine.group).container):
+        return request(site_container.arrange, None, login)
+    image, has_gpus = _on_server(container.image, server), bool(machine.shape.accelerators)
+    return request(site_container.arrange, site_container.Settings(image, container.engine or "", has_gpus), login)
+
+
+def _registry_of(host: HostApply) -> tuple[str, "RegistryLogin"]:
+    """Returns the registry that the spec names, if any, and the login for it."""
+    from muster.engine.agent.container_engine import RegistryLogin
+
+    server, username, password = ((host.spec.envs | host.applying.masks).get(name, "") for name in _LOGIN)
+    host.node.hide(filter(None, [password]))
+    server = re.sub(r"^https?://|/(v[12]/?)?$", "", server)
+    return server, RegistryLogin(server.partition("/")[0] or _DOCKER_HUB[0], username, password)
 
 
 def _on_server(image: str, server: str) -> str:

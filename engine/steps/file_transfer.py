@@ -54,6 +54,8 @@ class FileTransfer:
         # A machine that this apply makes has nothing to lose yet.
         capabilities = cluster.catalog.capabilities
         used = {m.id for m in members_of(plan.machines) if m.machine.id or capabilities(m.machine.shape).is_shared}
+        if plan.shares_home and transaction.current and transaction.state.established:  # but its home may
+            used = {member.id for member in members_of(plan.machines)}
         self._unchecked = (self._syncing | self._checking_out | self._scripted) & used
         self._old_mounts = transaction.current.spec.inner_mounts if transaction.current else []
         self._reviews: dict[str, Review] = {}
@@ -76,7 +78,7 @@ class FileTransfer:
                     self._check_checkout(node)
                 self._unchecked.discard(node.member.id)
 
-        succeeded(on_each([n for n in nodes if n.member.running and n.member.id in self._unchecked], check_one))
+        succeeded(on_each([n for n in nodes if n.member.is_readable and n.member.id in self._unchecked], check_one))
 
     def first_request(self, node: Node) -> Request | None:
         """Returns the request that `check` or `send` is likely to make first. It needs no login."""
@@ -113,6 +115,8 @@ class FileTransfer:
 
     def _members_with(self, *kinds: str) -> set[str]:
         ranks = {rank for change in self._plan.changes if change.type in kinds for rank in change.ranks}
+        if ranks and self._plan.shares_home:  # so the head gets the files for all
+            ranks = {0}
         return {member.id for member in members_of(self._plan.machines) if member.rank in ranks}
 
     def _opened(self) -> Sync:

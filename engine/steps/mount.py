@@ -1,6 +1,7 @@
 """Mounts and copies buckets on the hosts."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -12,6 +13,10 @@ from muster.engine.steps.step import Applying, Finding, HostApply, HostCheck, St
 from muster.schemas.diagnostics import listed, warning
 from muster.schemas.spec import BucketMount, ClusterSpec
 from muster.stacks.provider import HasBuckets
+
+if TYPE_CHECKING:
+    from muster.engine.agent.messages import Request
+    from muster.engine.agent.order_desk import Stage
 
 _OPTIONS = {
     "MOUNT": ["--vfs-cache-mode", "minimal", "--vfs-write-back", "0s"],
@@ -58,7 +63,7 @@ class Mount(Step):
             if host.record.buckets == wanted:  # so what was copied stays as it is
                 host.node.call(buckets.restore)
             else:
-                _set_buckets(host)
+                host.node.call_in_turn(_calls_to_set_buckets(host))
             host.record = replace(host.record, buckets=wanted)
         self._report_replaced_edits(host)
 
@@ -69,6 +74,17 @@ class Mount(Step):
 
             host.node.defer(*object_stores.calls_to_set_keys(host))
         self._report_replaced_edits(host)
+
+    def order(self, host: HostApply) -> Iterator["Stage"]:
+        """Tries the keys from the visitor too, since a mistake in them is better found before the wait."""
+        from muster.engine.steps import object_stores
+
+        if self.name in host.changes:
+            _equip(host)
+            calls = [*object_stores.calls_to_set_keys(host), *_calls_to_set_buckets(host)]
+            wanted = buckets_fingerprint(host.spec, host.applying.transaction.state.applied_files)
+            host.record = replace(host.record, buckets=wanted)
+            yield host.stage(self.name, *calls, in_turns=True)
 
     def _report_replaced_edits(self, host: HostApply) -> None:
         """Reports the files that had been edited inside the container, and that a sync or a copy has just replaced."""
@@ -110,8 +126,8 @@ def _equip(host: HostApply) -> None:
     host.node.defer(*object_stores.calls_to_set_keys(host))
 
 
-def _set_buckets(host: HostApply) -> None:
-    """Mounts the buckets, and makes the copies that are new or whose local `source` has changed."""
+def _calls_to_set_buckets(host: HostApply) -> list["Request"]:
+    """Returns the calls that mount the buckets, and make the copies that are new or whose `source` has changed."""
     from muster.engine.agent import bucket_copies, bucket_uploads, buckets, containers, stores
     from muster.engine.agent.messages import request
     from muster.engine.steps.object_stores import place_of
@@ -139,6 +155,6 @@ def _set_buckets(host: HostApply) -> None:
             options = _OPTIONS[bucket.mode] + (["--read-only"] if bucket.read_only else [])
             cache = fingerprint([bucket.path, target, *keyed_place])
             mounts.append(buckets.Mount(place, bucket.path, target, cache, options))
-    node.defer(request(bucket_uploads.arrange, uploads))
     drop_other_keys = request(stores.keep_only, [place_of(bucket) for bucket in host.spec.keyed_buckets])
-    node.call_in_turn([request(buckets.arrange, mounts, copies), drop_other_keys, request(containers.refresh)])
+    arranging = [request(bucket_uploads.arrange, uploads), request(buckets.arrange, mounts, copies)]
+    return [*arranging, drop_other_keys, request(containers.refresh)]

@@ -1,6 +1,7 @@
 """Waits until a host passes the spec's readiness checks, once for each boot."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -13,6 +14,9 @@ from muster.schemas.diagnostics import failure
 from muster.schemas.placeholders import PREFIX
 from muster.schemas.spec import ClusterSpec, ReadyCheck
 from muster.stacks import retry
+
+if TYPE_CHECKING:
+    from muster.engine.agent.order_desk import Stage
 
 
 class Ready(Step):
@@ -39,6 +43,21 @@ class Ready(Step):
                 _wait_until_ready(host, check)
             host.record = replace(host.record, ready=fingerprint(host.spec.ready))
         host.node.call_in_turn(host.calls_to_end_old_scripts())
+
+    def order(self, host: HostApply) -> Iterator["Stage"]:
+        from muster.engine.agent.commands import await_passing
+        from muster.engine.agent.messages import request
+        from muster.engine.nodes.readiness import script_of
+
+        calls = [
+            request(
+                await_passing, script_of(c, host.node), f"{c.kind} `{c.target}`", c.timeout, c.interval, c.stable_for
+            )
+            for c in host.spec.ready
+        ]
+        if calls:
+            host.record = replace(host.record, ready=fingerprint(host.spec.ready))
+            yield host.stage(self.name, *calls)
 
     def check(self, host: HostCheck) -> Finding | None:
         """Finds a check that fails three times in a row. Raises if it is the node that does not answer."""

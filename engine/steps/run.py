@@ -1,15 +1,19 @@
 """Starts the spec's job, once every host is ready for it."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from muster.engine.changes import RunChange, StepChange
 from muster.engine.state.model import ClusterState, Member, StepInputs
 from muster.engine.steps.planning import Planning, ranks_of, shown
-from muster.engine.steps.step import Applying, Step
+from muster.engine.steps.step import Applying, HostApply, Step
 from muster.schemas.diagnostics import note
 from muster.schemas.spec import ClusterSpec
+
+if TYPE_CHECKING:
+    from muster.engine.agent.order_desk import Stage
 
 _FATES = {
     "starting": "was not seen to start",
@@ -86,6 +90,20 @@ class Run(Step):
             cancel_previous_job(applying.transaction, applying.fleet, old)
         elif not old.live and applying.change("setup") and not plan.recovers:
             applying.transaction.save_job(replace(old, interrupted=True))
+
+    def order(self, host: HostApply) -> Iterator["Stage"]:
+        """Stores the job as starting, since its machine may take the order at once."""
+        from muster.engine.agent.order_desk import Stage
+        from muster.engine.jobs.gang import Gang
+
+        applying, transaction = host.applying, host.applying.transaction
+        if isinstance(change := applying.change(self.name), RunChange) and (job := applying.next_job):
+            transaction.save(replace(transaction.state, job=job, jobs_started=job.number))
+            yield Stage(
+                self.name, Gang(applying.fleet, job).calls_to_launch(applying.exports_for(self.name), applying.masks)
+            )
+        elif change:
+            transaction.save(replace(transaction.state, job=None))
 
     def after_hosts(self, applying: Applying) -> None:
         from muster.engine.events import Progress

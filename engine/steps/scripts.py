@@ -15,6 +15,7 @@ from muster.schemas.diagnostics import failure
 from muster.schemas.spec import ClusterSpec
 
 if TYPE_CHECKING:
+    from muster.engine.agent.order_desk import Stage
     from muster.engine.agent.steps import Status
 
 _TRIES = 3
@@ -104,13 +105,20 @@ class Script(Step):
                 detail = f"Another command cancelled the {self.name} script of {host.spec.name}."
                 raise failure(f"{self.name.capitalize()} cancelled", detail, "Apply again to run it anew.")
             if not status.ok:
-                tail = node_scripts.inspect(node, record.id)[1]
-                detail = f"Rank {node.rank}: {self.name} {status}." + (f" Its last lines:\n{tail}" if tail else "")
-                flag = "" if self.name == "start" else " --setup"
-                fix = f"See all of it: muster logs {host.spec.name}{flag} --rank {node.rank}"
-                raise failure(f"{self.name.capitalize()} failed", detail, fix)
+                raise node_scripts.failure_of(node, host.spec.name, record.id)
         if self.name == "initialize":
             node.close()  # so that a group which the user has just joined takes effect
+
+    def order(self, host: HostApply) -> Iterator["Stage"]:
+        from muster.engine.agent import supervisor
+        from muster.engine.agent.messages import request
+        from muster.engine.nodes import node_scripts
+
+        if isinstance(change := host.changes.get(self.name), ScriptChange) and (record := self.record_of(host.record)):
+            commands = node_scripts.filled(change.inputs.script, host.applying.masks.values())
+            work = supervisor.Work(commands, host.applying.exports_for("setup"))
+            launch = request(supervisor.launch, record.id, work, [], host.node.upload_timeout)
+            yield host.stage(self.name, launch, in_turns=True, awaited=record.id)
 
     def _run(self, change: ScriptChange, host: HostApply, step: str) -> "Status":
         """Launches and follows the script. One that a reboot cuts short starts again."""
@@ -158,4 +166,6 @@ class Script(Step):
 
     def is_unfinished(self, state: ClusterState, member: Member) -> bool:
         record = self.record_of(member.host)
+        if member.machine.ordered:
+            return False
         return bool(record and record.status != "succeeded" and script_of(state.spec, member.machine.group, self.name))

@@ -23,6 +23,7 @@ from muster.schemas.spec import ClusterSpec
 
 if TYPE_CHECKING:
     from muster.engine.agent.messages import Request
+    from muster.engine.agent.order_desk import Stage
     from muster.engine.cluster import Cluster
     from muster.engine.events import Report
     from muster.engine.nodes.environment import Environment
@@ -67,6 +68,13 @@ class Step:
 
     def prepare(self, host: HostApply) -> None:
         """Runs in place of `apply` on a host for which the step has no change, to provide what later steps need."""
+
+    def order(self, host: HostApply) -> Iterable[Stage]:
+        """Runs in place of those two for a machine in a queue, and returns what its hosts are to do by themselves.
+
+        `host` is the visitor to their home, and its record becomes that of each.
+        """
+        return ()
 
     def after_hosts(self, applying: Applying) -> None:
         """Runs once, if every host has succeeded."""
@@ -148,6 +156,12 @@ class HostApply:
     def scripts(self) -> list[ScriptChange]:
         """The scripts that are to run on this host, the job's included."""
         return [change for change in self.changes.values() if isinstance(change, ScriptChange)]
+
+    def stage(self, name: str, *calls: Request, in_turns: bool = False, awaited: str = "") -> Stage:
+        """Returns the stage of an order in which each host makes these same calls."""
+        from muster.engine.agent.order_desk import Stage
+
+        return Stage(name, [list(calls)] * len(self.applying.fleet.nodes), in_turns, awaited)
 
     def show(self, text: str, transient: bool) -> None:
         from muster.engine.events import Output

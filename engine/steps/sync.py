@@ -59,12 +59,20 @@ class Sync(Step):
 
     def prepare(self, host: HostApply) -> None:
         """Sends the files. Without a change that is only .git, which goes along whenever a script starts."""
-        applying, node = host.applying, host.node
-        if applying.transfer.syncs_to(node):
+        if self._send(host) and any(m.target == "~" or m.target.startswith("~/.ssh") for m in host.spec.mounts):
+            host.applying.environment.configure(host.node)  # its lines in ~/.ssh may just have been overwritten
+
+    def order(self, host: HostApply) -> tuple[()]:
+        self._send(host)
+        if self.name in host.changes:
+            host.record = replace(host.record, files=host.applying.transaction.state.files)
+        return ()
+
+    def _send(self, host: HostApply) -> bool:
+        if is_due := host.applying.transfer.syncs_to(host.node):
             with host.progress(self.name) as detail:
-                detail.append(counted(applying.transfer.send(node), "file") + " sent")
-                if any(mount.target == "~" or mount.target.startswith("~/.ssh") for mount in host.spec.mounts):
-                    applying.environment.configure(node)  # its lines in ~/.ssh may just have been overwritten
+                detail.append(counted(host.applying.transfer.send(host.node), "file") + " sent")
+        return is_due
 
     def after_hosts(self, applying: Applying) -> None:
         if applying.change(self.name):
@@ -73,7 +81,7 @@ class Sync(Step):
             snapshots.drop_unused(applying.transaction)
 
     def check(self, host: HostCheck) -> Finding | None:
-        if not (edited := _edited(host)):
+        if (host.state.shares_home and host.node.rank) or not (edited := _edited(host)):
             return None
         files = listed((f"{path} {how}" for path, how in edited.items()), most=10)
         return Finding("file_changed", "the files as they were synced", files + host.on_rank, tuple(edited))

@@ -4,13 +4,18 @@ import contextlib
 import functools
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from muster.engine.files.file_tree import Entry, FileTree, is_in_git
 from muster.engine.steps.step import HostApply, Step
 from muster.schemas.diagnostics import MusterError, listed
 from muster.schemas.scripts import without_comments
 from muster.stacks.toolchain import cache_folder
+
+if TYPE_CHECKING:
+    from muster.engine.agent.order_desk import Stage
 
 _AS_A_COMMAND = r"(?<![\w./$-])({})(?![\w./=:])"  # and so not in a path, an option, a version or the middle of a word
 _USES = {  # earlier ones may bring later ones
@@ -55,6 +60,16 @@ class Tools(Step):
             cause = problem.diagnostics[0].detail.removeprefix(f"Rank {node.rank}: ")
             missing = listed(lacking.names if lacking else names)
             host.say("setup", f"warning: could not provide all of {missing}, and going on. {cause}")
+
+    def order(self, host: HostApply) -> Iterator["Stage"]:
+        from muster.engine.agent import tools
+        from muster.engine.agent.messages import request
+        from muster.engine.agent.order_desk import Stage
+
+        yield host.stage("", request(tools.lay_out, _channel_host()))
+        if names := _wanted_in_advance(host):
+            providing = request(tools.provide_if_possible, names, host.applying.exports_for("setup"))
+            yield Stage("", [[] if node.rank else [providing] for node in host.applying.fleet.nodes])  # they share them
 
 
 def named_tools(scripts: str) -> list[str]:

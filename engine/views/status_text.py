@@ -57,6 +57,8 @@ def _facts(cluster: reports.ClusterStatus) -> Iterator[str]:
         yield f"at an unknown price{known}"
     elif cluster.hourly_cost or cluster.spent:
         yield f"{dollars(cluster.hourly_cost)} an hour; about {dollars(cluster.spent)} so far"
+    if limits := [node.time_left for node in cluster.nodes if node.time_left is not None]:
+        yield f"time left: {duration(min(limits))}"
     for reason in dict.fromkeys(node.pending for node in cluster.nodes if node.pending):
         yield f"pending: {inert(reason)}"
 

@@ -92,7 +92,7 @@ def closing_line(cluster: reports.ClusterStatus) -> str:
     if cluster.complete:
         return complete_line(cluster.name, cluster)
     line = f"{cluster.name}: {cluster.running_nodes} of {len(cluster.nodes)} nodes running, {work_line(cluster)}."
-    if cluster.job and cluster.job.status == "running":
+    if cluster.job and cluster.job.status in ("waiting", "running"):
         return f"{line} Follow it: muster logs {cluster.name} -f"
     return line
 

@@ -1,9 +1,9 @@
 """Finds a GPU's nodes by their labels, each of which spells its model in a way of its own."""
 
-import re
 from collections.abc import Iterable, Mapping
 
 from muster.schemas.accelerators import NAMES
+from muster.stacks.gpu_models import best_name, is_model
 
 # The values that are known without a look at the nodes, which needs more than rights in a namespace.
 _SPELLINGS = {
@@ -40,20 +40,6 @@ def resource_for(name: str) -> str | None:
     return "amd.com/gpu" if name.startswith(("MI", "Radeon")) else "nvidia.com/gpu"
 
 
-def is_model(value: str, name: str) -> bool:
-    """Whether a label's value is that GPU. A plain name covers its variants, and none covers a slice of a GPU."""
-    words = _words(value)
-    if "A100" in words and "80GB" not in words:
-        words.add("40GB")
-    if {"NVLINK", "HBM3"} & words:
-        words.add("SXM")
-    return _words(name) <= words and "MIG" not in words
-
-
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"RTX|PRO|SXM|[A-Z0-9]+", text.upper())) - {"SERVER"}
-
-
 def label_values(name: str, nodes_labels: Iterable[Mapping[str, str]] = ()) -> dict[str, list[str]]:
     """Returns, for each label, the values that mean this GPU: the known ones, and those that these nodes have."""
     nodes = list(nodes_labels)
@@ -71,5 +57,4 @@ def has_model(labels: Mapping[str, str], name: str) -> bool:
 
 def model_of(labels: Mapping[str, str]) -> str | None:
     """Returns the name by which a spec best asks for a node's GPUs."""
-    names = [name for name in NAMES if has_model(labels, name) and not name.endswith(("-SXM", "-40GB"))]
-    return max(names, key=lambda name: len(_words(name)), default=None)
+    return best_name([labels.get(label, "") for label in _SPELLINGS])

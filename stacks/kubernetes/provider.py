@@ -15,9 +15,9 @@ from pulumi.provider.experimental.property_value import PropertyValue
 from muster.schemas.diagnostics import MusterError
 from muster.stacks.kubernetes import changes, names, sites
 from muster.stacks.kubernetes.api import Api
-from muster.stacks.kubernetes.errors import as_message
 from muster.stacks.kubernetes.names import Manifest
 from muster.stacks.kubernetes.objects import CLAIMS
+from muster.stacks.pulumi.provider_errors import as_message
 
 T = TypeVar("T")
 Properties = dict[str, PropertyValue]

@@ -6,12 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from muster.schemas.diagnostics import Diagnostic, failure, note
 from muster.schemas.settings import Settings
 from muster.schemas.spec import Resources
-from muster.stacks.errors import CloudError
 from muster.stacks.kubernetes import (
     changes,
     claims,
     drift,
-    errors,
     gang,
     inventory,
     names,
@@ -25,7 +23,7 @@ from muster.stacks.kubernetes.api import Api
 from muster.stacks.kubernetes.catalog import ANY_CONTEXT
 from muster.stacks.kubernetes.objects import CLAIMS, PODS, SERVICES, wanted_objects
 from muster.stacks.kubernetes.preflight import Preflight
-from muster.stacks.machines import Blueprint, Deviation, Identity, LiveMachine, Resource, Site
+from muster.stacks.machines import Blueprint, Deviation, Endpoint, Identity, LiveMachine, Resource, Site
 from muster.stacks.operation import Operation
 from muster.stacks.pricing.offers import Offer
 from muster.stacks.pulumi.provisioner import Program, PulumiProvisioner
@@ -106,9 +104,6 @@ class KubernetesProvisioner(PulumiProvisioner):
         claims.delete_own(api, blueprint, discarded)
         return False
 
-    def classify(self, message: str) -> CloudError:
-        return errors.from_message(message) or super().classify(message)
-
     def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
         api = self._api(cluster)
         ended = [pod_id for pod_id, pod in inventory.pods_of(api, cluster).items() if pod_status.has_autostopped(pod)]
@@ -134,10 +129,10 @@ class KubernetesProvisioner(PulumiProvisioner):
     def recorded(self, cluster: Identity, machine_id: str) -> str:
         return inventory.recorded(self._api(cluster), machine_id)
 
-    def open_tunnel(self, cluster: Identity, machine_id: str) -> Tunnel:
+    def open_tunnel(self, cluster: Identity, machine_id: str, endpoint: Endpoint) -> Tunnel:
         return tunnel.open_tunnel(self._api(cluster), names.name_in(machine_id))
 
-    def tunnel_command(self, cluster: Identity, machine_id: str) -> list[str]:
+    def tunnel_command(self, cluster: Identity, machine_id: str, endpoint: Endpoint) -> list[str]:
         return [*sites.helper_command(self._api(cluster), cluster.site, "tunnel"), names.name_in(machine_id)]
 
     def offers(self, wanted: Resources, settings: Settings) -> list[Offer]:

@@ -11,6 +11,7 @@ from muster.stacks.errors import CloudError
 from muster.stacks.machines import Blueprint, Identity, LiveMachine, Resource, WantedMachine, leftovers
 from muster.stacks.operation import Operation
 from muster.stacks.provider import Provisioner
+from muster.stacks.pulumi import provider_errors
 from muster.stacks.pulumi.checkpoint import read_checkpoint, restore_checkpoint
 from muster.stacks.pulumi.verification import Verification
 
@@ -36,7 +37,8 @@ class PulumiProvisioner(Provisioner):
 
     def classify(self, message: str) -> CloudError:
         """Tells what kind of failure one of Pulumi's messages is."""
-        return CloudError("permanent", error("Pulumi failed", message, "Fix the cause, and run the command again."))
+        unknown = error("Pulumi failed", message, "Fix the cause, and run the command again.")
+        return provider_errors.from_message(message) or CloudError("permanent", unknown)
 
     def sweep(self, cluster: Identity, recorded: Collection[str]) -> None:
         """Deletes the lineage's other resources, except those whose id or name is in Pulumi's checkpoint."""

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from muster.schemas.diagnostics import MusterError
@@ -20,17 +21,29 @@ _MAX_FOLDER_LENGTH = 60  # a socket's path has about 100 bytes, of which ssh nee
 
 
 class OpenSshConnection:
+    """`file` stands in for ~/.ssh/config. The first of the user's `masters` that is alive is used, and left open."""
+
     host_key = None  # the user's known_hosts decides, and muster pins nothing
 
-    def __init__(self, route: SshRoute, timeout: float, silence: int = SILENCE_TIMEOUT) -> None:
+    def __init__(
+        self,
+        route: SshRoute,
+        timeout: float,
+        silence: int = SILENCE_TIMEOUT,
+        file: Path | None = None,
+        masters: Sequence[str] = (),
+    ) -> None:
         self._silence = silence
         is_too_long = len(os.fsencode(tempfile.gettempdir())) > _MAX_FOLDER_LENGTH
         self._folder = tempfile.TemporaryDirectory(prefix="muster-", dir="/tmp" if is_too_long else None)
         self._socket = Path(self._folder.name, "master")
         self._master: subprocess.Popen[bytes] | None = None
         try:
-            self._login = ssh_login.Login(route, self._socket.parent, min(timeout, ssh_login.CONNECT_TIMEOUT))
-            self._open()
+            self._login = ssh_login.Login(route, self._socket.parent, min(timeout, ssh_login.CONNECT_TIMEOUT), file)
+            if alive := next(filter(self._is_alive, map(Path, masters)), None):
+                self._socket = alive
+            else:
+                self._open()
         except BaseException as problem:
             self.close()
             if isinstance(problem, MusterError):
@@ -38,11 +51,14 @@ class OpenSshConnection:
                 raise ConnectionFailed(why.summary, f"{why.fix} {why.detail}", final=True) from None
             raise
 
+    def _is_alive(self, master: Path) -> bool:
+        return not ssh_client.run(self._command(master, "-O", "check")).returncode
+
     def _open(self) -> None:
         log = self._socket.with_name("log")
         with log.open("wb") as stderr:
             self._master = master = subprocess.Popen(
-                ["/bin/sh", "-c", _WATCHDOG, "sh", *self._command("-M", "-N")],
+                ["/bin/sh", "-c", _WATCHDOG, "sh", *self._command(self._socket, "-M", "-N")],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=stderr,
@@ -56,8 +72,13 @@ class OpenSshConnection:
                 break
         raise self._login.classify(log.read_text(errors="replace") or "The login timed out.")
 
-    def _command(self, *options: str) -> list[str]:
-        return self._login.command("-S", str(self._socket).replace("%", "%%"), *options)
+    def _command(self, master: Path, *options: str) -> list[str]:
+        return self._login.command("-S", str(master).replace("%", "%%"), *options)
+
+    def session_command(self, *options: str) -> list[str]:
+        """Returns the words of an ssh that goes through this connection."""
+        # Without its master a session would connect by itself, which this proxy prevents.
+        return self._command(self._socket, "-o", "ProxyCommand=false", *options)
 
     def close(self) -> None:
         if master := self._master:
@@ -67,8 +88,7 @@ class OpenSshConnection:
         self._folder.cleanup()
 
     def start(self, command: str) -> "ProgramSession":
-        # Without its master a session would connect by itself, which this proxy prevents.
-        return ProgramSession([*self._command("-o", "ProxyCommand=false"), command])
+        return ProgramSession([*self.session_command(), command])
 
 
 class ProgramSession:

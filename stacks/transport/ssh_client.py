@@ -38,7 +38,9 @@ def config_for(names: Sequence[str], route: SshRoute, config: Path) -> str:
 
 def program(name: str = "ssh") -> Path:
     if not (found := toolchain.find(name)):
-        raise failure("No SSH client", f"Your own hosts are reached with {name}.", "Install OpenSSH's client.")
+        raise failure(
+            "No SSH client", f"Your own hosts and Slurm are reached with {name}.", "Install OpenSSH's client."
+        )
     return found
 
 
@@ -73,27 +75,29 @@ def _account_folder() -> Path:
         raise failure("No account", "ssh runs only for a user in /etc/passwd.", "Add this one there.") from None
 
 
-def hops_to(route: SshRoute) -> list[Settings]:
-    """Returns the settings of the host, then of its jump host, and so on towards this machine."""
-    hops = [_resolve(route.host, [f"ProxyCommand={route.proxy_command}"] if route.proxy_command else [])]
+def hops_to(route: SshRoute, file: Path | None = None) -> list[Settings]:
+    """Returns the settings of the host, then of its jump host, and so on. `file` stands in for ~/.ssh/config."""
+    hops = [_resolve(route.host, [f"ProxyCommand={route.proxy_command}"] if route.proxy_command else [], file)]
     while jumps := hops[-1].get("proxyjump"):
         earlier, _, last = jumps[0].rpartition(",")
         if len(hops) > _MAX_JUMPS or not (hop := _HOP.fullmatch(last)):
             detail = f"The jump hosts of {route.host.name} are invalid, or form a loop."
             raise failure("Unusable SSH configuration", detail, f"Check ProxyJump in {folder()}/config.")
         host = SshHost(hop["bracketed"] or hop["name"], hop["user"], int(hop["port"]) if hop["port"] else None)
-        hops.append(_resolve(host, [f"ProxyJump={earlier}"] if earlier else []))
+        hops.append(_resolve(host, [f"ProxyJump={earlier}"] if earlier else [], file))
     return hops
 
 
-def _resolve(host: SshHost, options: list[str]) -> Settings:
+def _resolve(host: SshHost, options: list[str], file: Path | None) -> Settings:
     words = [word for option in options for word in ("-o", option)]
     words += ["-l", host.user] if host.user else []
     words += ["-p", str(host.port)] if host.port else []
     if host.identity_file:
         words += ["-o", "IdentityFile=" + _quoted(os.path.abspath(os.path.expanduser(host.identity_file)))]  # noqa: PTH100, PTH111
     mine, accounts = folder(), _account_folder()
-    if mine != accounts:
+    if file:
+        words += ["-F", str(file)]
+    elif mine != accounts:
         words += ["-F", str(mine / "config") if (mine / "config").exists() else os.devnull]
     settings = _read_settings(*words, "--", host.name)
     if mine != accounts:
@@ -134,12 +138,19 @@ def blocks(names: Sequence[str], hops: list[Settings], config: Path) -> str:
         for key, values in settings.items():
             if values != _defaults().get(key) and not _OMITTED.fullmatch(key):
                 lines += _lines(key, values)
+        if number and (path := control_path(settings)):  # which the user may have opened with a second factor
+            lines.append(f"controlpath {_quoted(path.replace('%', '%%'))}")
         if number + 1 < len(hops):  # ProxyJump itself passes the file's name on without quotes
             jump = [str(program()), "-F", str(config), "-o", "LogLevel=ERROR", f"{names[-1]}-jump{number + 1}"]
             lines.append(f"proxycommand {shlex.join(jump).replace('%', '%%')} -W '[%h]:%p'")
         heading = f"{names[-1]}-jump{number}" if number else " ".join(names)
         text += f"Host {heading}\n" + "".join(f"  {line}\n" for line in lines)
     return text
+
+
+def control_path(settings: Settings) -> str | None:
+    """Returns the socket of the connection that the user's own logins to a host share, if there is one."""
+    return next((path for path in settings.get("controlpath", ()) if Path(path).is_socket()), None)
 
 
 def _lines(key: str, values: list[str]) -> list[str]:

@@ -23,9 +23,9 @@ ServerAliveCountMax 4
 class Login:
     """A login to one host that never prompts. Its configuration file is in `scratch`."""
 
-    def __init__(self, route: SshRoute, scratch: Path, timeout: float) -> None:
+    def __init__(self, route: SshRoute, scratch: Path, timeout: float, file: Path | None = None) -> None:
         self._route, self._config = route, scratch / "config"
-        self._hops = hops_to(route)
+        self._hops = hops_to(route, file)
         self.settings = self._hops[0]
         # The user's own ConnectTimeout comes first, and so wins.
         last = f"Host *\n  ConnectTimeout {max(5, round(timeout))}\n"

@@ -1,4 +1,4 @@
-"""Carries an error from the provider through Pulumi, which passes on only text."""
+"""Carries an error from a provider of our own through Pulumi, which passes on only text."""
 
 import re
 
