@@ -34,14 +34,14 @@ class _Process(NamedTuple):
     born: int
 
 
-def kill(folder: Path, grace: int = 10) -> None:
+def kill(folder: Path, grace: int = 10, *, sends_term: bool = True) -> None:
     """Sends TERM to the step's processes, then KILL, in the container too. Returns when all have gone."""
     containers.kill_inside(folder, grace)
-    _kill_on_host(folder, grace)
+    _kill_on_host(folder, grace, sends_term)
     containers.kill_inside(folder, 0)  # what the step was just starting there
 
 
-def _kill_on_host(folder: Path, grace: int) -> None:
+def _kill_on_host(folder: Path, grace: int, sends_term: bool) -> None:
     began = time.monotonic()
     found: dict[int, _Process] = {}
     for turn, _ in enumerate(context.polling(grace + _KILL_TIMEOUT, first=0.005)):
@@ -49,14 +49,23 @@ def _kill_on_host(folder: Path, grace: int) -> None:
             return
         if time.monotonic() - began >= grace:
             _signal(list(found), signal.SIGKILL)
-        elif not turn:
-            _signal([pid for pid in found if not _only_carries(pid)], signal.SIGTERM)
+        elif sends_term and not turn:
+            _signal([pid for pid in found if not _is_spared_term(pid)], signal.SIGTERM)
     raise Refused(f"These processes outlive SIGKILL: {' '.join(map(str, found))}")
 
 
-def _only_carries(pid: int) -> bool:
-    """Whether it ends with the processes that it carries, and would take away their time to save if it got TERM."""
-    return context.SHARES_HOME and load(Path(f"/proc/{pid}/comm")).startswith(_CARRIERS)
+def _is_spared_term(pid: int) -> bool:
+    """Whether TERM would cut a save short: it carries others and ends with them, or Slurm has just sent it one."""
+    if context.SHARES_HOME:
+        with contextlib.suppress(OSError):
+            variables = context.variables_in(Path(f"/proc/{pid}/environ").read_bytes())
+            # Under Pyxis the step is muster's own, whose first process passes nothing on.
+            is_in_srun = "SLURM_STEP_ID" in variables and "MUSTER_KEEPS_PATH" not in variables
+            if is_in_srun and os.environ.get("MUSTER_STEPS_HAD_TERM"):
+                return True
+        with contextlib.suppress(OSError):
+            return load(Path(f"/proc/{pid}/comm")).startswith(_CARRIERS)
+    return False
 
 
 def _signal(pids: list[int], number: signal.Signals) -> None:

@@ -28,7 +28,7 @@ from .files import load, publish
 from .messages import at_rest, message, remote
 
 DEADLINE = NODE / "deadline"
-"""There once the host's time limit is near, with the time of that."""
+"""There once the host is about to go, with the time of that."""
 
 _GRACE = 10
 _SPARES = ("stopped", "report", "verdict", "exit")
@@ -181,11 +181,13 @@ def mark_stopped(step: str, why: str) -> None:
 
 def end_processes(step: str) -> None:
     with _one_stop_at_a_time(folder(step)):
-        processes.kill(folder(step), _grace())
+        # A scheduler that has ended the supervisor has sent TERM to all, and a second would end what a trap runs.
+        has_had_term = DEADLINE.exists() and status(step).kind == "lost"
+        processes.kill(folder(step), _grace(), sends_term=not has_had_term)
 
 
 def _grace() -> int:
-    """Returns the seconds between TERM and KILL. Before a time limit, a job may save until the end."""
+    """Returns the seconds between TERM and KILL. On a host that is about to go, a job may save until the end."""
     return max(_GRACE, int(load(DEADLINE) or 0) - int(time.time()))
 
 

@@ -55,7 +55,7 @@ def launch(step: str, work: Work | pieces.Range, secrets: list[str], upload_time
     if (folder / "claim").is_symlink():
         return
     if steps.DEADLINE.exists():
-        raise Refused("The time limit is near.")
+        raise Refused("Its allocation is ending.")
     whole: Work = work if isinstance(work, Work) else pieces.read_value(work)
     buckets.restore()
     publish(NODE / f"last-{step.partition('-')[0]}", step)

@@ -137,7 +137,7 @@ def recover(
                 return plan
             applying.run_plan(plan, Options(detach=True, keep_unreachable=keep_unreachable, logins=logins), report)
         if (after := store.require(name)).is_ordered:
-            return [note("Submitted again", f"The job of {name} goes on when its turn comes.")]
+            return [note("Submitted again", f"The job of {name} goes on from its files, under the same task id.")]
         if after.is_pending:
             return [note("Not recovered yet", f"{name} waits in a queue. The next `recover` takes it up.")]
         return [note("Recovered", f"The job of {name} is running again.")]

@@ -52,6 +52,8 @@ def _failure_of(fleet: Fleet, job: Job, tails: list[str]) -> MusterError:
     if job.status == "lost":
         which = "A rank" if rank is None else f"Rank {rank}"
         why = "" if rank is None else fleet.why_lost(fleet.nodes[rank].member)
+        if fleet.state.shares_home:  # which is one machine
+            which, why = f"Job {job.number}", why or fleet.why_lost(fleet.nodes[0].member)
         fix = "Apply again to run it anew."
         if fleet.catalog.may_preempt(fleet.state.spec):
             fix = f"Bring it back with `muster recover {cluster}`, or apply again."

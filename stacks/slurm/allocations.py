@@ -132,7 +132,10 @@ class Allocations:
 
     def ending(self, job_id: str, key: str) -> Ending:
         """Says what ended a job. Slurm soon forgets one, and then only its output tells."""
-        state = next((job.state for job in self.jobs() if job.id == job_id), None)
+        found = next((job for job in self.jobs() if job.id == job_id), None)
+        if found and found.is_live:
+            return Ending("")
+        state = found.state if found else None
         lines = self._shell.call("describe_end", self.folder(key)).lines
         said, job = _CANCELLED.search("\n".join(lines)), f"Its allocation was Slurm job {job_id}."
         own = [line.removeprefix("muster: ") for line in lines if line.startswith("muster: ")]

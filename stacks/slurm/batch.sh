@@ -27,6 +27,7 @@ make_programs() {
 }
 
 # Exits as the last job did, for sacct and for --mail-type.
+# shellcheck disable=SC2329
 halt() {
     local step last='' code failure=0
     [[ ! -e $folder/ends ]] || while read -r _ _ step _ code _; do
@@ -49,4 +50,5 @@ unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_NTASKS_PER_GPU SLURM_NTASKS_
 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --overlap --whole \
     --cpu-bind=none --mpi=none --kill-on-bad-exit=1 --wait=0 --export=ALL --job-name=muster \
     bash "$folder/host.sh" "$home" "$folder" "$4" &
-until wait $!; do kill -0 $! 2>/dev/null || exit 1; done
+while kill -0 $! 2>/dev/null; do wait $!; done
+exit 1 # it was cut short

@@ -1,9 +1,11 @@
 # host.sh HOME FOLDER SAVE_SECONDS: one node of an allocation. It keeps an sshd there, which admits the cluster's keys.
-# The first node also has the order carried out, and sees that the job gets TERM before the time limit.
+# It sees that the job gets TERM before the allocation ends. The first node also has the order carried out.
 # shellcheck shell=bash
 home=$1 folder=$2 save=$3 rank=$SLURM_PROCID
 own=$folder/host-$rank hook=$home/.muster/orders/${folder##*/}.taken/hook
+boot=${folder##*/}-$SLURM_JOB_ID-$rank
 PATH=$PATH:/usr/sbin:/sbin
+UNTIL_KILLED=86400 # Slurm does not say how long after its TERM that is
 
 die() { echo "muster: $SLURMD_NODENAME: $*" && exit 1; }
 
@@ -20,7 +22,7 @@ write_entry() {
     local name
     for name in $(compgen -e); do
         case $name in
-        SLURM_* | SRUN_* | SBATCH_* | PMI* | HOME | PATH | PWD | OLDPWD | SHLVL | ENVIRONMENT | _) ;;
+        SLURM_* | SRUN_* | SBATCH_* | PMI* | HOME | HOSTNAME | PATH | PWD | OLDPWD | SHLVL | ENVIRONMENT | _) ;;
         *) printf 'export %s=%q\n' "$name" "${!name}" ;;
         esac
     done
@@ -29,7 +31,7 @@ write_entry() {
         [[ ! ${!name-} ]] || printf 'export %s=%q\n' "$name" "${!name}"
     done
     printf 'export %q\n' SLURM_OVERLAP=1 "HOME=$home" "MUSTER_USER_HOME=$HOME" MUSTER_SHARED_HOME=1 \
-        "MUSTER_ALLOCATION=$folder" "MUSTER_BIN=$folder/bin" "MUSTER_BOOT_ID=${folder##*/}-$SLURM_JOB_ID-$rank" \
+        "MUSTER_ALLOCATION=$folder" "MUSTER_BIN=$folder/bin" "MUSTER_BOOT_ID=$boot" \
         "PATH=/usr/local/bin:/usr/bin:/bin:$folder/bin"
     cat <<'END'
 cd || exit
@@ -75,7 +77,7 @@ start_sshd() {
     done
 }
 
-run_hook() { bash --norc "$own.entry" bash --norc "$hook" "$@"; }
+run_hook() { bash --norc "$own.entry" bash --norc "$hook" "$rank" "$@"; }
 
 halt() {
     touch "$folder/halted"
@@ -92,40 +94,51 @@ start_order() {
         run_hook start "$USER" "$(<"$folder/host_key.pub")" "${hosts[@]}"
 }
 
-# Slurm is asked again now and then, since an administrator may change the limit.
+# Keeps the time at which the job is to get TERM in a file. An administrator may change the limit, so it asks again.
 watch_time_limit() {
     local start end margin left
     while :; do
-        read -r start end < <(SLURM_TIME_FORMAT=%s squeue --noheader --job="$SLURM_JOB_ID" --format='%S %e') ||
-            read -r start end <<<"${known-}"
-        [[ $end =~ ^[0-9]+$ ]] || { sleep 30 && continue; }
-        known="$start $end"
+        read -r start end < <(SLURM_TIME_FORMAT=%s squeue --noheader --job="$SLURM_JOB_ID" --format='%S %e')
+        [[ $end =~ ^[0-9]+$ ]] || { sleep 60 && continue; }
         # By default two minutes, or a quarter of a short limit.
         ((margin = save ? save : (end - start < 480 ? (end - start) / 4 : 120)))
-        ((left = end - margin - $(date +%s)))
-        ((left > 0)) || break
+        echo $((end - margin)) "$end" >"$folder/limit.draft" && mv "$folder/limit.draft" "$folder/limit"
+        ((left = end - margin - 20 - $(date +%s)))
+        ((left > 0)) || return 0
         sleep $((left < 600 ? left : 600))
     done
-    touch "$folder/expired"
-    run_hook expire "$margin"
-    halt
 }
 
-# Slurm's TERM reaches the job's processes too. They are killed as soon as this task ends, so it waits for them.
+# wind_down MARK SECONDS: has the job save. Slurm may send its TERM only here, and kills the rest once this task ends.
 wind_down() {
-    trap '' TERM
-    touch "$folder/ending"
-    while grep -qsz "^MUSTER_STEP=$home/" /proc/[0-9]*/environ; do sleep 0.5; done
+    trap '' TERM # which the hook inherits, since another may come
+    touch "$folder/$1"
+    [[ $1 == expired ]] || export MUSTER_STEPS_HAD_TERM=1
+    run_hook expire "$2"
+    # A site that tracks jobs without cgroups would not find those that have left their parent.
+    grep -lsxz "MUSTER_BOOT_ID=$boot" /proc/[0-9]*/environ | cut -d / -f 3 | xargs -r kill -KILL 2>/dev/null
+    kill "$daemon" 2>/dev/null
     exit 0
 }
 
-trap wind_down TERM
+# Winds down if it is time, and else sets $pause to the seconds until the next look.
+look_at_the_time() {
+    local due end now
+    now=$(date +%s) pause=5
+    ls "$folder" >/dev/null # which has NFS look again
+    read -r due end 2>/dev/null <"$folder/limit" || due=$((now + pause))
+    ((now < due)) || wind_down expired $((end - now))
+    [[ ! -e $folder/ending ]] || wind_down ending "$UNTIL_KILLED"
+    ((pause = due - now < pause ? due - now : pause))
+}
+
+trap 'wind_down ending $UNTIL_KILLED' TERM
 export USER=${USER:-$(id -un)}
 sshd=$(command -v sshd) || die "There is no sshd, which muster starts as you to reach the node."
 address=$(find_address)
 : "${address:=127.0.0.1}"
 { write_entry >"$own.entry" && write_sshd_config >"$own.sshd_config"; } || die "Cannot write in $folder."
-run_hook prepare "$rank" || die "muster's agent cannot run here."
+run_hook prepare || die "muster's agent cannot run here."
 # Other jobs share the node, so any port may be taken.
 for ((tries = 1; ; tries++)); do
     port=$((20000 + RANDOM % 12000))
@@ -138,8 +151,8 @@ if ((rank == 0)); then
     watch_time_limit &
 fi
 while :; do
-    sleep 5 &
+    look_at_the_time
+    sleep "$pause" &
     wait $!
-    [[ ! -e $folder/ending ]] || wind_down
     kill -0 "$daemon" 2>/dev/null || start_sshd
 done

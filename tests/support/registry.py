@@ -55,12 +55,15 @@ def _base_layer():
 
 
 class Registry:
-    """Asks for a password once `login` is set. `pulls` lists the manifests that it has sent."""
+    """Asks for a password once `login` is set. `pulls` lists the manifests that it has sent.
 
-    def __init__(self):
+    Only inside a network namespace of the test's own may `host` be another than loopback's.
+    """
+
+    def __init__(self, host="127.0.0.1"):
         self.login, self.pulls, self._content = None, [], {}
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Handler, self))
-        self.address = f"127.0.0.1:{self._server.server_address[1]}"
+        self._server = ThreadingHTTPServer((host, 0), functools.partial(_Handler, self))
+        self.address = f"{host}:{self._server.server_address[1]}"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def close(self):
