@@ -5,7 +5,7 @@ import sys
 
 NAMES = (
     *("planning", "workdir", "editing", "submitting", "bucket_state"),
-    *("syncing", "creating", "scaling", "idling", "kubernetes"),
+    *("syncing", "creating", "scaling", "idling", "kubernetes", "slurm"),
 )
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -9,6 +9,7 @@ import yaml
 
 from benchmarks import skypilot
 from benchmarks.measuring import Side, compare, goal, new_lab
+from benchmarks.peers import SKY
 from tests.support.kubernetes import build
 from tests.support.lab import MUSTER, eventually
 from tests.support.mirror import CHECKOUT
@@ -24,8 +25,8 @@ TASK = {
     "config": {"kubernetes": {"pod_config": {"spec": {"containers": [{"imagePullPolicy": "Never"}]}}}},
 }
 APPLY = [MUSTER, "apply", "task.yaml", "-y"]
-LAUNCH = [skypilot.SKY, "launch", "-y", "-c", NAME, "task.yaml"]
-EXEC = [skypilot.SKY, "exec", NAME, "task.yaml"]
+LAUNCH = [SKY, "launch", "-y", "-c", NAME, "task.yaml"]
+EXEC = [SKY, "exec", NAME, "task.yaml"]
 
 
 class Job:
@@ -61,7 +62,7 @@ def beside_skypilot(lab, sky):
         await_no_pods(lab)
 
     def remove_theirs():
-        sky.run(skypilot.SKY, "down", "-y", NAME)
+        sky.run(SKY, "down", "-y", NAME)
         await_no_pods(lab)
 
     ours = job.side("muster apply", APPLY, before=remove_theirs)

@@ -1,4 +1,4 @@
-"""Installs SkyPilot and an image that is prepared for it, and runs its API server with no way out."""
+"""Builds an image that is prepared for SkyPilot, and runs its API server with no way out."""
 
 import asyncio
 import contextlib
@@ -18,17 +18,15 @@ import psutil
 import rattler
 import yaml
 
-from benchmarks.peers import install_python_tools
+from benchmarks.peers import SEEDS, SKY, SKYPILOT_VERSION
 from muster.stacks import toolchain
 from muster.stacks.processes import kill_trees
 from tests.support.kubernetes import build
 from tests.support.lab import eventually
 
-VERSION = "0.14.3"
-IMAGE = f"muster.test/skypilot:{VERSION}"
+IMAGE = f"muster.test/skypilot:{SKYPILOT_VERSION}"
 FOLDER = Path(sys.prefix, "skypilot").resolve()
 IMAGES = FOLDER / "images"
-SKY = FOLDER / "client/bin/sky"
 
 _CLIENT_PROGRAMS = FOLDER / "debian"
 _WHEELS = FOLDER / "wheels"
@@ -39,29 +37,34 @@ _API_PORT = 46580
 # What a pod installs at its start, unless it finds them there.
 _POD_PROGRAMS = ["openssh-server", "rsync", "curl", "wget", "gcc", "patch", "pciutils"]
 _POD_PROGRAMS += ["init-system-helpers", "debianutils", "diffutils", "mawk"]
-_POD_RUNTIME = [f"skypilot[kubernetes,remote]=={VERSION}", "ray[default]==2.56.1", "pydantic-core==2.41.1", "click<8.3"]
-_SEEDS = ["pip", "setuptools<70", "wheel"]
+_POD_RUNTIME = [f"skypilot[kubernetes,remote]=={SKYPILOT_VERSION}"]
+_POD_RUNTIME += ["ray[default]==2.56.1", "pydantic-core==2.41.1", "click<8.3"]
 
-_OFFLINE = {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "AWS_EC2_METADATA_DISABLED": "true"}
-# Ray asks the clouds' metadata addresses even with its usage statistics off. Nothing listens on port 9.
-_POD_VARIABLES = _OFFLINE | {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "http_proxy": "http://127.0.0.1:9",
+OFFLINE = {
+    "SKYPILOT_DISABLE_USAGE_COLLECTION": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "dummy",
+    "AWS_SECRET_ACCESS_KEY": "dummy",
+    "http_proxy": "http://127.0.0.1:9",  # where nothing listens
     "https_proxy": "http://127.0.0.1:9",
+    "no_proxy": "localhost,127.0.0.1",
+}
+# Ray asks the clouds' metadata addresses even with its usage statistics off, and so needs the proxy too.
+_POD_VARIABLES = OFFLINE | {
+    "RAY_USAGE_STATS_ENABLED": "0",
     "no_proxy": "localhost,127.0.0.1,10.96.0.0/24,10.200.0.1,10.244.0.0/24,.cluster.local",
 }
 
 
 def install():
-    """Installs the client and builds the image, unless that has been done."""
-    complete = FOLDER / f"complete-{VERSION}"
+    """Builds the image, unless that has been done."""
+    complete = FOLDER / f"complete-{SKYPILOT_VERSION}"
     if complete.exists():
         return
-    print(f"\nInstalling SkyPilot {VERSION} and building its image", flush=True)
+    print(f"\nBuilding an image for SkyPilot {SKYPILOT_VERSION}", flush=True)
     shutil.rmtree(FOLDER, ignore_errors=True)
     IMAGES.mkdir(parents=True)
-    install_python_tools(SKY.parent, f"skypilot[kubernetes]=={VERSION}", "pip")
-    build.run(sys.executable, "-m", "pip", "download", "-q", "-d", _WHEELS, *_SEEDS)
+    build.run(sys.executable, "-m", "pip", "download", "-q", "-d", _WHEELS, *SEEDS)
     with tempfile.TemporaryDirectory(dir=FOLDER) as name:
         apt = build.Apt(Path(name))
         apt.unpack(["openssh-client", "rsync", "socat", "netcat-openbsd"], _CLIENT_PROGRAMS, beside_this_machines=True)
@@ -96,7 +99,7 @@ def _install_runtime(root):
     build.run(python, "-m", "compileall", "-qq", "-j0", "-x", "/(test|tests)/", _POD_PYTHON / "lib/python3.10")
     (root / "usr/local/bin/python3").symlink_to(python)
     build.run(_UV, "venv", "-q", "--relocatable", "--python", python, runtime)
-    build.run(_UV, "pip", "install", "-q", "--compile-bytecode", "--python", runtime, *_POD_RUNTIME, *_SEEDS)
+    build.run(_UV, "pip", "install", "-q", "--compile-bytecode", "--python", runtime, *_POD_RUNTIME, *SEEDS)
     (root / "root/.local/bin").mkdir(parents=True)
     shutil.copy(_UV, root / "root/.local/bin")
     shutil.copytree(_WHEELS, root / "opt/wheels")
@@ -144,23 +147,20 @@ def _proxy(kubeconfig):
 class Server:
     """SkyPilot's API server, with a home of its own. `env` is what its client needs beside the lab's."""
 
-    def __init__(self, lab, proxy):
-        self._lab = lab
-        home = lab.root / "sky-home"
+    def __init__(self, lab, cloud, *, programs, wheels, env=None, wrapper=()):
+        """`wrapper` goes before each command, and `programs` are more folders for its PATH."""
+        self._lab, self._cloud, self._wrapper = lab, cloud, wrapper
+        self.home = home = lab.root / "sky-home"
         (home / ".sky").mkdir(parents=True)
-        (home / ".sky/config.yaml").write_text("allowed_clouds: [kubernetes]\n")
-        programs = [SKY.parent, _CLIENT_PROGRAMS / "usr/bin", build.TOOLS / "conda/bin", lab.env["PATH"]]
-        self.env = _OFFLINE | {
+        (home / ".sky/config.yaml").write_text(f"allowed_clouds: [{cloud}]\n")
+        self.env = OFFLINE | {
             "HOME": str(home),
             "XDG_CACHE_HOME": str(home / ".cache"),
-            "PATH": os.pathsep.join(map(str, programs)),
-            "LD_LIBRARY_PATH": os.pathsep.join(map(str, _CLIENT_PROGRAMS.glob("usr/lib/*-linux-gnu"))),
-            "http_proxy": proxy,
-            "https_proxy": proxy,
-            "no_proxy": "localhost,127.0.0.1",
-            "PIP_NO_INDEX": "1",  # it builds a wheel of itself for the pods
-            "PIP_FIND_LINKS": str(_WHEELS),
+            "PATH": os.pathsep.join(map(str, [SKY.parent, *programs, lab.env["PATH"]])),
+            "PIP_NO_INDEX": "1",  # it builds a wheel of itself for the nodes
+            "PIP_FIND_LINKS": str(wheels),
             "SPT_NOENV": "1",  # or its workers' titles would overwrite the variable by which the lab finds them
+            **(env or {}),
         }
         self._log = home / "server.log"
         with self._log.open("w") as log:
@@ -168,13 +168,13 @@ class Server:
 
     def _start(self, words, output):
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+        words = [*self._wrapper, *words]
         return psutil.Popen(words, cwd=self._lab.project, env=self._lab.env | self.env, text=True, **streams)
 
     def _is_listening(self):
         if self._process.poll() is not None:
             raise RuntimeError(f"SkyPilot's API server has ended:\n{self._log.read_text()[-3000:]}")
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", _API_PORT)) == 0
+        return self._start(["bash", "-c", f": </dev/tcp/127.0.0.1/{_API_PORT}"], subprocess.DEVNULL).wait() == 0
 
     def run(self, *words):
         process = self._start(words, subprocess.PIPE)
@@ -185,7 +185,7 @@ class Server:
     def warm_up(self):
         """Does what only a server's first launch would: checks the cluster and builds the wheel."""
         eventually(self._is_listening)
-        self.run(SKY, "check", "kubernetes")
+        self.run(SKY, "check", self._cloud)
         self.run(SKY.with_name("python"), "-c", "from sky.backends import wheel_utils; wheel_utils.build_sky_wheel()")
 
     def close(self):
@@ -196,6 +196,10 @@ class Server:
 @contextlib.contextmanager
 def api_server(lab):
     """Yields a server that is ready to launch. Call it only under cluster.sh, whose network has no route out."""
-    with _proxy(lab.env["KUBECONFIG"]) as proxy, contextlib.closing(Server(lab, proxy)) as server:
-        server.warm_up()
-        yield server
+    programs = [_CLIENT_PROGRAMS / "usr/bin", build.TOOLS / "conda/bin"]
+    libraries = os.pathsep.join(map(str, _CLIENT_PROGRAMS.glob("usr/lib/*-linux-gnu")))
+    with _proxy(lab.env["KUBECONFIG"]) as proxy:
+        env = {"LD_LIBRARY_PATH": libraries, "http_proxy": proxy, "https_proxy": proxy}
+        with contextlib.closing(Server(lab, "kubernetes", programs=programs, wheels=_WHEELS, env=env)) as server:
+            server.warm_up()
+            yield server
