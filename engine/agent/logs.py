@@ -61,7 +61,8 @@ def follow(step: str, offset: int, wait: bool) -> steps.Status:
                 context.send(chunk)
                 offset += len(chunk)
                 last_output = last_sent = time.monotonic()
-            if not wait or status.kind != "running":
+            # On a host that is about to go, what the script started may still be saving.
+            if not wait or (status.kind != "running" and not steps.DEADLINE.exists()):
                 return status
             if time.monotonic() - last_sent >= _HEARTBEAT:
                 context.send(b"")

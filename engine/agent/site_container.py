@@ -91,9 +91,7 @@ def _fetch(runtime: str, image: str, file: Path, login: RegistryLogin) -> None:
                 settings.update(DOCKER_USERNAME=login.username, DOCKER_PASSWORD=login.password)
             prefix = "SINGULARITY" if "singularity" in os.path.basename(runtime) else "APPTAINER"
             variables = {f"{prefix}_{name}": value for name, value in settings.items()}
-        # After the cluster's variables, which may name a proxy.
-        with_envs = ("bash", "--norc", "-c", '. "$0"; exec "$@"', NODE / "env")
-        programs.run(*with_envs, *words, variables=variables, is_slow=True).require(f"Cannot pull {image}")
+        programs.run(*_as_at_login(words), variables=variables, is_slow=True).require(f"Cannot pull {image}")
         draft.replace(file)
 
 
@@ -105,7 +103,13 @@ def _entering(runtime: str, file: Path, has_gpus: bool) -> list[str]:
         return [*_srun(), *options, *_INSIDE, f"HOME={HOME}"]
     gpus = ["--rocm" if os.path.exists("/dev/kfd") else "--nv"] if has_gpus else []
     words = [runtime, "--silent", "exec", *gpus, "--bind", folders[1], "--home", folders[0], str(file), *_INSIDE]
-    return ["bash", "--norc", "-c", '. "$0"; exec "$@"', str(NODE / "env"), *words]  # for APPTAINER_BIND and the like
+    return _as_at_login(words)
+
+
+def _as_at_login(words: list[str]) -> list[str]:
+    """Runs a program with the site's settings, the helpers that lie beside it, and the envs, which may name a proxy."""
+    script = '. /etc/profile >/dev/null 2>&1; . "$0"; [[ $1 != /* ]] || PATH=$PATH:${1%/*}; exec "$@"'
+    return ["bash", "--norc", "-c", script, str(NODE / "env"), *words]
 
 
 def _srun() -> list[str]:

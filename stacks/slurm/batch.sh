@@ -1,6 +1,7 @@
 #!/bin/bash
 # batch.sh HOME FOLDER TOKEN SAVE_SECONDS: muster's allocation. It takes its order, and runs host.sh on every node.
 # All that is to outlive a client must descend from here, since Slurm ends the rest with the step that began it.
+# shellcheck disable=SC2016
 home=$1 folder=$2
 order=$home/.muster/orders/${folder##*/}
 
@@ -26,10 +27,16 @@ make_programs() {
     done
 }
 
+# Writes the script with which a node ends the allocation. Only another node than this needs Slurm for that.
+write_halt() {
+    printf 'touch %q\n' "$folder/halted"
+    printf 'if [[ $SLURMD_NODENAME == %q ]]; then kill -USR1 %d; ' "$SLURMD_NODENAME" $$
+    printf 'else %q --batch --signal=USR1 %d; fi\n' "$folder/bin/scancel" "$SLURM_JOB_ID"
+}
+
 # Exits as the last job did, for sacct and for --mail-type.
-# shellcheck disable=SC2329
-halt() {
-    local step last='' code failure=0
+exit_as_job() {
+    local step last='' code failure=1
     [[ ! -e $folder/ends ]] || while read -r _ _ step _ code _; do
         [[ $step == "$last" ]] || failure=0 last=$step
         ((failure)) || failure=$code
@@ -40,10 +47,11 @@ halt() {
 [[ $(cat "$folder/token") == "$3" ]] || { echo "muster: another submission has taken this one's place." && exit 1; }
 take_order || { echo "muster: the apply that asked for these nodes never sent their files." && exit 1; }
 make_programs
+write_halt >"$folder/halt"
 unset SLURM_TIME_FORMAT SLURM_JWT
 for name in "${!SLURM_@}"; do printf 'export %s=%q\n' "$name" "${!name}"; done >"$folder/variables"
 
-trap halt USR1
+trap 'kill -USR1 $!' USR1 # srun passes it on
 trap : TERM
 # One task on each node, which holds all that the job has there. The user's own srun overlaps with it.
 unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_TRES SLURM_NTASKS SLURM_NPROCS
@@ -51,4 +59,5 @@ srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per
     --cpu-bind=none --mpi=none --kill-on-bad-exit=1 --wait=0 --export=ALL --job-name=muster \
     bash "$folder/host.sh" "$home" "$folder" "$4" &
 while kill -0 $! 2>/dev/null; do wait $!; done
-exit 1 # it was cut short
+[[ -e $folder/halted ]] || exit 1
+exit_as_job

@@ -76,7 +76,7 @@ class SlurmCatalog(Catalog):
         return Capabilities(why_no_stop=reason, has_disk=False)
 
     def power_off_command(self, shape: Shape) -> str | None:
-        return 'touch "$MUSTER_ALLOCATION/halted"; scancel --batch --signal=USR1 "$SLURM_JOB_ID"'
+        return 'bash --norc "$MUSTER_ALLOCATION/halt"'
 
     def record_command(self, shape: Shape) -> str | None:
         return 'echo "$1" >>"$MUSTER_ALLOCATION/ends"'

@@ -79,11 +79,6 @@ start_sshd() {
 
 run_hook() { bash --norc "$own.entry" bash --norc "$hook" "$rank" "$@"; }
 
-halt() {
-    touch "$folder/halted"
-    scancel --batch --signal=USR1 "$SLURM_JOB_ID"
-}
-
 start_order() {
     local at hosts=()
     for ((at = 0; at < SLURM_JOB_NUM_NODES; at++)); do
@@ -111,9 +106,9 @@ watch_time_limit() {
 
 # wind_down MARK SECONDS: has the job save. Slurm may send its TERM only here, and kills the rest once this task ends.
 wind_down() {
-    trap '' TERM # which the hook inherits, since another may come
+    trap '' TERM USR1 # which the hook inherits, since another may come
     touch "$folder/$1"
-    [[ $1 == expired ]] || export MUSTER_STEPS_HAD_TERM=1
+    [[ $1 != ending ]] || export MUSTER_STEPS_HAD_TERM=1
     run_hook expire "$2"
     # A site that tracks jobs without cgroups would not find those that have left their parent.
     grep -lsxz "MUSTER_BOOT_ID=$boot" /proc/[0-9]*/environ | cut -d / -f 3 | xargs -r kill -KILL 2>/dev/null
@@ -129,10 +124,12 @@ look_at_the_time() {
     read -r due end 2>/dev/null <"$folder/limit" || due=$((now + pause))
     ((now < due)) || wind_down expired $((end - now))
     [[ ! -e $folder/ending ]] || wind_down ending "$UNTIL_KILLED"
+    [[ ! -e $folder/halted ]] || wind_down halted 0
     ((pause = due - now < pause ? due - now : pause))
 }
 
 trap 'wind_down ending $UNTIL_KILLED' TERM
+trap 'wind_down halted 0' USR1
 export USER=${USER:-$(id -un)}
 sshd=$(command -v sshd) || die "There is no sshd, which muster starts as you to reach the node."
 address=$(find_address)
@@ -147,7 +144,7 @@ for ((tries = 1; ; tries++)); do
 done
 echo "$address $port" >"$own.draft" && mv "$own.draft" "$own" || exit
 if ((rank == 0)); then
-    { start_order || halt; } &
+    { start_order || [[ -e $folder/ending ]] || bash "$folder/halt"; } &
     watch_time_limit &
 fi
 while :; do

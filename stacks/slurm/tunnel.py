@@ -98,7 +98,7 @@ def _serve(site: str, job: str, address: str, port: str) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGHUP, lambda *_: sys.exit())  # which ssh sends as it ends
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # ssh sends it as it ends, and there is a connection to close
     try:
         _serve(*sys.argv[1:])
     except MusterError as problem:

@@ -82,6 +82,7 @@ def test_an_image_runs_under_apptainer_and_its_job_has_time_to_save(lab, rig):
             resources={"image_id": f"docker:{image}"},
             num_nodes=2,
             secrets=dict.fromkeys(login),
+            envs={"APPTAINER_NO_HTTPS": "1"},
             setup="cat /version >made",
             run=run,
         )

@@ -86,7 +86,7 @@ def test_a_failed_setup_frees_the_nodes_and_is_tried_again(lab, rig):
     assert "could not start. Rank 1: setup exited 1" in lab.run("logs", "train").out
     assert lab.status()["setup"] == {"script": "setup", "status": "failed", "ranks": [1]}
     assert lab.run("logs", "train", "--setup").by_rank() == {0: ["trying"], 1: ["trying"]}
-    assert re.search(r"Rank 1: setup exited 1. Its last lines:\s+trying", lab.apply(code=1).err) and rig.queue() == []
+    assert re.search(r"Rank 1: setup exited 1. Its last lines:\W+trying", lab.apply(code=1).err) and rig.queue() == []
     (home(rig) / "fixed").touch()
     assert lab.apply().by_rank() == {rank: ["trying", "ran"] for rank in range(2)}
 

@@ -34,7 +34,7 @@ def test_a_job_that_meets_its_time_limit_resumes(lab, rig):
     spec(lab, num_nodes=2, workdir="work", run="bash train.sh", options={"time": "00:01:00"})
     lost = lab.apply(code=1)
     assert "It met its time limit" in lost.err and "muster recover train" in lost.err
-    assert [lines[-1] for lines in lost.by_rank().values()] == ["saved", "saved"]
+    assert lost.out.count("] saved") == 2
     (lab.project / "work/train.sh").unlink()
     assert recovered(lab, rig) == RESUMED
 
@@ -45,7 +45,7 @@ def test_a_preempted_job_resumes_while_a_client_follows(lab, rig):
     read_until(applying, "] training", times=2)
     rig("sbatch --nodes=4 --gpus-per-node=2 --output=/dev/null --wrap=true", "bob")
     lost = lab.finish(applying, code=1)
-    assert "It was preempted" in lost.err and [lines[-1] for lines in lost.by_rank().values()] == ["saved", "saved"]
+    assert "It was preempted" in lost.err and lost.out.count("] saved") == 2
     assert recovered(lab, rig) == RESUMED
 
 

@@ -37,6 +37,9 @@ enclose() {
     # The hosts' own device, since this machine's may be closed to users.
     mknod -m 666 disk/fuse c 10 229
     mount --bind disk/fuse /dev/fuse
+    # Setuid, as its package would have made it.
+    install -m 4755 /usr/bin/fusermount3 /run/fusermount3
+    mount --bind /run/fusermount3 /usr/bin/fusermount3
     find /etc/profile.d -mindepth 1 ! -name modules.sh -delete
     [ -e /etc/profile.d/modules.sh ] || ln -s /usr/share/modules/init/profile.sh /etc/profile.d/modules.sh
 }
@@ -48,7 +51,7 @@ accounts() {
     password=$(openssl passwd -6 second-factor)
     printf '%s\n' 'root:*:0:0::/root:/bin/bash' 'sshd:*:100:65534::/run/sshd:/bin/false' \
         'nobody:*:65534:65534::/:/bin/false' >/etc/passwd
-    : >/etc/shadow
+    echo 'root:*:::::::' >/etc/shadow
     for user in alice bob; do
         echo "$user:$password:$((++uid)):$uid::/home/$user:/bin/bash" >>/etc/passwd
         echo "$user:x:$uid:" >>/etc/group
