@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from muster.schemas import shared_keys, validation
@@ -53,7 +53,7 @@ def _read(path: Path) -> Settings:
         text = path.read_text("utf-8-sig")
         if _DEEP_KEY.search(text):  # tomllib's memory use is quadratic in a key's depth
             raise RecursionError
-        document = Document(file, tomllib.loads(text))
+        document = Document(file, to_builtins(tomllib.loads(text)))  # which turns dates and times into text
         _locate_keys(document, (), document.data, text.splitlines(), start=0)
     except (OSError, ValueError, RecursionError) as problem:
         raise MusterError(_unreadable(file, text, problem)) from None

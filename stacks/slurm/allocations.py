@@ -147,9 +147,9 @@ class Allocations:
             return Ending(f"{job} {cause}")
         if own:
             return Ending(f"{job} {own[0]} See {self.folder(key)}/output.")
-        if state == "CANCELLED" or (state != "FAILED" and (said or "mark output" not in lines)):
+        if state == "CANCELLED" or (state in (None, "COMPLETING", "RUNNING") and (said or "mark output" not in lines)):
             return Ending(f"{job} Someone cancelled it.", was_cancelled=True)
-        return Ending(f"{job} See {self.folder(key)}/output.")
+        return Ending(f"{job} Slurm has it as {state or 'forgotten'}. See {self.folder(key)}/output.")
 
 
 def _moment(text: str) -> int | None:

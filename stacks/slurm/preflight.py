@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -89,25 +90,15 @@ class Preflight:
                 fix = did_you_mean(name, names) or f"Use {listed(names, most=20)}."
                 raise CloudError("capacity", error("No such partition", f'{self._login.title} has no "{name}".', fix))
         allowed = [each for each in known if (each.name in named.split(",") if named else each.is_up)]
-        fitting = [(each, way) for each in allowed for way in self._ways(each, shape) if self._fits_time(each, shape)]
+        # A GPU of no stated model is taken only where there is no stated one to choose.
+        models = {node.model_of(kind) for each in allowed for node in each.nodes for kind in node.gpus}
+        ways = [(each, way) for each in allowed for way in _ways(each, shape, takes_any=models == {UNKNOWN_GPU})]
+        fitting = [(each, way) for each, way in ways if self._fits_time(each, shape)]
         for partition, way in fitting[:_MOST_TRIES]:
             if self._is_accepted(placement := way._replace(partition=named or way.partition), shape):
                 self._tell_of(partition, placement, shape)
                 return placement
         raise CloudError("capacity", *dict.fromkeys(self._refusals or [self._lacking(allowed, shape)]))
-
-    def _ways(self, partition: Partition, shape: Shape) -> Iterator[Placement]:
-        """Yields the ways in which the partition has enough nodes with the GPUs."""
-        if partition.max_nodes < shape.hosts or len(partition.nodes) < shape.hosts:
-            return
-        if not shape.accelerators:
-            yield Placement(partition.name)
-        for name, count in shape.accelerators.items():
-            ways = [way for node in partition.nodes for way in node.ways_to(name) if node.gpus[way[0]] >= count]
-            if all(node.model_of(each) == UNKNOWN_GPU for node in partition.nodes for each in node.gpus):
-                ways = [("", "") for node in partition.nodes if node.gpus[""] >= count]  # the site does not say
-            for gres_type, feature in (way for way in dict.fromkeys(ways) if ways.count(way) >= shape.hosts):
-                yield Placement(partition.name, ":".join(filter(None, ["gpu", gres_type, str(count)])), feature)
 
     def _fits_time(self, partition: Partition, shape: Shape) -> bool:
         """Checks what `sbatch --test-only` lets pass, and what would then wait for ever."""
@@ -158,6 +149,19 @@ class Preflight:
         held = [f"{each.name} has {_contents(each)}" for each in allowed]
         detail = f"No partition gives one job {counted(shape.hosts, 'node')}{gpus}. {listed(held, most=10)}."
         return error("It could never start", detail, "See `muster offers --cloud slurm`.")
+
+
+def _ways(partition: Partition, shape: Shape, *, takes_any: bool) -> Iterator[Placement]:
+    """Yields the ways in which the partition has enough nodes with the GPUs."""
+    if partition.max_nodes < shape.hosts or len(partition.nodes) < shape.hosts:
+        return
+    if not shape.accelerators:
+        yield Placement(partition.name)
+    for name, count in shape.accelerators.items():
+        wanted = UNKNOWN_GPU if takes_any else name
+        ways = Counter(way for node in partition.nodes for way in node.ways_to(wanted) if node.gpus[way[0]] >= count)
+        for gres_type, feature in (way for way, nodes in ways.items() if nodes >= shape.hosts):
+            yield Placement(partition.name, ":".join(filter(None, ["gpu", gres_type, str(count)])), feature)
 
 
 def _contents(partition: Partition) -> str:
