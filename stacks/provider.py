@@ -185,8 +185,8 @@ class Provisioner(ABC):
         """Waits for that long, or until a pending machine is seen to start by some way that costs the cloud nothing."""
         retry.sleep(seconds)
 
-    def await_end(self, cluster: Identity) -> None:  # noqa: B027
-        """Waits until nothing runs any more on the machines that `observe` has stopped listing."""
+    def await_end(self, cluster: Identity, on_wait: Callable[[str], object]) -> None:  # noqa: B027
+        """Waits until nothing runs any more on the machines that `observe` has stopped listing, and says why."""
 
     def open_home(self, cluster: Identity) -> Link:
         """Returns a way to run light commands in the home of machines that share one, whether or not any is running.

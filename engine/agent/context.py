@@ -23,6 +23,9 @@ SHARED = NODE.parent / "shared" if SHARES_HOME else NODE
 IS_VISITOR = "MUSTER_VISITOR" in os.environ
 """Whether this agent is on no host of the cluster, and only has its home. It ends with its login."""
 
+LONGEST_WAIT = 30
+"""Seconds for which a question about something that has yet to happen stays open."""
+
 _current = threading.local()
 _changes = threading.Condition()
 _change_count = 0

@@ -22,7 +22,6 @@ from .messages import Refused, at_rest, decode, encode, message, remote
 
 SUCCEEDED, FAILED = "succeeded", "failed"
 _OPEN, _ABSENT = "open", "absent"
-_LONGEST_WAIT = 30  # seconds for which one question about a report or a verdict stays open
 _AFTER_A_DROP = 2  # seconds in which a parent whose link broke is expected to ask again
 
 _watches: dict[str, _Watch] = {}
@@ -127,7 +126,7 @@ def _start(step: str, place: Place) -> None:
 class _Watch:
     def __init__(self, step: str, place: Place) -> None:
         self._step, self._place = step, place
-        self._wait = min(_LONGEST_WAIT, max(place.timeout, 1))
+        self._wait = min(context.LONGEST_WAIT, max(place.timeout, 1))
         self.words: dict[str, str] = {}  # by file
         self._heard: dict[str, float] = {}  # when each peer was last known to be there
         self._parent_due = time.monotonic() + self._wait

@@ -245,7 +245,8 @@ class _Timer:
         if left := self._time_left_here(settings):
             self._silent_since.clear()
             return left
-        if settings.head and (head := _ask(settings.head, settings)) and head.has_timer:
+        # Hosts that share a home are one machine, and an idle one would end the work of a head that is only slow.
+        if settings.head and (context.SHARES_HOME or ((head := _ask(settings.head, settings)) and head.has_timer)):
             return _LONGEST_PAUSE
         # Asking takes a while, in which work may have come.
         if left := self._time_left_on_peers(settings) or self._time_left_here(settings):

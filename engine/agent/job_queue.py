@@ -30,7 +30,6 @@ T = TypeVar("T")
 _TICKETS, _PROGRESS = NODE / "queue", NODE / "progress"
 _ABANDONED = NODE / "abandoned"  # has a file "HOST STEP" for each rank that may still run, though it was given up
 _LOCK, _BOOT = NODE / "queue.lock", NODE / "queue.boot"
-_LONGEST_WAIT = 30  # seconds for which one question stays open
 _OPEN = ("waiting", "starting", "running")
 
 _tickets: dict[str, Ticket] = {}  # as they were read, since one never changes
@@ -82,7 +81,7 @@ def progress(wanted: list[str]) -> list[Progress]:
 @at_rest
 def await_progress(step: str, past: list[str]) -> Progress:
     """Waits for a while for a job to have none of these statuses."""
-    for _ in context.polling(_LONGEST_WAIT, first=0.5):
+    for _ in context.polling(context.LONGEST_WAIT, first=0.5):
         context.require_caller()
         if (found := _progress_of(step)).status not in past:
             break
@@ -129,7 +128,7 @@ def await_gpus(head: str) -> None:
     if found := holders(0):
         context.send(b"muster: waiting for the GPUs of job %s.\n" % ", ".join(map(str, found)).encode())
     while found or (found is None and submitted.is_running()):  # without the head, this node's own are waited for
-        if (found := holders(_LONGEST_WAIT)) is None:
+        if (found := holders(context.LONGEST_WAIT)) is None:
             context.sleep(1)
 
 
@@ -225,7 +224,7 @@ def _see_through(ticket: Ticket) -> None:
         context.announce_change()
         status = Status("lost" if (_ABANDONED / f"{host} {step}").exists() else "running")
         while status.kind == "running":
-            asked = _patiently(ticket, host, lambda: _call(host, submitted.await_end, step, _LONGEST_WAIT))
+            asked = _patiently(ticket, host, lambda: _call(host, submitted.await_end, step, context.LONGEST_WAIT))
             status = asked or Status("lost")
         ends[rank] = status
         context.announce_change()

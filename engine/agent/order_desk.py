@@ -69,6 +69,9 @@ def leave(key: str, given: pieces.Range) -> None:
     publish(draft / "hook", f"{settings}\n{load(AGENT / 'order_hook.sh')}", flush=True)
     publish(draft / "order", encode(order), flush=True)
     draft.rename(_ORDERS / key)
+    for other in [*_ORDERS.glob("*/order")]:  # of a machine that never started, with its secrets
+        if other.parent.name.partition(".")[0] != key:
+            shutil.rmtree(other.parent, ignore_errors=True)
     for agent in SHARED.parent.glob("*/agent"):  # of the hosts that have gone, since quotas count files
         if agent.parent.name not in (SHARED.name, *order.members):
             shutil.rmtree(agent, ignore_errors=True)

@@ -15,7 +15,6 @@ from .files import load, publish
 from .messages import at_rest, decode, encode, message, remote
 
 _CLAIM = NODE / "order.claim"
-_LONGEST_WAIT = 30  # seconds for which one question stays open
 
 
 @message
@@ -75,7 +74,7 @@ def read() -> Progress:
 @at_rest
 def await_news(known: int) -> Progress:
     """Waits for a while for the order to end, or to have more events than are known."""
-    for _ in context.polling(_LONGEST_WAIT, first=0.02, longest=0.2):
+    for _ in context.polling(context.LONGEST_WAIT, first=0.02, longest=0.2):
         context.require_caller()
         if (found := read()).status != "open" or len(found.events) > known:
             break

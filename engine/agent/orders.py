@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from . import configuration, greeting, order_progress, peers, steps
+from . import configuration, context, greeting, order_progress, peers, steps
 from .context import NODE
 from .files import publish
 from .messages import Request, decode, remote, request
@@ -20,7 +20,6 @@ from .order_desk import Order, Stage, address_of
 from .order_progress import Event, Progress
 
 _TRIES = 10
-_LONGEST_WAIT = 30  # seconds for which one question stays open
 
 
 class _Stopped(Exception):
@@ -101,7 +100,9 @@ class _Runner:
             self._note(stage, rank, "done")
 
     def _await_success(self, rank: int, stage: Stage) -> None:
-        while (status := self._send(rank, request(steps.await_end, stage.awaited, _LONGEST_WAIT))).kind == "running":
+        while (
+            status := self._send(rank, request(steps.await_end, stage.awaited, context.LONGEST_WAIT))
+        ).kind == "running":
             pass
         if not status.ok:
             fate = {"exited": "failed", "cancelled": "cancelled"}.get(status.kind, "lost")

@@ -124,7 +124,7 @@ def detailed_status(
 
 def _setup_status(state: ClusterState, *, is_applying: bool) -> reports.SetupStatus | None:
     """Finds a script that has failed, or else the first that was not seen to end."""
-    if state.shares_home and (state.is_pending or teardown.has_let_go(state)):
+    if state.awaits_order or teardown.has_let_go(state):
         return None
     members = state.members
     unended: Literal["running", "unfinished"] = "running" if is_applying else "unfinished"
@@ -138,7 +138,7 @@ def _setup_status(state: ClusterState, *, is_applying: bool) -> reports.SetupSta
 def _is_unfinished(state: ClusterState) -> bool:
     """Whether an apply ended before it had made or removed the machines, or started the job."""
     if state.is_pending:
-        return state.shares_home  # whose order is missing
+        return state.awaits_order  # whose order is missing
     if state.complete:  # which is stored before the machines go
         return bool(state.machines or state.in_progress)
     if state.in_progress or not state.established:

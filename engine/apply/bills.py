@@ -81,7 +81,7 @@ def bill_of(state: ClusterState, store: Store | None = None) -> Bill:
     if any(machine.address(name) in state.in_progress for machine in state.machines):
         cost = _rate(hourly_cost(billable_machines(state)), "up to ")
         facts = [f"Its machines were being changed, so any of them may be running{cost}."]
-    elif state.shares_home and state.is_pending:
+    elif state.awaits_order:
         facts = ["It keeps its place in the queue."]
     elif running:
         facts = [f"It has {counted(running, 'machine')} running{_rate(state.hourly_cost)}."]

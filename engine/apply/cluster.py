@@ -155,16 +155,21 @@ class ClusterApply:
             self._stage_spec()
             if changes_machines:
                 transaction.flush()
-            if (tree := self._transfer.tree) and not (plan.held or plan.uses_snapshot):
-                stored_files.upload_to_buckets(self._cluster, plan, transaction, tree, self._report)
-                stored_files.store_snapshot(self._cluster, plan, transaction, tree, self._scratch)
-            if plan.shares_home and transaction.state.is_pending:
+            if transaction.state.awaits_order:
                 self._leave_order(follows=follows)
-            elif not wait_until_running(operation, gate):
+                return follows
+            self._store_files()
+            if not wait_until_running(operation, gate):
                 return False
-            elif plan.step_changes:
+            if plan.step_changes:
                 self._apply_steps(follows=follows)
         return follows
+
+    def _store_files(self) -> None:
+        plan, transaction = self.plan, self._transaction
+        if (tree := self._transfer.tree) and not (plan.held or plan.uses_snapshot):
+            stored_files.upload_to_buckets(self._cluster, plan, transaction, tree, self._report)
+            stored_files.store_snapshot(self._cluster, plan, transaction, tree, self._scratch)
 
     def _applying(self, *, follows: bool) -> Applying:
         context = (self._cluster, self._transaction, self._connected(), self._transfer, self._report, self._scratch)
@@ -181,7 +186,10 @@ class ClusterApply:
 
     def _leave_order(self, *, follows: bool) -> None:
         if self.plan.step_changes:
-            orders.leave_order(self._applying(follows=follows), is_new=not self.plan.machines[0].id)
+            is_new = not self.plan.machines[0].id
+            with orders.visiting(self._cluster, self._transaction, self._connected(), is_new=is_new):
+                self._store_files()
+                orders.leave_order(self._applying(follows=follows), is_new=is_new)
         if not follows and self.plan.mode == "apply":
             self._report(orders.note_on_wait(self._cluster, self._transaction.state))
 

@@ -86,7 +86,7 @@ def _finish_in_shared_home(cluster: Cluster, state: ClusterState, base: Path, re
             if not history.open_jobs(store, state):
                 with contextlib.suppress(Unreachable):  # it may be off before it can answer
                     fleet.nodes[0].call(idle.switch_off)
-        cluster.provisioner.await_end(state.identity)
+                fleet.await_end(report)
         state = refreshed(store, store.require(state.name), cluster.logins).state
     if not (job.interrupted or job.status == "lost") and (state.spec.uploads or artifacts.unfetched(store, state)):
         with contextlib.closing(cluster.connect(state)) as fleet:

@@ -1,6 +1,7 @@
 """Leaves the steps as an order, for a machine that is still in a queue and will carry them out with no client."""
 
 import contextlib
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -9,42 +10,54 @@ from muster.engine.agent.messages import request
 from muster.engine.apply.hosts import store_intent
 from muster.engine.apply.secrets import for_masking
 from muster.engine.cluster import Cluster
-from muster.engine.events import ignore
 from muster.engine.files import snapshots
 from muster.engine.jobs.orders import await_start
+from muster.engine.nodes.fleet import Fleet
 from muster.engine.nodes.node import Visitor
 from muster.engine.nodes.sources import Source
 from muster.engine.state import orders
 from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.lock import now
 from muster.engine.state.model import ClusterState, StalePlan
+from muster.engine.state.transaction import Transaction
 from muster.engine.steps import STEPS
 from muster.engine.steps.step import Applying, HostApply
 from muster.schemas.diagnostics import Diagnostic, MusterError, error, note
 
 
-def leave_order(applying: Applying, *, is_new: bool) -> None:
-    """Sends the files, and leaves the rest. If that fails, a new machine is given up, or it would start for nothing."""
-    visitor, transaction = applying.fleet.visitor, applying.transaction
-    assert visitor
-    applying.changes = applying.plan.step_changes
-    applying.masks = for_masking(applying.plan.spec, applying.secrets)
-    visitor.hide(applying.masks.values())
+@contextlib.contextmanager
+def visiting(cluster: Cluster, transaction: Transaction, fleet: Fleet, *, is_new: bool) -> Iterator[None]:
+    """Keeps a visitor in the home, by which a machine that starts meanwhile knows that its order is on its way.
+
+    If the block fails, a new machine is given up, or it would start for nothing.
+    """
+    assert fleet.visitor
     try:
-        if not is_new:
-            _withdraw(applying, visitor)
-        store_intent(applying)
-        _leave(applying, visitor)
+        fleet.visitor.connect()
+        yield
     except Exception:
         if is_new:
             with contextlib.suppress(MusterError):  # it also ends by itself
                 transaction.confirm()
-                provisioner, identity = applying.cluster.provisioner, transaction.state.identity
-                provisioner.remove(identity, provisioner.observe(identity))
+                identity = transaction.state.identity
+                cluster.provisioner.remove(identity, cluster.provisioner.observe(identity))
                 transaction.save(with_live_machines(transaction.state, []))
         raise
     finally:
-        visitor.close()
+        fleet.visitor.close()
+
+
+def leave_order(applying: Applying, *, is_new: bool) -> None:
+    """Sends the files, and leaves the rest."""
+    visitor = applying.fleet.visitor
+    assert visitor
+    applying.changes = applying.plan.step_changes
+    applying.masks = for_masking(applying.plan.spec, applying.secrets)
+    visitor.hide(applying.masks.values())
+    if not is_new:
+        _withdraw(applying, visitor)
+    store_intent(applying)
+    _leave(applying, visitor)
 
 
 def note_on_wait(cluster: Cluster, state: ClusterState) -> Diagnostic:
@@ -69,7 +82,7 @@ def _withdraw(applying: Applying, visitor: Visitor) -> None:
     before = transaction.state
     transaction.save(orders.reopened(before))  # first, or a crash would leave an empty plan and no order
     if not visitor.call(order_desk.withdraw, before.machines[0].key):
-        transaction.save(await_start(applying.cluster, before, ignore))
+        transaction.save(await_start(applying.cluster, before, applying.report))
         raise StalePlan(error("The plan is stale", f"The machine of {before.name} has just started.", "Plan again."))
     if (job := transaction.state.job) and job.live and not applying.resumes_job:
         transaction.save_job(replace(job, status="cancelled", interrupted=True, started_at=now(), ended_at=now()))

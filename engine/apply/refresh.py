@@ -35,7 +35,7 @@ def _has_moved_on(before: ClusterState, now: ClusterState) -> bool:
 
 
 def refreshed(store: Store, state: ClusterState, logins: Logins | None = None) -> Observed:
-    """Observes a cluster, and stores only a job's end an autostop, and what a machine has done by itself."""
+    """Observes a cluster, and stores only a job's end, an autostop, and what a machine has done by itself."""
     observed = observe(store, state, logins)
     # While the cloud still says who stopped the machines.
     if (observed.state.autostopped and not state.autostopped) or _has_moved_on(state, observed.state):

@@ -35,6 +35,7 @@ def unfetched(store: Store, state: ClusterState) -> list[Entry]:
 def fetch_ended(store: Store, fleet: Fleet, base: Path, report: Report, *, again: bool = False) -> None:
     """Makes safe the artifacts of each job that has ended. `again` also checks those of the spec's job once more."""
     state, own = fleet.state, entry_of(fleet.state)
+    _await_last_writes(fleet, report)
     if state.spec.uploads:
         finish_uploads(fleet, report)
     left = unfetched(store, state)
@@ -61,10 +62,16 @@ def finish_uploads(fleet: Fleet, report: Report) -> None:
 
 def fetch_one(store: Store, fleet: Fleet, entry: Entry, wanted: Sequence[Artifact], base: Path, report: Report) -> None:
     """Fetches a job's artifacts, and uploads those that go to buckets, even while it runs."""
+    _await_last_writes(fleet, report)
     if fleet.state.spec.uploads:
         running = [node for node in _nodes_of(fleet, entry) if node and node.member.is_readable]
         succeeded(on_each(running, lambda node: node.call(artifacts.send, entry.step)))
     _fetch(store, fleet, entry, wanted, base, report)
+
+
+def _await_last_writes(fleet: Fleet, report: Report) -> None:
+    if not any(machine.id for machine in fleet.state.machines):
+        fleet.await_end(report)
 
 
 def _nodes_of(fleet: Fleet, entry: Entry) -> list[Node | None]:

@@ -63,7 +63,7 @@ def cancel(store: Store, name: str) -> Cancelled:
             if waited >= _APPLY_TIMEOUT:  # it has yet to reach the setup, and fails there
                 return Cancelled(None, daemons=False, setup=True)
     with transaction:
-        if transaction.state.is_ordered and (cancelled := orders.cancel(transaction)):
+        if transaction.state.shares_home and (cancelled := orders.cancel(transaction)):
             return cancelled
         return _cancel_work(transaction, ended_setup)
 

@@ -33,6 +33,9 @@ def follow_job(store: Store, fleet: Fleet, job: Job, report: Report, *, recent_o
     if seen.job.status == "cancelled" and _was_stopped(store, name, job):
         detail = f"Job {job.number} of {name} was stopped with its machines by another command."
         raise failure("Job stopped", detail, f"See what became of it: muster status {name}")
+    if seen.job.status == "lost" and fleet.was_cancelled():
+        record_outcome(store, name, seen.job.cancelled_with_machine(), seen.tails)
+        raise failure("Job cancelled", fleet.why_lost(fleet.nodes[0].member), "Apply again to run it anew.")
     record_outcome(store, name, replace(seen.job, reported=True), seen.tails)
     if seen.job.status != "succeeded":
         raise _failure_of(fleet, seen.job, seen.tails)

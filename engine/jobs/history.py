@@ -63,7 +63,7 @@ def still_open(store: Store, state: ClusterState, logins: Logins | None = None) 
 
 def _has_line(state: ClusterState | None, entry: Entry) -> bool:
     head = next(iter(state.members), None) if state and state.lineage == entry.lineage else None
-    return bool(head and head.is_readable and head.id == entry.head)
+    return bool(head and head.is_readable and not head.machine.pending and head.id == entry.head)
 
 
 def _unseen(entry: Entry, state: ClusterState | None) -> Entry:

@@ -71,6 +71,10 @@ class LogReader:
                 return
             with detaching(name, entry.number):
                 self._state = state = orders.follow(Cluster.of(store, state), state, self._report)
+        elif state and state.shares_home and entry.is_open and self._wanted.follow:  # it may be suspended
+            cluster = Cluster.of(store, state)
+            with detaching(name, entry.number):
+                orders.await_start(cluster, cluster.refresh_machines(state), self._report)
         is_here = state and state.lineage == entry.lineage and not state.complete
         with self._connected() if is_here else contextlib.nullcontext() as fleet:
             is_followed = fleet and entry.is_open and self._wanted.follow

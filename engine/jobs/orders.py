@@ -5,7 +5,7 @@ import time
 
 from msgspec.structs import replace
 
-from muster.engine.agent import order_progress
+from muster.engine.agent import order_desk, order_progress
 from muster.engine.agent.order_progress import Event
 from muster.engine.cluster import Cluster
 from muster.engine.events import Output, Progress, Report
@@ -123,21 +123,22 @@ def _failure_of(cluster: Cluster, before: ClusterState, fleet: Fleet, progress: 
 
 
 def cancel(transaction: Transaction) -> Cancelled | None:
-    """Gives up a place in the queue. Returns None if the machine has started, and what it has begun is still to end."""
-    stored = transaction.state
-    cluster = Cluster.of(transaction.store, stored)
-    live = cluster.provisioner.observe(stored.identity)
-    state = with_live_machines(stored, live)
-    if not state.is_pending:
-        with contextlib.closing(cluster.connect(state)) as fleet:
-            if state.machines[0].id:
-                fleet.nodes[0].call(order_progress.abandon)
-            progress = fleet.nodes[0].call(order_progress.read)
-        transaction.save(orders.settled(state, progress))
-        return None
-    state = orders.reopened(state)
-    job = state.job and replace(state.job, status="cancelled", started_at=now(), ended_at=now())
-    transaction.save(replace(state, job=job))
-    cluster.provisioner.remove(state.identity, live)
-    transaction.save(with_live_machines(transaction.state, []))
+    """Gives up a machine that is pending. Returns None for any other, whose scripts are then still to be ended."""
+    cluster = Cluster.of(transaction.store, transaction.state)
+    live = cluster.provisioner.observe(transaction.state.identity)
+    state = with_live_machines(transaction.state, live)
+    with contextlib.closing(cluster.connect(state)) as fleet:
+        if not state.is_pending:
+            if state.is_ordered:
+                if state.machines[0].id:
+                    fleet.nodes[0].call(order_progress.abandon)
+                transaction.save(orders.settled(state, fleet.nodes[0].call(order_progress.read)))
+            return None
+        job = state.job if state.job and state.job.live else None
+        state = orders.reopened(state) if state.is_ordered else state
+        transaction.save(replace(state, job=replace(job.cancelled_with_machine(), ended_at=now())) if job else state)
+        cluster.provisioner.remove(state.identity, live)
+        transaction.save(with_live_machines(transaction.state, []))
+        assert fleet.visitor
+        fleet.visitor.call(order_desk.withdraw, state.machines[0].key)  # which holds the secrets
     return Cancelled(job.number if job else None, daemons=False, setup=not job)

@@ -109,7 +109,7 @@ class Environment:
 
     @cached_property
     def _addresses(self) -> list[str]:
-        if self._state.shares_home and self._state.is_pending:
+        if self._state.awaits_order:
             return [order_desk.address_of(member.id) for member in self._state.members]
         return [member.host.endpoint.private_address if member.host.endpoint else "" for member in self._state.members]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TypeVar
 
+from muster.engine.events import Progress, Report, ignore
 from muster.engine.nodes import routes, tasks
 from muster.engine.nodes.access import Access, Limits
 from muster.engine.nodes.logins import Logins
@@ -97,7 +98,7 @@ class Fleet:
             why_lost=self.why_lost,
             open_tunnel=self._open_tunnel,
             open_home=lambda: provisioner.open_home(self._identity),
-            await_end=self._await_end,
+            await_end=self.await_end,
             logins=logins or self._own_logins,
             inferred_secrets=tuple(spec.inferred_secrets),
             on_login=on_login,
@@ -170,11 +171,21 @@ class Fleet:
         assert member.machine.id and member.host.endpoint
         return self._provisioner.open_tunnel(self._identity, member.machine.id, member.host.endpoint)
 
-    def _await_end(self) -> None:
-        with self._ending, contextlib.suppress(MusterError):
-            if not self._has_ended:
-                tasks.in_thread(lambda: self._provisioner.await_end(self._identity))
+    def await_end(self, report: Report = ignore) -> None:
+        """Waits for a machine that counts as gone, and whose job may still be saving in their shared home."""
+
+        def say(detail: str) -> None:
+            report(Progress(self.state.name, None, "machines", "started", detail))
+
+        with self._ending:
+            if self.state.shares_home and not self._has_ended:
+                tasks.in_thread(lambda: self._provisioner.await_end(self._identity, say))
                 self._has_ended = True
+
+    def was_cancelled(self) -> bool:
+        """Whether a person has ended a cluster that is one machine."""
+        machine_id = self.state.machines[0].id if self.state.shares_home else None
+        return bool(machine_id and self._provisioner.was_cancelled(self._identity, machine_id))
 
     def _console(self, member: Member) -> str:
         return self._ask_about(member, self._provisioner.console)

@@ -192,7 +192,7 @@ class Node:
         except ConnectionFailed as problem:
             if not self.router.visitor or self._should_answer():
                 raise self._unreachable(problem) from None
-        self._access.await_end()  # its job may still be saving
+        self._access.await_end()
         self.router.is_at_rest = True
         return self._route(login_timeout)
 

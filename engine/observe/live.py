@@ -70,7 +70,7 @@ def _after_machine(cluster: Cluster, stored: ClusterState, seen: Observed) -> Ob
     if job and stored.job and stored.job.live and (job.live or job.status == "lost"):
         job = replace(job, status="lost", ended_at=job.ended_at or now())
         if machine_id and cluster.provisioner.was_cancelled(stored.identity, machine_id):
-            job = replace(job, status="cancelled", interrupted=True, failed_rank=None)
+            job = job.cancelled_with_machine()
         return Observed(replace(state, job=job), seen.tails or [""] * len(job.members))
     may_be_idle = machine_id and state.spec.autostop and not state.in_progress and not teardown.is_due(state.spec, job)
     if may_be_idle and cluster.provisioner.halted_themselves(stored.identity):

@@ -248,7 +248,7 @@ def _with_interruptions(plan: ClusterPlan, state: ClusterState) -> ClusterPlan:
     serving_ranks = {member.rank for member in members_of(plan.machines) if member.id in serving} if serving else set()
     run = plan.change("run")
     has_live_job = state.job and state.job.live and not (isinstance(run, RunChange) and run.start == "resume")
-    if state.shares_home and state.is_pending:  # so nothing has begun
+    if state.awaits_order:
         return plan
 
     def interrupts(change: AnyChange) -> bool:

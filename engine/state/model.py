@@ -127,6 +127,10 @@ class Job(StartedJob, frozen=True):
     def as_started(self) -> StartedJob:
         return StartedJob(self.number, self.task_id, self.inputs, self.members)
 
+    def cancelled_with_machine(self) -> "Job":
+        """Returns it as ended by a person who took its machine away. An apply runs it again, and `recover` does not."""
+        return replace(self, status="cancelled", interrupted=True, failed_rank=None)
+
     @property
     def step_id(self) -> str:
         return f"run-{self.number}"
@@ -275,6 +279,11 @@ class ClusterState(Value, frozen=True):
     @property
     def is_pending(self) -> bool:
         return any(machine.pending for machine in self.machines)
+
+    @property
+    def awaits_order(self) -> bool:
+        """Whether its machine goes by orders, and has not begun. One that is only suspended has shown its host key."""
+        return self.shares_home and self.is_pending and not self.machines[0].hosts[0].host_key
 
     @property
     def members(self) -> list[Member]:

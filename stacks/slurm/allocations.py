@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,8 +13,9 @@ from muster.stacks.machines import Endpoint, LiveMachine
 from muster.stacks.slurm.shell import Shell, script
 
 _ENDED = re.compile(r"BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|REVOKED|TIMEOUT")
+_QUIET_LOOKS = 5
 _STUCK_AFTER = 300  # seconds; a node that hangs keeps its job completing until an administrator steps in
-_CANCELLED = re.compile(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]+))?")
+_CANCELLED = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]+))?")
 _CAUSES = {
     "TIMEOUT": "It met its time limit.",
     "TIME LIMIT": "It met its time limit.",
@@ -51,7 +52,8 @@ class Job:
 
     def as_machine(self, user: str, estimate: int | None) -> LiveMachine:
         if self.state != "RUNNING" or not self.hosts:
-            return LiveMachine(self.key, self.id, "running", (), pending=self._why_pending(estimate))
+            reason = self._why_pending(estimate)
+            return LiveMachine(self.key, self.id, "running", (), pending=reason, host_key=self.host_key)
         endpoints = tuple(Endpoint(user, address, port, address) for address, port in self.hosts)
         return LiveMachine(self.key, self.id, "running", endpoints, host_key=self.host_key, expires_at=self.end)
 
@@ -120,15 +122,17 @@ class Allocations:
         self._shell.call("revoke", self._home, *kept).require("Cannot write in the cluster's home")
         self.cancel([job.id for job in self.jobs() if job.id not in kept and not job.has_ended])
 
-    def await_end(self, ids: Collection[str] = ()) -> None:
+    def await_end(self, ids: Collection[str] = (), on_wait: Callable[[str], object] = str) -> None:
         """Waits for these jobs, and for those that are ending, so that no two allocations write in the home at once."""
-        for waited in retry.poll(retry.exponential(0.1, 5)):
+        for turn, waited in enumerate(retry.poll(retry.exponential(0.1, 5))):
             left = [job for job in self.jobs() if not job.has_ended and (job.id in ids or not job.is_live)]
             is_stuck = waited > _STUCK_AFTER
             if is_stuck and (running := [job.id for job in left if job.is_live or "halted" in job.marks]):
                 self._shell.call("scancel", *running).require("Cannot cancel the allocation")
             if not left or (is_stuck and all(job.state == "COMPLETING" for job in left)):
                 return
+            if turn == _QUIET_LOOKS:
+                on_wait(f"waiting for Slurm job {left[0].id}, which is still saving or being cleaned up")
 
     def ending(self, job_id: str, key: str) -> Ending:
         """Says what ended a job. Slurm soon forgets one, and then only its output tells."""
@@ -141,6 +145,8 @@ class Allocations:
         own = [line.removeprefix("muster: ") for line in lines if line.startswith("muster: ")]
         if "mark expired" in lines:
             return Ending(f"{job} {_CAUSES['TIMEOUT']}")
+        if "mark preempted" in lines:
+            return Ending(f"{job} {_CAUSES['PREEMPTED']}")
         if "mark halted" in lines:
             return Ending(f"{job} {own[-1] if own else 'It ended with its work.'}", has_halted=not own)
         if cause := _CAUSES.get((said[1] or "").strip() if said else "") or _CAUSES.get(state or ""):

@@ -5,7 +5,7 @@ home=$1 folder=$2 save=$3 rank=$SLURM_PROCID
 own=$folder/host-$rank hook=$home/.muster/orders/${folder##*/}.taken/hook
 boot=${folder##*/}-$SLURM_JOB_ID-$rank
 PATH=$PATH:/usr/sbin:/sbin
-UNTIL_KILLED=86400 # Slurm does not say how long after its TERM that is
+UNTIL_KILLED=86400 # seconds for a job to save after Slurm's TERM. Slurm's own KILL comes first
 
 die() { echo "muster: $SLURMD_NODENAME: $*" && exit 1; }
 
@@ -109,6 +109,8 @@ wind_down() {
     trap '' TERM USR1 # which the hook inherits, since another may come
     touch "$folder/$1"
     [[ $1 != ending ]] || export MUSTER_STEPS_HAD_TERM=1
+    # A job that ends within a GraceTime is on no record as preempted.
+    [[ $1 == ending && $rank == 0 && $(squeue -h -j "$SLURM_JOB_ID" -O PreemptTime) =~ [0-9] ]] && touch "$folder/preempted" &
     run_hook expire "$2"
     # A site that tracks jobs without cgroups would not find those that have left their parent.
     grep -lsxz "MUSTER_BOOT_ID=$boot" /proc/[0-9]*/environ | cut -d / -f 3 | xargs -r kill -KILL 2>/dev/null

@@ -2,6 +2,7 @@
 # A line of an answer begins with "= ", since Slurm's warnings and a site's wrappers print others.
 # shellcheck shell=bash
 
+login_umask=$(umask)
 umask 077
 for name in "${!SQUEUE_@}" "${!SINFO_@}" "${!SCANCEL_@}" "${!SCONTROL_@}" "${!SLURM_@}"; do
     [[ $name == SLURM_CONF* || $name == SLURM_JWT ]] || unset "$name"
@@ -64,6 +65,8 @@ bare_sbatch() {
     done
     (
         for name in $(compgen -e); do [[ " ${kept[*]} " == *" $name "* ]] || export -n "${name?}"; done
+        unset SBATCH_{WAIT,ARRAY_INX,CLUSTERS,SIGNAL,ERROR,INPUT,GET_USER_ENV} # which a spec may not set either
+        umask "$login_umask"
         exec sbatch "$@"
     )
 }
@@ -126,11 +129,11 @@ await_file() {
     done
 }
 
-# describe_end FOLDER: prints its marks, and the last lines that the batch script and Slurm wrote.
+# describe_end FOLDER: prints its marks, and what the batch script and Slurm wrote of the job's end.
 describe_end() {
     local mark
-    for mark in halted expired output; do [[ ! -e $1/$mark ]] || echo "= mark $mark"; done
-    [[ ! -e $1/output ]] || tail -n 30 "$1/output" | sed 's/^/= /'
+    for mark in halted expired preempted output; do [[ ! -e $1/$mark ]] || echo "= mark $mark"; done
+    [[ ! -e $1/output ]] || grep -a -e '^muster: ' -e '\*\*\* JOB ' "$1/output" | head -n 30 | sed 's/^/= /'
 }
 
 # remove_home FOLDER: a job may have left folders that their owner cannot write in, as Go's modules are.

@@ -46,7 +46,7 @@ class SlurmProvisioner(PulumiProvisioner):
 
     def converge(self, blueprint: Blueprint, operation: Operation) -> None:
         if operation.record().established:
-            self.await_end(blueprint.cluster)
+            self.await_end(blueprint.cluster, operation.progress)
         super().converge(blueprint, operation)
 
     def program(self, blueprint: Blueprint) -> Program:
@@ -99,8 +99,8 @@ class SlurmProvisioner(PulumiProvisioner):
             ready = f"{_allocations(cluster).folder(key)}/ready"
             login_node.of(cluster.site).call("await_file", ready, str(round(10 * seconds)))
 
-    def await_end(self, cluster: Identity) -> None:
-        _allocations(cluster).await_end()
+    def await_end(self, cluster: Identity, on_wait: Callable[[str], object]) -> None:
+        _allocations(cluster).await_end(on_wait=on_wait)
 
     def open_home(self, cluster: Identity) -> Link:
         return _HomeLink(login_node.of(cluster.site).words, cluster.site.pins["home"])

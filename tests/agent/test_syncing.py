@@ -22,7 +22,7 @@ TRACING = """
 def _traced(module, name, subject):
     real = getattr(module, name)
     def traced(*arguments):
-        with open(NODE / "trace", "a") as trace:
+        with open(SHARED / "trace", "a") as trace:
             print(name, os.path.basename(subject(*arguments)).rpartition("-")[2], file=trace)
         return real(*arguments)
     setattr(module, name, traced)

@@ -52,15 +52,15 @@ def test_a_script_uses_srun_and_ssh_and_its_options_stay_text(lab, rig):
     comment = "a b'; touch pwned; $(touch pwned) `touch pwned` \"#"
     run = """
         [ $SKYPILOT_NODE_RANK = 0 ] || exit 0
-        srun --ntasks-per-node 2 --cpus-per-task 1 bash -c 'echo task $SLURM_PROCID $HOSTNAME $CUDA_VISIBLE_DEVICES' | sort
-        ssh $(tail -n 1 <<<"$SKYPILOT_NODE_IPS") 'echo $HOSTNAME $SLURM_NODEID'
+        srun --ntasks-per-node 2 -c 1 bash -c 'echo task $SLURM_PROCID $HOSTNAME $CUDA_VISIBLE_DEVICES' | sort
+        ssh $(tail -n 1 <<<"$SKYPILOT_NODE_IPS") 'echo $HOSTNAME $SLURM_NODEID' $(umask)
         squeue -h -j $SLURM_JOB_ID -o '%k|%f|%m|%b|%l'
         exit 3
     """
     spec(lab, num_nodes=2, run=run, options={"comment": comment, "constraint": "ib"}, resources={"memory": 1})
     failed = lab.apply(code=1)
     tasks = [f"task {task} n{task // 2 + 1} 0" for task in range(4)]
-    assert failed.by_rank()[0] == [*tasks, "n2 1", f"{comment}|ib|1G|gres:gpu:nvidia_h100_80gb_hbm3:1|30:00"]
+    assert failed.by_rank()[0] == [*tasks, "n2 1 0022", f"{comment}|ib|1G|gres:gpu:nvidia_h100_80gb_hbm3:1|30:00"]
     assert "Rank 0 of train exited 3" in failed.err and not [*rig.home().rglob("pwned")]
     assert rig("squeue -h --states=all -o %T") == "FAILED"
     assert lab.planned() == {}
@@ -75,7 +75,8 @@ def test_an_image_runs_under_apptainer_and_its_job_has_time_to_save(lab, rig):
         lab.env |= (login := {f"SKYPILOT_DOCKER_{name}": value for name, value in parts.items()})
         run = """
             echo $(</version) $PATH $SLURM_NODEID $CUDA_VISIBLE_DEVICES $(<made)
-            bash -c 'trap "sleep 1; cat /version >saved-$SLURM_NODEID; exit" TERM; touch up-$SLURM_NODEID; sleep 999 & wait'
+            export R=$SLURM_NODEID
+            bash -c 'trap "sleep 1; cat /version >saved-$R; exit" TERM; touch up-$R; sleep 999 & wait'
         """
         spec(
             lab,

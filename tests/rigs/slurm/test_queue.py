@@ -64,14 +64,18 @@ def test_cancel_leaves_the_queue_and_drift_finds_what_scancel_has_ended(lab, rig
     spec(lab, run=f"touch up; {UNTIL_GO}")
     lab.apply("--detach")
     lab.run("cancel", "train")
-    assert rig.queue() == [] and lab.planned() == {}
+    assert rig.queue() == [] and not [*home(rig).glob(".muster/orders/*/order")]
 
     rig(f"scancel {blocker}", "bob")
-    lab.apply("--detach", "--rerun", "run")
+    lab.apply("--detach")
     await_file(rig, "up")
     assert 0 < lab.status()["nodes"][0]["time_left"] <= 1800 and "time left: " in lab.run("status").out
     assert lab.findings(code=0) == set()
-    rig("scancel --me")
+    (job,) = rig.queue(fields="%i")
+    rig(f"scontrol suspend {job}", "root")
+    assert "suspended" in (status := lab.status())["nodes"][0]["pending"] and not status["unfinished"]
+    assert "would interrupt a running job" in lab.apply("--rerun", "run", code=1).err
+    rig(f"scontrol resume {job}; scancel {job}", "root")
     await_empty_queue(rig)
     (finding,) = lab.json("drift", code=2)["findings"]
     assert finding["kind"] == "terminated" and "Someone cancelled it" in finding["actual"]

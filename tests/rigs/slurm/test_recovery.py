@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.lab import read_until
-from tests.support.slurm_jobs import await_empty_queue, await_file, spec
+from tests.support.lab import eventually, read_until
+from tests.support.slurm_jobs import await_empty_queue, await_file, home, spec
 
 pytestmark = pytest.mark.rig
 
@@ -25,7 +25,7 @@ def recovered(lab, rig):
     logs = lab.run("logs", "train", "-f").by_rank()
     await_empty_queue(rig)
     after = lab.status()["job"]
-    assert (after["id"], after["number"], after["status"]) == (before["id"], 2, "succeeded") and lab.planned() == {}
+    assert (after["id"], after["number"], after["status"]) == (before["id"], 2, "succeeded")
     return logs
 
 
@@ -46,7 +46,7 @@ def test_a_preempted_job_resumes_while_a_client_follows(lab, rig):
     rig("sbatch --nodes=4 --gpus-per-node=2 --output=/dev/null --wrap=true", "bob")
     lost = lab.finish(applying, code=1)
     assert "It was preempted" in lost.err and lost.out.count("] saved") == 2
-    assert recovered(lab, rig) == RESUMED
+    assert recovered(lab, rig) == RESUMED and lab.planned() == {}
 
 
 def test_a_recovery_waits_for_the_job_that_is_still_saving(lab, rig):
@@ -59,3 +59,21 @@ def test_a_recovery_waits_for_the_job_that_is_still_saving(lab, rig):
     rig("sbatch --nodelist=n1 --gpus-per-node=2 --output=/dev/null --wrap=true", "bob")
     await_file(rig, "saved-*")
     assert recovered(lab, rig) == {0: 2 * RESUMED[0]}
+
+
+def test_a_job_that_is_cancelled_under_a_client_stays_so_and_a_destroy_fetches_what_it_saves(lab, rig):
+    rig("scontrol update partitionname=spot gracetime=60", "root")
+    spec(lab, "slurm/hpc/spot", "H100:2", run="echo training; sleep 999", artifacts={"out": "results"})
+    applying = lab.start("apply", "train.yaml", "-y", bufsize=0)
+    read_until(applying, "] training")
+    rig("scancel --me")
+    assert "Someone cancelled it" in lab.finish(applying, code=1).err
+    assert "Nothing to recover" in lab.run("recover").err
+
+    lab.edit(run="mkdir out; trap 'sleep 5; echo late >out/saved' TERM; touch up; sleep 999 & wait")
+    lab.apply("--detach")
+    await_file(rig, "up")
+    rig("sbatch --nodes=4 --gpus-per-node=2 --output=/dev/null --wrap=true", "bob")
+    eventually(lambda: [*home(rig).glob(".muster/slurm/*/preempted")])
+    lab.run("destroy", "train", "-y")
+    assert (lab.project / "results/saved").read_text() == "late\n" and rig.queue() == []

@@ -83,8 +83,9 @@ def test_offers_count_the_gpus_that_a_job_could_get():
     [
         (None, ["mark output", "*** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***"], "cancelled", True),
         (None, [], "cancelled", True),
-        (None, ["mark output", "*** STEP 7.0 ON n1 CANCELLED AT 17 DUE TO NODE FAILURE, SEE"], "node failed", False),
+        (None, ["mark output", "*** JOB 7 ON n1 CANCELLED AT 17 DUE TO NODE FAILURE, SEE"], "node failed", False),
         (None, ["mark output"], "See ", False),
+        (None, ["mark output", "mark preempted"], "preempted", False),
         ("CANCELLED", ["mark output", "*** JOB 7 ON n1 CANCELLED AT 17 DUE TO PREEMPTION ***"], "preempted", False),
         ("TIMEOUT", ["mark output"], "time limit", False),
         ("BOOT_FAIL", [], "BOOT_FAIL", False),
