@@ -219,7 +219,8 @@ class _Watch:
                 if not problem.is_silence or silent_since is None or self._heard.get(peer, 0) > silent_since:
                     silent_since = now if problem.is_silence else None
                 if silent_since and now - silent_since >= self._place.timeout and self._is_missed(peer, answer):
-                    self._log(f"{peer} has not answered for {self._place.timeout} seconds, so the job is stopped.")
+                    why = f"{peer} has not answered for {self._place.timeout} seconds, so the job is stopped."
+                    steps.note_in_log(self._step, why)
                     return FAILED
                 failures += 1
                 context.sleep(min(0.1 * failures, 4))
@@ -242,7 +243,3 @@ class _Watch:
         if last_answer == _ABSENT and _word(self._step, "report") == SUCCEEDED:
             return False  # a parent that has its report asks no more, and a firewall may pass logins only one way
         return peer in self._heard or (steps.folder(self._step) / f"met.{peer}").exists()
-
-    def _log(self, line: str) -> None:
-        with contextlib.suppress(OSError), (steps.folder(self._step) / "log").open("a") as log:
-            print(f"muster: {line}", file=log)

@@ -2,6 +2,7 @@
 #   hook RANK prepare                                on each host, before it takes logins
 #   hook 0 start USER HOST_KEY "ADDRESS PORT"...     once all do. If it fails, the machine is to end
 #   hook RANK expire SECONDS                         on each host, when it has that long left. It returns once all is saved
+#   hook RANK wake                                   on each host, now and then, in case its agent was killed
 # shellcheck shell=bash disable=SC2154
 agent=${shared%/*}/${members[$1]}/agent/$version
 
@@ -21,5 +22,6 @@ call() { exec "$agent/muster-agent" -I -S -X utf8 "$agent/start.py" "$@"; }
 case $2 in
 prepare) prepare ;;
 start) call orders.carry_out "${0%/*}" "${@:3}" ;;
+wake) exec "$agent/muster-agent" -I -S "$agent/attach.py" </dev/null >/dev/null ;;
 expire) call expiry.expire "$3" "${members[@]}" ;;
 esac

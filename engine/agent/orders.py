@@ -134,5 +134,4 @@ class _Runner:
                 peers.call(self._order.members[rank], steps.stop, job, "stopped")
 
         peers.on_each(range(len(self._order.members)), stop)
-        with contextlib.suppress(OSError), (steps.folder(job) / "log").open("a") as log:
-            print(f"muster: the job could not start. {why}", file=log)
+        steps.note_in_log(job, f"the job could not start. {why}")

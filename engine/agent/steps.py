@@ -140,6 +140,13 @@ def publish_word(step: str, name: str, text: str) -> None:
             raise
 
 
+def note_in_log(step: str, line: str) -> None:
+    with contextlib.suppress(OSError):
+        folder(step).mkdir(mode=0o700, exist_ok=True)
+        with (folder(step) / "log").open("a") as log:
+            print(f"muster: {line}", file=log)
+
+
 def _publish_in_spare(spare: Path, path: Path, text: str) -> bool:
     draft = Path(f"{path}.{os.urandom(4).hex()}")
     try:

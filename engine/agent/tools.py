@@ -7,7 +7,7 @@ import os
 import shlex
 from dataclasses import dataclass
 
-from . import commands, containers, context, programs, site_container
+from . import commands, containers, context, programs, site_container, steps
 from .context import AGENT, NODE, SHARED
 from .files import load, publish
 from .messages import Refused, message, remote
@@ -63,11 +63,13 @@ def _link_shared_folder() -> None:
 
 
 @remote
-def provide_if_possible(names: list[str], exports: str) -> None:
-    """Installs what it can of those that are lacking. A script that misses one says so itself."""
-    with contextlib.suppress(Refused):
+def provide_if_possible(names: list[str], exports: str, step: str) -> None:
+    """Installs what it can of those that are lacking, with no client attached. A failure goes into that step's log."""
+    try:
         if (lacking := find_lacking(names, exports)).names:
             provide(lacking, exports)
+    except Refused as refusal:
+        steps.note_in_log(step, f"could not provide all of {', '.join(names)}, and going on. {refusal}")
 
 
 @remote

@@ -67,7 +67,7 @@ def refresh_entry(location: str, name: str, host: str, on_event: Callable[[Diagn
     members = (m for m in state.members if host.lower() in map(str.lower, openssh.host_names(name, m.rank)))
     if not (member := next(members, None)):
         raise failure("No such rank", f"{name} has no node called {host} now.", f"See `muster status {name}`.")
-    connect.require_running(name, member)
+    connect.require_running(state, member)
 
 
 def _point_at(cluster: Cluster, state: ClusterState, client: keys.KeyPair) -> None:

@@ -82,7 +82,7 @@ def bill_of(state: ClusterState, store: Store | None = None) -> Bill:
         cost = _rate(hourly_cost(billable_machines(state)), "up to ")
         facts = [f"Its machines were being changed, so any of them may be running{cost}."]
     elif state.awaits_order:
-        facts = ["It keeps its place in the queue."]
+        facts = ["It was last seen in the queue, and keeps its place or its nodes."]
     elif running:
         facts = [f"It has {counted(running, 'machine')} running{_rate(state.hourly_cost)}."]
     elif existing:

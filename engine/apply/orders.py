@@ -93,7 +93,7 @@ def _leave(applying: Applying, visitor: Visitor) -> None:
     host = HostApply(applying, visitor, transaction.state.members[0].host)
     stages = [stage for step in STEPS for stage in step.order(host)]
     applying.transfer.finish()
-    job = applying.next_job.step_id if applying.next_job else ""
+    job = applying.next_job.step_id if applying.next_job and applying.change("run") else ""
     members, variables = [node.member.id for node in fleet.nodes], [*map(applying.environment.for_login, fleet.nodes)]
     order = order_desk.Order(fleet.state.name, members, fleet.keys.peer.private(), variables, stages, job)
     visitor.defer(request(ssh_files.admit, [fleet.keys.client.public, fleet.keys.peer.public, *host.spec.ssh_keys]))

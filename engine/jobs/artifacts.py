@@ -82,8 +82,8 @@ def _nodes_of(fleet: Fleet, entry: Entry) -> list[Node | None]:
 def _fetch(store: Store, fleet: Fleet, entry: Entry, wanted: Sequence[Artifact], base: Path, report: Report) -> None:
     """Fetches one job's artifacts from each of its ranks. Relative folders start at `base`."""
     name, nodes = fleet.state.name, _nodes_of(fleet, entry)
-    if fleet.state.shares_home and not entry.is_submitted:  # so all ranks have the same files
-        nodes = nodes[:1]
+    if fleet.state.shares_home and not entry.is_submitted:  # so any host has its files
+        nodes = [*fleet.nodes[:1]]
     downloads: dict[Artifact, list[Download]] = {artifact: [] for artifact in wanted}
 
     is_final = not entry.is_open and set(wanted) >= set(entry.artifacts)

@@ -31,11 +31,12 @@ def allow_own_logins(store: Store, state: ClusterState) -> None:
         marks.clear(machine)
 
 
-def require_running(cluster: str, member: Member) -> None:
+def require_running(state: ClusterState, member: Member) -> None:
+    cluster = state.name
     if member.machine.pending:
         raise failure("Node is not running", f"{cluster} is pending: {member.machine.pending}.", "Wait for it.")
     if not member.running:
-        fix = f"Run `muster start {cluster}`." if member.machine.id else "Run `muster apply` with the spec."
+        fix = f"Run `muster start {cluster}`." if member.machine.id else state.how_to_get_machines
         raise failure("Node is not running", f"Rank {member.rank} of {cluster} is stopped or gone.", fix)
 
 
@@ -47,7 +48,7 @@ def running_nodes(fleet: Fleet, ranks: Sequence[int] | None) -> list[Node]:
         )
     nodes = fleet.select(ranks)
     for node in nodes:
-        require_running(fleet.state.name, node.member)
+        require_running(fleet.state, node.member)
     if outdated := [node for node in nodes if node.member.host.access is None or node.member.machine.ordered]:
         succeeded(on_each(outdated, Environment(fleet).configure))
     return nodes

@@ -1,17 +1,20 @@
 """Follows an order through the queue and its steps, and cancels one. The machine needs neither to carry it out."""
 
 import contextlib
+import dataclasses
 import time
 
 from msgspec.structs import replace
 
-from muster.engine.agent import order_desk, order_progress
+from muster.engine.agent import order_desk, order_progress, steps
+from muster.engine.agent.messages import request
 from muster.engine.agent.order_progress import Event
 from muster.engine.cluster import Cluster
 from muster.engine.events import Output, Progress, Report
 from muster.engine.jobs.cancelled import Cancelled
 from muster.engine.nodes import node_scripts
-from muster.engine.nodes.fleet import Fleet
+from muster.engine.nodes.fleet import Fleet, succeeded
+from muster.engine.nodes.tasks import on_each
 from muster.engine.state import orders
 from muster.engine.state.live_machines import with_live_machines
 from muster.engine.state.lock import RECORDING, Locked, now
@@ -112,7 +115,9 @@ def _failure_of(cluster: Cluster, before: ClusterState, fleet: Fleet, progress: 
         )
     if progress.status == "lost":
         is_gone = machine_id and not cluster.refresh_machines(before).machines[0].id
-        why = cluster.provisioner.why_lost(before.identity, machine_id) if machine_id and is_gone else ""
+        why = "Another command may have cancelled it."
+        if machine_id and is_gone:
+            why = cluster.provisioner.why_lost(before.identity, machine_id)
         return failure("The job did not start", f"{name} was cut off before its job. {why}".rstrip(), "Apply again.")
     failed = next((event for event in progress.events if event.status == "failed"), None)
     if failed and Event("setup", failed.rank, "started") in progress.events and failed.stage == "setup":
@@ -122,18 +127,31 @@ def _failure_of(cluster: Cluster, before: ClusterState, fleet: Fleet, progress: 
     return failure("A node refused a step", problem, "Fix that, and apply again.")
 
 
+def _cancel_steps(transaction: Transaction, fleet: Fleet) -> Cancelled | None:
+    """Ends an order that its machine has taken. Returns None if that is over, or the machine has gone."""
+    head, state = fleet.nodes[0], fleet.state
+    was_open = head.call(order_progress.read).status == "open"
+    if was_open:
+        head.call(order_progress.abandon)
+    if (progress := head.call(order_progress.read)).status == "done" or not was_open:
+        transaction.save(orders.settled(state, progress))
+        return None
+    transaction.save(orders.settled(state, dataclasses.replace(progress, status="cancelled")))
+    scripts = [record.id for record in head.member.host.records]
+    scripts += [state.job.step_id] if state.job and state.job.live else []
+    ending = [request(steps.cancel_unfinished, step) for step in scripts]
+    succeeded(on_each(fleet.nodes, lambda node: node.call_in_turn(ending)))
+    return Cancelled(None, daemons=False, setup=True)
+
+
 def cancel(transaction: Transaction) -> Cancelled | None:
-    """Gives up a machine that is pending. Returns None for any other, whose scripts are then still to be ended."""
+    """Gives up a machine that is pending, or ends its order. Returns None if any scripts are still to be ended."""
     cluster = Cluster.of(transaction.store, transaction.state)
     live = cluster.provisioner.observe(transaction.state.identity)
     state = with_live_machines(transaction.state, live)
     with contextlib.closing(cluster.connect(state)) as fleet:
         if not state.is_pending:
-            if state.is_ordered:
-                if state.machines[0].id:
-                    fleet.nodes[0].call(order_progress.abandon)
-                transaction.save(orders.settled(state, fleet.nodes[0].call(order_progress.read)))
-            return None
+            return _cancel_steps(transaction, fleet) if state.is_ordered else None
         job = state.job if state.job and state.job.live else None
         state = orders.reopened(state) if state.is_ordered else state
         transaction.save(replace(state, job=replace(job.cancelled_with_machine(), ended_at=now())) if job else state)

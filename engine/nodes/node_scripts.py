@@ -113,10 +113,11 @@ def inspect(node: Node, step: str) -> tuple[Status, str]:
 def failure_of(node: Node, cluster: str, step: str) -> MusterError:
     """Returns the error of a script that comes before the job, with the end of its log."""
     name, (status, tail) = step.partition("-")[0], inspect(node, step)
-    detail = f"Rank {node.rank}: {name} {status}." + (f" Its last lines:\n{tail}" if tail else "")
-    fix = f"See all of it: muster logs {cluster}{'' if name == 'start' else ' --setup'} --rank {node.rank}"
+    detail = f"Rank {node.rank}: {name} {status}."
     if node.member.machine.shape.shares_home:
-        fix += "\nThe nodes share a home that outlasts them, so setup must pass where it has run before."
+        detail += " The nodes share a home that outlasts them, so it must pass where it has run before."
+    detail += f" Its last lines:\n{tail}" if tail else ""
+    fix = f"See all of it: muster logs {cluster}{'' if name == 'start' else ' --setup'} --rank {node.rank}"
     return failure(f"{name.capitalize()} failed", detail, fix)
 
 

@@ -60,7 +60,8 @@ def _make_plan(
         # An autostopped cluster starts again only for a change that it would need if it were running.
         plan, diagnostics = _plan(request, _as_if_running(state), catalog, basis)
         if all(isinstance(change, SettingsChange) for change in plan.changes):
-            diagnostics.append(note("Stopped by autostop", f"The next change to {state.name} starts it again."))
+            fix = state.how_to_get_machines if state.shares_home else ""
+            diagnostics.append(note("Stopped by autostop", f"The next change to {state.name} starts it again.", fix))
             cost = state.hourly_cost
             return replace(plan, machines=state.machines, cost_before=cost, cost_after=cost), diagnostics
     return _plan(request, state, catalog, basis)
@@ -221,7 +222,8 @@ def _allowed_steps(request: Request, planning: Planning, diagnostics: list[Diagn
     if all(step_of(change).repeats_after_boot or (change.type == "run" and planning.repeats_job) for change in work):
         return changes
     detail = "The nodes lack files or steps of the spec, so nothing will run on them."
-    diagnostics.append(warning("The last apply did not finish", detail, "Run `muster apply` with the spec."))
+    if all(member.machine.id for member in planning.members):  # or else it cannot start at all
+        diagnostics.append(warning("The last apply did not finish", detail, "Run `muster apply` with the spec."))
     return [change for change in changes if change not in work]
 
 
@@ -274,7 +276,7 @@ def _objections(plan: ClusterPlan, state: ClusterState | None, catalog: Catalog)
     gone = [change.address for change in plan.changes if change.action in ("create", "replace")]
     if plan.mode == "start" and gone:
         detail = f"{listed(gone)}: no machine exists that can run."
-        yield error("Cannot start", detail, "Run `muster apply` with the spec.")
+        yield error("Cannot start", detail, state.how_to_get_machines if state else "Run `muster apply` with the spec.")
     if state and state.complete and plan.mode in ("stop", "start"):
         detail = f"{state.name} is complete, and has no machines."
         yield error(f"Cannot {plan.mode}", detail, "To run it again, apply its spec with --rerun run.")

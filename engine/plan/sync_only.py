@@ -56,7 +56,7 @@ def obstacle(state: ClusterState) -> Diagnostic | None:
     if not state.established or state.in_progress or state.is_pending:
         return error("The last apply did not finish", f"The machines of {name} are not all up.", apply)
     if down := [member for member in state.members if not member.running]:
-        fix = f"Run `muster start {name}`." if all(member.machine.id for member in down) else apply
+        fix = f"Run `muster start {name}`." if all(member.machine.id for member in down) else state.how_to_get_machines
         return error("Node is not running", f"Rank {listed(m.rank for m in down)} of {name} is stopped or gone.", fix)
     if job := holding_job(state):
         detail = f"{name} has `detach: true`, so job {job.number} keeps the files that it started with."

@@ -286,6 +286,13 @@ class ClusterState(Value, frozen=True):
         return self.shares_home and self.is_pending and not self.machines[0].hosts[0].host_key
 
     @property
+    def how_to_get_machines(self) -> str:
+        """Says what brings back machines that have gone. After an autostop, an apply alone changes nothing."""
+        if self.autostopped and self.shares_home:
+            return f"For a new allocation, apply the spec with --replace '{self.machines[0].address(self.name)}'"
+        return "Run `muster apply` with the spec."
+
+    @property
     def members(self) -> list[Member]:
         return list(members_of(self.machines))
 

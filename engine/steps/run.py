@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from muster.engine.changes import RunChange, StepChange
-from muster.engine.state.model import ClusterState, Member, StepInputs
+from muster.engine.state.model import ClusterState, Job, Member, StepInputs
 from muster.engine.steps.planning import Planning, ranks_of, shown
 from muster.engine.steps.step import Applying, HostApply, Step
 from muster.schemas.diagnostics import note
@@ -23,6 +23,15 @@ _FATES = {
 }
 
 
+def _results_stand(job: Job, inputs: StepInputs, planning: Planning) -> bool:
+    """Whether a job has succeeded in a home that outlives its machine, and the next is wanted only for other work."""
+    head = planning.members[0]
+    is_for_other_work = planning.spec.teardown == "never" or head.running
+    is_same = replace(job.inputs, members=inputs.members) == inputs and len(job.members) == len(planning.members)
+    is_done = job.status == "succeeded" and not (job.interrupted or planning.rerun)
+    return head.machine.shape.shares_home and is_for_other_work and is_same and is_done
+
+
 class Run(Step):
     name = "run"
 
@@ -36,6 +45,8 @@ class Run(Step):
             return
         if not job:
             reason = "it has not run yet"
+        elif _results_stand(job, inputs, planning):
+            return
         elif job.inputs != inputs:
             reason = planning.explain(job.inputs, inputs, planning.spec.run)
         elif "run" in planning.rerun or "setup" in planning.rerun:

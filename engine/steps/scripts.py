@@ -116,7 +116,8 @@ class Script(Step):
 
         if isinstance(change := host.changes.get(self.name), ScriptChange) and (record := self.record_of(host.record)):
             commands = node_scripts.filled(change.inputs.script, host.applying.masks.values())
-            work = supervisor.Work(commands, host.applying.exports_for("setup"))
+            recording = host.applying.fleet.catalog.record_command(host.node.member.machine.shape) or ""
+            work = supervisor.Work(commands, host.applying.exports_for("setup"), record_command=recording)
             launch = request(supervisor.launch, record.id, work, [], host.node.upload_timeout)
             yield host.stage(self.name, launch, in_turns=True, awaited=record.id)
 

@@ -68,7 +68,9 @@ class Tools(Step):
 
         yield host.stage("", request(tools.lay_out, _channel_host()))
         if names := _wanted_in_advance(host):
-            providing = request(tools.provide_if_possible, names, host.applying.exports_for("setup"))
+            setup, job = host.record.setup, host.applying.next_job
+            first = setup.id if setup else job.step_id if job else ""
+            providing = request(tools.provide_if_possible, names, host.applying.exports_for("setup"), first)
             yield Stage("", [[] if node.rank else [providing] for node in host.applying.fleet.nodes])  # they share them
 
 

@@ -34,9 +34,9 @@ write_halt() {
     printf 'else %q --batch --signal=USR1 %d; fi\n' "$folder/bin/scancel" "$SLURM_JOB_ID"
 }
 
-# Exits as the last job did, for sacct and for --mail-type.
+# Exits as the last script did, for sacct and for --mail-type.
 exit_as_job() {
-    local step last='' code failure=1
+    local step last='' code failure=0
     [[ ! -e $folder/ends ]] || while read -r _ _ step _ code _; do
         [[ $step == "$last" ]] || failure=0 last=$step
         ((failure)) || failure=$code

@@ -72,7 +72,7 @@ class SlurmCatalog(Catalog):
         return {name: "replace" for name in differences(before, after) if name not in _ONLY_FOR_NEW_ALLOCATIONS}
 
     def capabilities(self, shape: Shape) -> Capabilities:
-        reason = "An allocation cannot stop. `muster cancel` ends its job, and keeps its files."
+        reason = "An allocation cannot stop. To end it and keep its files, use `teardown`, autostop or scancel."
         return Capabilities(why_no_stop=reason, has_disk=False)
 
     def power_off_command(self, shape: Shape) -> str | None:

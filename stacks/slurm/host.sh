@@ -149,7 +149,8 @@ if ((rank == 0)); then
     { start_order || [[ -e $folder/ending ]] || bash "$folder/halt"; } &
     watch_time_limit &
 fi
-while :; do
+for ((turn = 1; ; turn++)); do
+    if ((turn % 12 == 0)); then run_hook wake & fi
     look_at_the_time
     sleep "$pause" &
     wait $!

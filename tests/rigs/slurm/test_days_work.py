@@ -9,6 +9,7 @@ from tests.support.lab import eventually
 from tests.support.seaweedfs import ACCESS_KEY, SECRET_KEY, seaweedfs
 from tests.support.slurm.rig import PASSWORD
 from tests.support.slurm_jobs import LOGIN_ADDRESS, await_empty_queue, home, on_login_network, spec
+from tests.support.terminal import on_a_terminal
 
 pytestmark = pytest.mark.rig
 
@@ -26,6 +27,7 @@ def test_a_kept_allocation_takes_edits_commands_and_further_jobs(lab, rig):
     assert rig.queue(fields="%i %T") == allocation and lab.planned("--refresh") == {}
 
     assert lab.run("ssh", "train", "--rank", "1", "--", "echo $HOSTNAME $(<a.txt)").out == "n2 two\n"
+    assert "/dev/pts/" in on_a_terminal(lab, "ssh", "train", typed="tty; exit\n")[1]
     lab.write("blob", "").write_bytes(blob := bytes(range(256)) * 4096)
     lab.run("cp", "blob", "train:blob")
     lab.run("cp", "train:blob", "back")
@@ -40,6 +42,7 @@ def test_a_kept_allocation_takes_edits_commands_and_further_jobs(lab, rig):
     lab.run("fetch", "train")
     assert (lab.project / "results/job-3/gpu").read_text() == "0\n"
 
+    assert lab.planned().keys() == {"train.node[0]", "train.sync", "train.setup"}
     (home(rig) / "sky_workdir/a.txt").write_text("edited there")
     lab.write("work/a.txt", "three")
     assert "has its own version of ~/sky_workdir/a.txt" in lab.apply(code=1).err and rig.queue() == []
@@ -97,3 +100,17 @@ def test_buckets_are_copied_once_and_get_the_artifacts_with_no_client(lab, rig):
         await_empty_queue(rig)
         assert server.objects("data") == dict.fromkeys(["set/a.txt", "set/0", "set/1", "results/0", "results/1"], "a")
     assert lab.status()["job"]["status"] == "succeeded"
+
+
+def test_an_idle_allocation_ends_and_says_how_to_get_another(lab, rig):
+    channel = {"MUSTER_CONDA_CHANNEL": "http://127.0.0.1:9/channel"}
+    spec(lab, resources={"autostop": 1}, envs=channel, setup="uv --version || echo without")
+    (warned, *_, said) = lab.apply().by_rank()[0]
+    assert "could not provide all of uv" in warned and said == "without"
+    (head,) = home(rig).glob(".muster/*/node-*-h0")
+    (head / "idle/config").write_text((head / "idle/config").read_text().replace("limit=60", "limit=1"))
+    await_empty_queue(rig)
+    assert rig("squeue -h --states=all -o %T") == "COMPLETED"
+    assert lab.status()["autostopped"] and lab.planned() == {} and lab.findings(code=0) == set()
+    assert "--replace 'train.node[0]'" in lab.shell("true", code=1).err
+    assert lab.planned("--replace", "train.node[0]")["train.node[0]"] == "create"

@@ -90,13 +90,19 @@ def test_a_failed_setup_frees_the_nodes_and_is_tried_again(lab, rig):
     assert "could not start. Rank 1: setup exited 1" in lab.run("logs", "train").out
     assert lab.status()["setup"] == {"script": "setup", "status": "failed", "ranks": [1]}
     assert lab.run("logs", "train", "--setup").by_rank() == {0: ["trying"], 1: ["trying"]}
-    assert re.search(r"Rank 1: setup exited 1. Its last lines:\W+trying", lab.apply(code=1).err) and rig.queue() == []
+    assert re.search(r"Rank 1: setup exited 1.* Its last lines:\W+trying", lab.apply(code=1).err) and rig.queue() == []
     (home(rig) / "fixed").touch()
     assert lab.apply().by_rank() == {rank: ["trying", "ran"] for rank in range(2)}
 
 
-def test_an_edit_during_setup_takes_the_order_over(lab, rig):
+def test_during_setup_a_cancel_ends_the_order_and_an_edit_takes_it_over(lab, rig):
     spec(lab, num_nodes=2, setup=f"echo $SKYPILOT_NODE_RANK >>setups; {UNTIL_GO}", run="echo old >>runs")
+    lab.apply("--detach")
+    await_file(rig, "setups")
+    assert "setup of train is cancelled" in lab.run("cancel", "train").all
+    await_empty_queue(rig)
+    (home(rig) / "sky_workdir/setups").unlink()
+
     lab.apply("--detach")
     await_file(rig, "setups")
     lab.edit(run="echo new >>runs")

@@ -37,6 +37,8 @@ enclose() {
     # The hosts' own device, since this machine's may be closed to users.
     mknod -m 666 disk/fuse c 10 229
     mount --bind disk/fuse /dev/fuse
+    mount -t devpts -o newinstance,gid=5,mode=620,ptmxmode=666 devpts /dev/pts # as on a real host
+    mount --bind /dev/pts/ptmx /dev/ptmx
     # Setuid, as its package would have made it.
     install -m 4755 /usr/bin/fusermount3 /run/fusermount3
     mount --bind /run/fusermount3 /usr/bin/fusermount3
@@ -210,7 +212,7 @@ end_cluster() {
     local folder
     if [ "${cluster-}" ]; then { kill -KILL "$cluster" && wait "$cluster"; } 2>/dev/null || true; fi
     while read -r _ folder; do await remove_cgroup "$folder"; done <"$run/cgroups"
-    rm -rf --one-file-system "$run"/{disk,home}
+    rm -rf --one-file-system "${run:?}"/{disk,home}
 }
 
 case $1 in
