@@ -6,9 +6,15 @@ run_script() {
     [[ -e stopped ]] && exit 143
     trap : TERM # this shell leads the process group, so it stays until the script has dealt with a TERM
     run_commands || exit
+    note_ending
     [[ -e stopped ]] || : 2>/dev/null >uploading
     # A job has not succeeded until what it wrote has reached its bucket.
     [[ ! -d $node/cache ]] || await_uploads || exit 75
+}
+
+# A scheduler's TERM may reach what the script started before it reaches the agent. $MUSTER_ENDING is there by then.
+note_ending() {
+    [[ -e stopped || ! -e ${MUSTER_ENDING-} ]] || echo "stopped $(date +%s)" >stopped
 }
 
 # Sets $kills to the number of processes that this cgroup has lost for lack of memory, where the kernel says.
@@ -33,6 +39,7 @@ code=$? ended=${EPOCHREALTIME:-$(date +%s.%N)}
 ((kills == kills_before)) || echo "muster: the node ran out of memory, and the kernel killed a process (OOM)." >>log
 # A shutdown signals the script and this shell together. If it takes this one too, the step is lost, not failed.
 ((code <= 128)) || [[ -e stopped ]] || sleep 1
+[[ -e uploading ]] || note_ending
 [[ -e stopped ]] || record_end "exited $code ${ended/,/.}"
 umask 077
 printf %s "$code ${ended/,/.}" >./exit || { printf %s "$code ${ended/,/.} full" 1<>spare.exit && mv -f spare.exit exit; }

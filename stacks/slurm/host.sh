@@ -32,7 +32,7 @@ write_entry() {
     done
     printf 'export %q\n' SLURM_OVERLAP=1 "HOME=$home" "MUSTER_USER_HOME=$HOME" MUSTER_SHARED_HOME=1 \
         "MUSTER_ALLOCATION=$folder" "MUSTER_BIN=$folder/bin" "MUSTER_BOOT_ID=$boot" \
-        "PATH=/usr/local/bin:/usr/bin:/bin:$folder/bin"
+        "MUSTER_ENDING=$folder/ending" "PATH=/usr/local/bin:/usr/bin:/bin:$folder/bin"
     cat <<'END'
 cd || exit
 (($# == 0)) || exec "$@"
@@ -107,7 +107,7 @@ watch_time_limit() {
 # wind_down MARK SECONDS: has the job save. Slurm may send its TERM only here, and kills the rest once this task ends.
 wind_down() {
     trap '' TERM USR1 # which the hook inherits, since another may come
-    touch "$folder/$1"
+    : >"$folder/$1"
     [[ $1 != ending ]] || export MUSTER_STEPS_HAD_TERM=1
     # A job that ends within a GraceTime is on no record as preempted.
     [[ $1 == ending && $rank == 0 && $(squeue -h -j "$SLURM_JOB_ID" -O PreemptTime) =~ [0-9] ]] && touch "$folder/preempted" &

@@ -77,3 +77,16 @@ def test_a_job_that_is_cancelled_under_a_client_stays_so_and_a_destroy_fetches_w
     eventually(lambda: [*home(rig).glob(".muster/slurm/*/preempted")])
     lab.run("destroy", "train", "-y")
     assert (lab.project / "results/saved").read_text() == "late\n" and rig.queue() == []
+
+
+def test_a_task_that_exits_0_as_soon_as_it_is_preempted_has_not_succeeded(lab, rig):
+    spec(
+        lab, "slurm/hpc/spot", "H100:2", run="""srun bash -c 'trap "exit 0" TERM; touch up; sleep 999 & wait' || true"""
+    )
+    lab.apply("--detach")
+    await_file(rig, "up")
+    (agent,) = home(rig).glob(".muster/*/node-*-h0/agent/*/start.py")
+    agent.write_text(f"import time; time.sleep(2)\n{agent.read_text()}")  # as on a slow file system
+    rig("sbatch --nodes=4 --gpus-per-node=2 --output=/dev/null --wrap=true", "bob")
+    await_empty_queue(rig)
+    assert lab.status()["job"]["status"] == "lost"
