@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import time
 
 from tests.support.lab import eventually
 
@@ -28,7 +29,11 @@ def await_file(rig, pattern, count=1, user="alice"):
 
 
 def await_empty_queue(rig):
-    eventually(lambda: not rig.queue())
+    def is_empty():
+        time.sleep(0.5)  # each look starts several programs
+        return not rig.queue()
+
+    eventually(is_empty)
 
 
 @contextlib.contextmanager
