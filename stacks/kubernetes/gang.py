@@ -18,6 +18,7 @@ _AT_ONCE = 16
 _HOLD_EVERY = pods.UNHELD_SECONDS / 4
 _QUIET_SECONDS = 2  # within which a pod usually starts, so that there is nothing to explain
 _SHORTEST_TIMEOUT = 5  # the scheduler needs a moment even when there is room
+_GONE = pod_status.Loss("evicted", "The pod was evicted or deleted.")
 
 
 def start(api: Api, cluster: Identity, machines: Sequence[WantedMachine], operation: Operation) -> None:
@@ -66,7 +67,7 @@ def _sound_pods(api: Api, cluster: Identity, machines: Sequence[WantedMachine]) 
     found = {}
     for machine in machines:
         address, pod = cluster.address(machine.key), by_key.get(machine.key)
-        if loss := pod_status.loss_of(pod) if pod else pod_status.Loss("evicted", "The pod was evicted or deleted."):
+        if loss := inventory.loss_of(api, pod) if pod else _GONE:
             failed = error("A pod did not start", f"{address}: {loss.cause}", loss.fix)
             raise CloudError("capacity" if loss.is_for_lack_of_room else "permanent", failed)
         assert pod
@@ -80,7 +81,9 @@ def _reasons(api: Api, waiting: dict[str, Manifest]) -> tuple[list[str], bool]:
     under_way: dict[str, list[str]] = {}
     starting = []
     for address, pod in waiting.items():
-        if reason := pod_status.why_waiting(pod):
+        if pod_status.has_failed_to_pull(pod) and (last := _last_event(api, pod)).get("reason") == "Pulling":
+            under_way.setdefault(last.get("message", ""), []).append(address)
+        elif reason := pod_status.why_waiting(pod):
             addresses.setdefault(reason, []).append(address)
         elif name := pod_status.running_init_container(pod):
             under_way.setdefault(f"its init container {name} is running", []).append(address)
@@ -88,13 +91,18 @@ def _reasons(api: Api, waiting: dict[str, Manifest]) -> tuple[list[str], bool]:
             starting.append(address)
     is_stuck = bool(addresses)
     addresses |= under_way
-    if starting and (events := inventory.events_of(api, names.id_of(waiting[starting[0]]))):  # one speaks for all
-        last = events[-1]
+    if starting:
+        last = _last_event(api, waiting[starting[0]])  # one speaks for all
         if last.get("type") == "Warning" and last.get("reason") != "FailedScheduling":
             addresses[last.get("message", "")], is_stuck = starting, True
         elif last.get("reason") == "Pulling":
             addresses[last.get("message", "")] = starting
     return [f"{listed(each)} pending: {reason}" for reason, each in addresses.items()], is_stuck
+
+
+def _last_event(api: Api, pod: Manifest) -> Manifest:
+    events = inventory.events_of(api, names.id_of(pod))
+    return events[-1] if events else {}
 
 
 def _on_each(api: Api, action: Callable[[Api, str], None], among: Iterable[Manifest]) -> None:

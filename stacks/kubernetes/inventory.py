@@ -37,7 +37,7 @@ def live_machines(api: Api, cluster: Identity) -> list[LiveMachine]:
         key = key_of(cluster, pod)
         if pod_status.has_autostopped(pod):
             continue
-        if loss := pod_status.loss_of(pod):
+        if loss := loss_of(api, pod):
             machines.append(LiveMachine(key, pod_id, "stopped", (), loss.fault, "pod"))
         elif pod_status.is_running(pod):
             address = pod["status"]["podIP"]
@@ -47,6 +47,22 @@ def live_machines(api: Api, cluster: Identity) -> list[LiveMachine]:
             pending = pod_status.why_waiting(pod) or _STARTING
             machines.append(LiveMachine(key, pod_id, "running", (), instance_type="pod", pending=pending))
     return machines
+
+
+def loss_of(api: Api, pod: Manifest) -> pod_status.Loss | None:
+    """Returns why the pod will never run. One that has pull secrets may fail its first pull.
+
+    A kubelet that cannot read a secret within a second, as on a busy cluster, pulls without it and tries again later.
+    """
+    loss = pod_status.loss_of(pod)
+    if loss and loss.is_of_pull and pod_status.pull_secrets(pod) and _failed_pulls(api, pod) < 2:
+        return None
+    return loss
+
+
+def _failed_pulls(api: Api, pod: Manifest) -> int:
+    events = events_of(api, names.id_of(pod))
+    return sum(each.get("count", 1) for each in events if each.get("message", "").startswith("Failed to pull image"))
 
 
 def events_of(api: Api, pod_id: str) -> list[Manifest]:
@@ -71,7 +87,7 @@ def recorded(api: Api, pod_id: str) -> str:
 def why_lost(api: Api, pod_id: str) -> str:
     """Says what ended a pod. Nothing if it is sound or has autostopped, or if no trace is left."""
     if pod := pod_with_id(api, pod_id):
-        loss = None if pod_status.has_autostopped(pod) else pod_status.loss_of(pod)
+        loss = None if pod_status.has_autostopped(pod) else loss_of(api, pod)
         return loss.cause if loss else ""
     said = {event.get("reason"): event.get("message", "") for event in events_of(api, pod_id) if _is_of_node(event)}
     for reason, fault in (("Preempted", "preempted"), ("Evicted", "evicted"), ("TaintManagerEviction", "evicted")):

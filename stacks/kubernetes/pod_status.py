@@ -3,11 +3,13 @@
 import re
 from typing import NamedTuple
 
+from muster.schemas.diagnostics import listed
 from muster.stacks.kubernetes import names
 from muster.stacks.kubernetes.names import Manifest
 from muster.stacks.records import without_records
 
-_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_FAILED_PULL = ("ErrImagePull", "ImagePullBackOff")
+_PULL_ERRORS = (*_FAILED_PULL, "ErrImageNeverPull", "InvalidImageName")
 _START_ERRORS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff")
 # The kubelet tries again, and after these it may well succeed.
 _PASSING = re.compile(
@@ -24,6 +26,7 @@ class Loss(NamedTuple):
     fault: str
     cause: str
     fix: str = "Apply again."
+    is_of_pull: bool = False  # the registry was asked, and the kubelet will ask again
 
     @property
     def is_for_lack_of_room(self) -> bool:
@@ -104,6 +107,15 @@ def _waiting_states(pod: Manifest) -> list[Manifest]:
     return [waiting for each in statuses if (waiting := each.get("state", {}).get("waiting"))]
 
 
+def has_failed_to_pull(pod: Manifest) -> bool:
+    """Whether the last pull failed. The status still says so while the kubelet pulls again."""
+    return any(waiting.get("reason") in _FAILED_PULL for waiting in _waiting_states(pod))
+
+
+def pull_secrets(pod: Manifest) -> list[str]:
+    return [secret["name"] for secret in pod["spec"].get("imagePullSecrets", ()) if secret.get("name")]
+
+
 def _failure_to_start(pod: Manifest) -> Loss | None:
     for waiting in () if is_running(pod) else _waiting_states(pod):
         reason, message = waiting.get("reason"), waiting.get("message", "")
@@ -111,7 +123,9 @@ def _failure_to_start(pod: Manifest) -> Loss | None:
         is_bare_back_off = reason == "ImagePullBackOff" and "ErrImagePull" not in message
         if reason in _PULL_ERRORS and not (_PASSING.search(message) or is_bare_back_off):
             fix = "Check the image's name. For a private one, name a secret in pod_config's imagePullSecrets."
-            return Loss("unable to start", f"The image cannot be pulled ({reason}): {message}", fix)
+            if secrets := pull_secrets(pod):
+                fix = f"Check the image's name, and that the namespace has its login in the secret {listed(secrets)}."
+            return Loss("unable to start", f"The image cannot be pulled ({reason}): {message}", fix, reason in _FAILED_PULL)
         if reason in _START_ERRORS and not _PASSING.search(message):
             return Loss("unable to start", f"A container cannot start ({reason}): {message}", "Check pod_config.")
     return None
