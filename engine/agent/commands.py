@@ -104,13 +104,18 @@ def attempt(script: str, seconds: float) -> Attempt:
 @remote
 def await_passing(script: str, what: str, timeout: float, interval: float, stable_for: float) -> None:
     """Repeats a readiness check until it has passed for long enough, for a host that no client attends."""
-    deadline, failed_at, output = time.monotonic() + timeout, time.monotonic(), b""
+    deadline, output = time.monotonic() + timeout, b""
+    passing_since: float | None = None
     for _ in context.polling(timeout, interval, interval):
-        if not (tried := attempt(script, max(2, deadline - time.monotonic()))).passed:
-            failed_at, output = time.monotonic() + interval, tried.output or output
-        elif not stable_for or time.monotonic() - failed_at >= stable_for:
+        tried, now = attempt(script, max(2, deadline - time.monotonic())), time.monotonic()
+        if not tried.passed:
+            passing_since, output = None, tried.output or output
+        elif passing_since is None:
+            passing_since = now
+        if passing_since is not None and now - passing_since >= stable_for:
             return
-    raise Refused(f"{what} did not pass within {timeout:g} s. {os.fsdecode(output[-1000:])}".strip())
+    outcome = "did not pass" if passing_since is None else f"did not stay up for {stable_for:g} s"
+    raise Refused(f"{what} {outcome} within {timeout:g} s. {os.fsdecode(output[-1000:])}".strip())
 
 
 def end_orphans() -> None:
