@@ -31,7 +31,7 @@ def expire(seconds: str, *members: str) -> None:
             break
     # What a setup has left running may serve the job while that saves.
     jobs = [step for step in _work() if step in running or not step.startswith("setup-")]
-    peers.on_each(jobs, lambda step: steps.stop(step, "stopped"))
+    peers.on_each(jobs, lambda step: steps.stop(step, "stopped"), at_once=len(jobs) or 1)  # each needs all the time
     if not buckets.unfinished_uploads(max(0, deadline - int(time.time()))):
         for step in running:
             steps.finish_uploaded(step)

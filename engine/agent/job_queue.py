@@ -12,6 +12,7 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Callable, TypeVar
 
 from . import context, duties, gang, peers, steps, submitted
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_TICKETS, _PROGRESS = NODE / "queue", NODE / "progress"
+_TICKETS = NODE / "queue"
 _ABANDONED = NODE / "abandoned"  # has a file "HOST STEP" for each rank that may still run, though it was given up
 _LOCK, _BOOT = NODE / "queue.lock", NODE / "queue.boot"
 _OPEN = ("waiting", "starting", "running")
@@ -296,7 +297,7 @@ def _call(host: str, function: Callable[P, T], /, *arguments: P.args, **keywords
 
 
 def _turn() -> contextlib.AbstractContextManager[None]:
-    for folder in (_TICKETS, _PROGRESS):
+    for folder in (_TICKETS, _progress_folder()):
         folder.mkdir(mode=0o700, exist_ok=True)
     return locked(_LOCK)
 
@@ -317,16 +318,20 @@ def _line() -> list[Ticket]:
     return [_tickets[step] for step in line]
 
 
+def _progress_folder() -> Path:
+    return context.node() / "progress"
+
+
 def _progress_of(step: str) -> Progress:
     found = Progress("waiting" if (_TICKETS / step).exists() else "unknown")  # first, since it goes after the outcome
-    if text := load(context.node() / _PROGRESS.name / step):
+    if text := load(_progress_folder() / step):
         found = decode(os.fsencode(text))
     is_cut_off = context.IS_VISITOR and found.status in (*_OPEN, "unknown")
     return replace(found, status="lost") if is_cut_off else found
 
 
 def _save(step: str, found: Progress) -> None:
-    publish(_PROGRESS / step, encode(found), flush=True)
+    publish(_progress_folder() / step, encode(found), flush=True)
     context.announce_change()
 
 

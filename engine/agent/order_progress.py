@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from . import context
+from . import context, steps
 from .context import NODE, boot_id
 from .files import load, publish
 from .messages import at_rest, decode, encode, message, remote
@@ -55,8 +55,7 @@ def is_under_way() -> bool:
 
 def _claimant() -> int | None:
     with contextlib.suppress(OSError):
-        pid, _, boot = os.readlink(_CLAIM).partition(" ")
-        if boot == boot_id() and "orders.carry_out" in load(Path("/proc", pid, "cmdline")):
+        if (pid := steps.pid_in(_CLAIM)) and "orders.carry_out" in load(Path("/proc", pid, "cmdline")):
             return int(pid)
     return None
 

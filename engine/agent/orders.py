@@ -20,6 +20,7 @@ from .order_desk import Order, Stage, address_of
 from .order_progress import Event, Progress
 
 _TRIES = 10
+_AT_ONCE = 256  # a stage may take long, and a host that waits for its turn holds the others up
 
 
 class _Stopped(Exception):
@@ -72,7 +73,7 @@ class _Runner:
         try:
             for stage in (first, *order.stages):
                 for batch in ([rank] for rank in ranks) if stage.in_turns else [list(ranks)]:
-                    peers.on_each(batch, functools.partial(self._run_on, stage))
+                    peers.on_each(batch, functools.partial(self._run_on, stage), _AT_ONCE)
                 self.has_timers = stage is not first  # which the order's own first stage sets
         except _Stopped as stopped:
             if self.has_timers:

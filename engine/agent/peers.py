@@ -28,7 +28,7 @@ Item = TypeVar("Item")
 
 _CONNECT_TIMEOUT = 5
 _SILENCE = 60
-_AT_ONCE = 256  # a node that waits for its turn may miss a time limit
+_AT_ONCE = 32  # each may be an ssh process
 _REMEMBERED = 60  # seconds for which a peer that took long to fail is not tried again for a client
 _DENIALS = ("Permission denied", "Host key")
 _SSH_FAILED = 255
@@ -69,12 +69,12 @@ def send(peer: str, wanted: Request) -> Any:
         return _ask(open_link_to(peer) or _log_in_once(peer, _SILENCE, 20), wanted, _SILENCE)
 
 
-def on_each(items: Sequence[Item], action: Callable[[Item], object]) -> None:
+def on_each(items: Sequence[Item], action: Callable[[Item], object], at_once: int = _AT_ONCE) -> None:
     """Runs the action for many at once, and raises the first failure when all have ended."""
     from concurrent.futures import ThreadPoolExecutor
 
     with context.waiting(), ThreadPoolExecutor(
-        _AT_ONCE, initializer=context.enter, initargs=(context.current(),)
+        at_once, initializer=context.enter, initargs=(context.current(),)
     ) as pool:
         for future in [pool.submit(action, item) for item in items]:
             future.result()

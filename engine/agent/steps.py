@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import re
 import time
@@ -71,7 +72,12 @@ def first_failure(statuses: list[Status]) -> int:
 
 
 def folder(step: str) -> Path:
-    return context.node().joinpath("steps", step)
+    return _folder_on(context.node(), step)
+
+
+@functools.lru_cache(maxsize=16)
+def _folder_on(node: Path, step: str) -> Path:
+    return node / "steps" / step
 
 
 def last(kind: str) -> str:
@@ -102,10 +108,10 @@ def await_end(step: str, seconds: float) -> Status:
 
 @remote
 def began_in_this_boot(step: str) -> bool:
-    return bool(_pid_in(folder(step) / "claim"))
+    return bool(pid_in(folder(step) / "claim"))
 
 
-def _pid_in(link: Path) -> str:
+def pid_in(link: Path) -> str:
     """Returns the pid that a link to "PID BOOT" names, or none if the node has rebooted since."""
     try:
         pid, _, boot = os.readlink(link).partition(" ")
@@ -116,7 +122,7 @@ def _pid_in(link: Path) -> str:
 
 def _is_supervised(step: str) -> bool:
     """Whether the supervisor runs. It works in the step's folder, which a reused pid would not."""
-    pid = _pid_in(folder(step) / "claim")
+    pid = pid_in(folder(step) / "claim")
     try:
         return bool(pid) and folder(step).samefile(f"/proc/{pid}/cwd")
     except (FileNotFoundError, PermissionError, ProcessLookupError):  # a disk's own error proves nothing
@@ -222,7 +228,7 @@ def _take_link(link: Path) -> bool:
     try:
         link.symlink_to(f"{os.getpid()} {boot_id()}")
     except FileExistsError:
-        if not ((pid := _pid_in(link)) and Path("/proc", pid).exists()):
+        if not ((pid := pid_in(link)) and Path("/proc", pid).exists()):
             link.unlink(missing_ok=True)
         return False
     except OSError:  # a full disk must not keep a step from being stopped
