@@ -8,7 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from muster.engine.apply import orders, purge, stored_files
+from muster.engine.apply import orders, purge, staleness, stored_files
+from muster.engine.apply.autostop import holding_autostop
 from muster.engine.apply.finishing import fetch_leftovers, secure_artifacts
 from muster.engine.apply.hosts import apply_steps
 from muster.engine.apply.machines import change_machines
@@ -20,31 +21,28 @@ from muster.engine.apply.refresh import save_observed
 from muster.engine.apply.secrets import secret_values, secure_setting_values
 from muster.engine.cluster import Cluster
 from muster.engine.events import Report
-from muster.engine.files import archive, snapshots, withheld_files
+from muster.engine.files import snapshots
 from muster.engine.files.file_tree import FileTree
 from muster.engine.jobs import history
 from muster.engine.jobs.cancel import await_uploads, keep_missing_logs, stop_job, stop_submitted
 from muster.engine.jobs.follow import await_answer, follow_job
 from muster.engine.jobs.orders import follow as follow_order
-from muster.engine.nodes import autostop
 from muster.engine.nodes.fleet import Fleet
 from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT
 from muster.engine.observe.live import observe
 from muster.engine.observe.survey import survey
-from muster.engine.observed import Drift, basis_of
+from muster.engine.observed import Drift
 from muster.engine.plan import origins
 from muster.engine.plan.cloud_choice import how_to_choose
 from muster.engine.plan.machines import with_planned_accelerators
 from muster.engine.plan.submitted import ends_submitted_jobs
 from muster.engine.plans import ClusterPlan
-from muster.engine.state.fingerprints import fingerprint
 from muster.engine.state.lock import now, who
-from muster.engine.state.model import Applied, ClusterState, Completion, Job, StalePlan, members_of
-from muster.engine.state.step_fingerprints import has_timer
+from muster.engine.state.model import Applied, ClusterState, Completion, Job, members_of
 from muster.engine.state.transaction import Transaction
 from muster.engine.steps.file_transfer import FileTransfer
 from muster.engine.steps.step import Applying
-from muster.schemas.diagnostics import MusterError, error, failure, listed, note, raise_errors
+from muster.schemas.diagnostics import MusterError, listed, note
 from muster.stacks.errors import NoAccess
 
 
@@ -83,15 +81,14 @@ class ClusterApply:
             observed = (survey if plan.repairs else observe)(cluster.store, transaction.state, cluster.logins)
             save_observed(transaction, observed)
             self._drift = observed.drift
-        if (basis_of(self.state, self._drift) if self.state else None) != plan.basis:
-            detail = f"The state of {plan.name}, or one of its machines, has changed since it was made."
-            raise StalePlan(error("The plan is stale", detail, "Plan again."))
+        staleness.require_same_state(plan, self.state, self._drift)
         self._ends_submitted_jobs = bool(self.state and ends_submitted_jobs(plan, self.state))
-        self._refuse_unseen_jobs()
+        if self._ends_submitted_jobs:
+            staleness.refuse_unseen_jobs(plan, cluster, transaction.state)
         if plan.uses_snapshot:
             tree = snapshots.restore(cluster.store, transaction.state, cluster.read_keys(), self._scratch())
         elif tree:
-            tree = self._as_planned(tree)
+            tree = staleness.files_as_planned(plan, tree, self.state)
         self._secrets = secret_values(plan, self._spec_path, given_secrets)
         self._setting_values = secure_setting_values(plan, transaction, self._spec_path, given_secrets)
         may_overwrite = self._options.allow_overwrite
@@ -104,28 +101,6 @@ class ClusterApply:
             with self._quick_fleet() if self._moves_nodes else contextlib.nullcontext(self._connected()) as fleet:
                 self._transfer.check(fleet.nodes, must_answer=False)
 
-    def _refuse_unseen_jobs(self) -> None:
-        """Raises if the plan would end jobs that were submitted after it was made, with nobody's consent."""
-        plan, state, cluster = self.plan, self.state, self._cluster
-        is_asked_for = plan.mode != "apply" and not (plan.completes or plan.orphaned)
-        if is_asked_for or plan.recovers or any("interrupts_job" in change.risks for change in plan.changes):
-            return
-        if state and self._ends_submitted_jobs and (jobs := history.still_open(cluster.store, state, cluster.logins)):
-            detail = f"It would end job {listed(job.number for job in jobs)} of {plan.name}, which it does not show."
-            raise StalePlan(error("The plan would end a submitted job", detail, "Plan again."))
-
-    def _as_planned(self, tree: FileTree) -> FileTree:
-        """Returns the local files, or raises if they are not those that the plan was made from."""
-        raise_errors(tree.diagnostics)
-        tree = withheld_files.as_planned(tree, self.plan.spec, self.plan.files, self.state)
-        if fingerprint(tree.manifest) != self.plan.files:
-            detail = f"The files that {self.plan.name} syncs have changed since it was made."
-            raise failure("The plan is stale", detail, "Plan again, or apply from the folder that it was made in.")
-        for entry in tree.entries.values():
-            if entry.counts and not archive.is_unchanged(entry):
-                raise archive.changed_since_plan(entry.source)
-        return tree
-
     def converge(self, gate: threading.Semaphore) -> bool:
         """Makes every change, starts the job and frees the lock. Returns whether `follow` is to be called."""
         plan, transaction, options = self.plan, self._transaction, self._options
@@ -133,7 +108,8 @@ class ClusterApply:
         operation = ApplyOperation(self._cluster, plan, transaction, self._report, options, deviations, self._wind_down)
         self._cleanup.callback(operation.close)
         follows = plan.mode == "apply" and not options.detach and bool(plan.spec.probe or not plan.spec.detach)
-        with transaction, self._holding_autostop(), removed_on_failure(operation), self._saving_staged():
+        awake = holding_autostop(plan, self._cluster, transaction)
+        with transaction, awake, removed_on_failure(operation), self._saving_staged():
             if self.state and plan.spec.drops_mounts_of(self.state.spec) and not options.abandon_uploads:
                 with self._quick_fleet() as fleet:
                     await_uploads(transaction, fleet, self._report)  # while the role still allows them
@@ -268,30 +244,6 @@ class ClusterApply:
         state = self._transaction.state
         if not state.complete:
             self._transaction.save(replace(state, complete=Completion(state.machines, state.resources)))
-
-    @contextlib.contextmanager
-    def _holding_autostop(self) -> Iterator[None]:
-        cluster, state = self._cluster, self.state
-        running = {machine.key for machine in self.plan.machines if machine.id and machine.power == "running"}
-        members = state.members if state and self.plan.changes else ()
-        starting = [member.id for member in members if member.machine.key in running and not member.running]
-
-        def connect() -> Fleet:
-            assert state
-            return cluster.connect(cluster.refresh_machines(state), QUICK_LOGIN_TIMEOUT)
-
-        with autostop.holding(self._hold_autostop), autostop.holding_booted(starting, connect):
-            yield
-
-    def _hold_autostop(self, seconds: int) -> None:
-        if (
-            self.plan.changes
-            and self.state
-            and (has_timer(self.state.spec) or has_timer(self.plan.spec))
-            and self.plan.mode != "destroy"
-        ):
-            with self._quick_fleet() as fleet:
-                autostop.hold(fleet, seconds)
 
     def _scratch(self) -> Path:
         return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="muster-")))

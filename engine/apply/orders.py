@@ -85,7 +85,7 @@ def _withdraw(applying: Applying, visitor: Visitor) -> None:
         transaction.save(await_start(applying.cluster, before, applying.report))
         raise StalePlan(error("The plan is stale", f"The machine of {before.name} has just started.", "Plan again."))
     if (job := transaction.state.job) and job.live and not applying.resumes_job:
-        transaction.save_job(replace(job, status="cancelled", interrupted=True, started_at=now(), ended_at=now()))
+        transaction.save_job(replace(job.cancelled_with_machine(), started_at=now(), ended_at=now()))
 
 
 def _leave(applying: Applying, visitor: Visitor) -> None:

@@ -1,6 +1,5 @@
 """Asks the cloud about a cluster's machines, and the nodes about its job."""
 
-import contextlib
 import re
 from collections.abc import Sequence
 
@@ -8,16 +7,14 @@ from msgspec.structs import replace
 
 from muster.engine.agent.steps import Status
 from muster.engine.cluster import Cluster
-from muster.engine.nodes.logins import QUICK_LOGIN_TIMEOUT, Logins
+from muster.engine.nodes.logins import Logins
+from muster.engine.observe.job import observe_job
+from muster.engine.observe.shared_home import observe_in_shared_home
 from muster.engine.observed import Observed
-from muster.engine.plan import teardown
-from muster.engine.state import orders
 from muster.engine.state.live_machines import with_live_machines
-from muster.engine.state.lock import now
 from muster.engine.state.model import ClusterState, Job, Machine
 from muster.engine.state.step_fingerprints import has_timer
 from muster.engine.state.store import Store
-from muster.schemas.diagnostics import MusterError, raise_errors, warning
 from muster.stacks.machines import LiveMachine
 
 
@@ -28,78 +25,12 @@ def observe(
     cluster = Cluster.of(store, stored, logins)
     state = with_live_machines(stored, cluster.provisioner.observe(stored.identity) if live is None else live)
     if state.shares_home:
-        return _observe_in_shared_home(cluster, stored, state)
+        return observe_in_shared_home(cluster, stored, state)
     if _went_off(cluster, stored, state) and cluster.provisioner.halted_themselves(stored.identity):
         return _with_recorded_end(_autostopped(stored, state), _recorded(cluster, stored, state))
     if state.job and not state.autostopped and (state.job.live or _disks_can_tell(state, state.job)):
-        return _observe_job(cluster, state, state.job, _recorded(cluster, stored, state))
+        return observe_job(cluster, state, state.job, _recorded(cluster, stored, state))
     return Observed(state)
-
-
-def _observe_in_shared_home(cluster: Cluster, stored: ClusterState, state: ClusterState) -> Observed:
-    """Reads the order and the job from the home, which tells how they ended even after the machine has gone."""
-    if state.is_pending:
-        return Observed(state)
-    seen = _observe_order(cluster, state) if state.is_ordered else Observed(state)
-    job, members = seen.state.job, tuple(member.id for member in state.members)
-    was_launched = job and job.members == members and not (seen.tails or seen.state.is_ordered)
-    if job and was_launched and (job.live or job.may_have_exited):
-        seen = _observe_job(cluster, seen.state, job, {})
-    if state.machines[0].id:
-        return seen
-    # Going on without the job's end could run it a second time.
-    raise_errors(replace(unseen, severity="error") for unseen in seen.diagnostics)
-    return _after_machine(cluster, stored, seen)
-
-
-def _observe_order(cluster: Cluster, state: ClusterState) -> Observed:
-    from muster.engine.agent import order_progress
-
-    try:
-        with contextlib.closing(cluster.connect(state, QUICK_LOGIN_TIMEOUT, only_looks=True)) as fleet:
-            settled = orders.settled(state, fleet.nodes[0].call(order_progress.read))
-    except MusterError as problem:
-        return _unseen(state, problem)
-    has_given_up = state.job and state.job.live and settled.job and not settled.job.live
-    return Observed(settled, [""] * len(state.members) if has_given_up else [])
-
-
-def _after_machine(cluster: Cluster, stored: ClusterState, seen: Observed) -> Observed:
-    """Tells a job that a person has cancelled from one that is lost, and an autostop from both."""
-    state, job, machine_id = seen.state, seen.state.job, stored.machines[0].id
-    if job and stored.job and stored.job.live and (job.live or job.status == "lost"):
-        job = replace(job, status="lost", ended_at=job.ended_at or now())
-        if machine_id and cluster.provisioner.was_cancelled(stored.identity, machine_id):
-            job = job.cancelled_with_machine()
-        return Observed(replace(state, job=job), seen.tails or [""] * len(job.members))
-    may_be_idle = machine_id and state.spec.autostop and not state.in_progress and not teardown.is_due(state.spec, job)
-    if may_be_idle and cluster.provisioner.halted_themselves(stored.identity):
-        return replace(seen, state=replace(state, autostopped=True))
-    return seen
-
-
-def _unseen(state: ClusterState, problem: MusterError) -> Observed:
-    first = problem.diagnostics[0]
-    return Observed(state, diagnostics=[warning("Cannot see the job", f"{first.summary}. {first.detail}", first.fix)])
-
-
-def _observe_job(cluster: Cluster, state: ClusterState, stored: Job, recorded: dict[int, Status]) -> Observed:
-    from muster.engine.jobs.gang import Gang, as_exited
-
-    try:
-        with contextlib.closing(cluster.connect(state, QUICK_LOGIN_TIMEOUT, only_looks=True)) as fleet:
-            seen = Gang(fleet, stored).inspect(recorded)
-    except MusterError as problem:
-        if stored.may_have_exited:  # the apply that would run it again looks for itself
-            return Observed(state)
-        return _unseen(state, problem)
-    job = seen.job
-    if stored.may_have_exited:
-        exited = as_exited(job)
-        return Observed(replace(state, job=exited), seen.tails) if exited else Observed(state)
-    if stored.status == "ended" and job.status == "lost":  # autostop did not wait for it
-        job = replace(job, status="stopped", failed_rank=None)
-    return Observed(replace(state, job=job), [] if job.live else seen.tails)
 
 
 def _recorded(cluster: Cluster, stored: ClusterState, state: ClusterState) -> dict[int, Status]:
