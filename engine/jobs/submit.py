@@ -24,9 +24,9 @@ from muster.engine.nodes.fleet import Fleet, peer_timeout, succeeded
 from muster.engine.nodes.job_files import JobFiles
 from muster.engine.nodes.node import Node
 from muster.engine.nodes.tasks import on_each
-from muster.engine.state.ledger import OPEN_STATUSES, Entry, Ledger
+from muster.engine.state.ledger import Entry, Ledger
 from muster.engine.state.lock import RECORDING, now, who
-from muster.engine.state.model import ClusterState, Member, hourly_cost
+from muster.engine.state.model import OPEN_STATUSES, ClusterState, Member, hourly_cost
 from muster.engine.state.step_fingerprints import has_timer
 from muster.engine.state.store import Store
 from muster.schemas.diagnostics import MusterError, counted, failure, listed, note, warning

@@ -15,15 +15,13 @@ from msgspec.structs import replace
 from muster.engine.state import documents
 from muster.engine.state.blobs import Conflict
 from muster.engine.state.lock import now
-from muster.engine.state.model import ClusterState, JobStatus
+from muster.engine.state.model import OPEN_STATUSES, ClusterState, JobStatus
 from muster.engine.state.store import LEDGER, Store, key_of
 from muster.schemas.spec import Artifact, Value
 from muster.stacks import retry
 
 PAGE_SIZE = 128
 _KEPT_CURRENT = 32
-
-OPEN_STATUSES = ("waiting", "starting", "running")
 
 
 class Entry(Value, frozen=True, gc=False):

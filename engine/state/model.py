@@ -28,6 +28,7 @@ An ended job is one whose nodes have since powered themselves off, with the outc
 
 A stopped job was cut short by a stop or restart of its machines, which muster or autostop made.
 """
+OPEN_STATUSES = ("waiting", "starting", "running")
 
 
 class StalePlan(MusterError):
@@ -137,7 +138,7 @@ class Job(StartedJob, frozen=True):
 
     @property
     def live(self) -> bool:
-        return self.status in ("waiting", "starting", "running")
+        return self.status in OPEN_STATUSES
 
     @property
     def must_run_again(self) -> bool:

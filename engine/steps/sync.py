@@ -59,20 +59,20 @@ class Sync(Step):
 
     def prepare(self, host: HostApply) -> None:
         """Sends the files. Without a change that is only .git, which goes along whenever a script starts."""
-        if self._send(host) and any(m.target == "~" or m.target.startswith("~/.ssh") for m in host.spec.mounts):
-            host.applying.environment.configure(host.node)  # its lines in ~/.ssh may just have been overwritten
+        self._send(host, overwrites_ssh=any(m.target == "~" or m.target.startswith("~/.ssh") for m in host.spec.mounts))
 
     def order(self, host: HostApply) -> tuple[()]:
-        self._send(host)
+        self._send(host, overwrites_ssh=False)  # the order configures its hosts later
         if self.name in host.changes:
             host.record = replace(host.record, files=host.applying.transaction.state.files)
         return ()
 
-    def _send(self, host: HostApply) -> bool:
-        if is_due := host.applying.transfer.syncs_to(host.node):
+    def _send(self, host: HostApply, *, overwrites_ssh: bool) -> None:
+        if host.applying.transfer.syncs_to(host.node):
             with host.progress(self.name) as detail:
                 detail.append(counted(host.applying.transfer.send(host.node), "file") + " sent")
-        return is_due
+                if overwrites_ssh:  # where muster has lines of its own
+                    host.applying.environment.configure(host.node)
 
     def after_hosts(self, applying: Applying) -> None:
         if applying.change(self.name):

@@ -125,7 +125,8 @@ def _failure_to_start(pod: Manifest) -> Loss | None:
             fix = "Check the image's name. For a private one, name a secret in pod_config's imagePullSecrets."
             if secrets := pull_secrets(pod):
                 fix = f"Check the image's name, and that the namespace has its login in the secret {listed(secrets)}."
-            return Loss("unable to start", f"The image cannot be pulled ({reason}): {message}", fix, reason in _FAILED_PULL)
+            cause = f"The image cannot be pulled ({reason}): {message}"
+            return Loss("unable to start", cause, fix, is_of_pull=reason in _FAILED_PULL)
         if reason in _START_ERRORS and not _PASSING.search(message):
             return Loss("unable to start", f"A container cannot start ({reason}): {message}", "Check pod_config.")
     return None

@@ -1,10 +1,8 @@
 """The way to a pod's sshd, through the API server. Run with a pod's name, this module is OpenSSH's ProxyCommand."""
 
 import contextlib
-import os
 import socket
 import sys
-import threading
 
 from muster.schemas.diagnostics import MusterError, error
 from muster.stacks.errors import CloudError
@@ -12,6 +10,7 @@ from muster.stacks.kubernetes import openssh, sites
 from muster.stacks.kubernetes.api import Api, Refusal
 from muster.stacks.kubernetes.exec_stream import ExecStream
 from muster.stacks.kubernetes.names import FOLDER
+from muster.stacks.transport import proxy_command
 
 _SILENCE = 120
 _CHUNK = 1 << 16
@@ -82,18 +81,7 @@ def _run(api: Api, pod: str, script: str, given: bytes = b"") -> tuple[str, str]
 
 def _serve_openssh(pod: str) -> str:
     stream = open_tunnel(sites.connect_helper(), pod)
-
-    def send_input() -> None:
-        with contextlib.suppress(OSError):
-            while data := os.read(0, _CHUNK):
-                stream.socket.sendall(data)
-            stream.socket.shutdown(socket.SHUT_RDWR)
-
-    threading.Thread(target=send_input, daemon=True).start()
-    with contextlib.suppress(OSError), open(1, "wb", closefd=False) as output:
-        while data := stream.socket.recv(_CHUNK):
-            output.write(data)
-            output.flush()
+    proxy_command.relay(stream)
     return stream.close()
 
 

@@ -4,14 +4,12 @@ As a program it is OpenSSH's ProxyCommand: `tunnel SITE JOB ADDRESS PORT`.
 """
 
 import contextlib
-import os
 import shlex
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Sequence
 
 import msgspec
@@ -21,7 +19,7 @@ from muster.stacks.errors import CloudError
 from muster.stacks.machines import Site
 from muster.stacks.slurm import login_node
 from muster.stacks.slurm.login_node import LoginNode
-from muster.stacks.transport.link import CHUNK
+from muster.stacks.transport import proxy_command
 
 _FORWARDING_TIMEOUT, _STEP_TIMEOUT = 5, 60
 _GREETING = b"SSH-2.0-"
@@ -83,18 +81,8 @@ def command(site: Site, job: str, address: str, port: int) -> list[str]:
 
 def _serve(site: str, job: str, address: str, port: str) -> None:
     tunnel = open_tunnel(login_node.of(msgspec.json.decode(site, type=Site)), job, address, int(port))
-
-    def send() -> None:
-        with contextlib.suppress(OSError):
-            while data := os.read(0, CHUNK):
-                tunnel.socket.sendall(data)
-            tunnel.socket.shutdown(socket.SHUT_RDWR)
-
-    threading.Thread(target=send, daemon=True).start()
-    with contextlib.closing(tunnel), contextlib.suppress(OSError):
-        while data := tunnel.socket.recv(CHUNK):
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
+    with contextlib.closing(tunnel):
+        proxy_command.relay(tunnel)
 
 
 if __name__ == "__main__":
