@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path
 
-from . import containers, programs
+from . import programs
 from .context import NODE
 from .messages import Refused
 
@@ -34,6 +34,8 @@ def reclaim(folders: list[str]) -> None:
     if not (NODE / "container").is_dir():  # which stays when the container has gone
         return
     while lost := list(filter(_is_foreign, folders)):  # one that was closed to this user may have hidden others
+        from . import containers  # which imports this module
+
         if not containers.reclaim(lost):
             take_with_sudo(lost)
         if any(map(_is_foreign, lost)):

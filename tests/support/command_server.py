@@ -1,6 +1,6 @@
 """`python command_server.py SOCKET_FD MODULE...` imports the modules, and runs each script that it is sent in a fork.
 
-It imports them at the first request, and ends when its input closes. It never imports muster, which each fork does.
+It imports them at the first request, and ends when its input closes.
 """
 
 import atexit

@@ -1,4 +1,4 @@
-"""Spares a command the import of its libraries, which would take a fifth of the suite's time.
+"""Spares a command the import of its libraries and of muster's engine, which would take a quarter of the suite's time.
 
 A command that a test only waits for, with `lab.run`, is the installed script in a fork of a process that has imported
 them. Every other command starts cold, and with `--cold` all do.
@@ -25,6 +25,8 @@ from tests.support.lab import MUSTER, Lab
 # Only libraries that do not keep what they find in the environment as they are imported. Google's sign-in does.
 _COMMON = ["click", "msgspec", "yaml", "psutil", "platformdirs", "tenacity", "jsonschema", "semver", "tomllib"]
 _COMMON += ["rich.live", "rich.spinner", "rich.table", "fabric", "greenlet", "pulumi.automation", "boto3", "requests"]
+# tests/test_imports.py shows that their order does not matter. A command still imports its cloud itself.
+_COMMON += [f"muster.engine.{name}" for name in ("cli.commands", "api.planning", "api.applying", "apply.runner")]
 _LIBRARIES = {
     "local": _COMMON,
     "aws": [*_COMMON, *(f"pulumi_aws.{name}" for name in ("ec2", "ec2transitgateway", "iam", "s3"))],
