@@ -14,8 +14,10 @@ from urllib.parse import parse_qsl
 import boto3
 import botocore.session
 from botocore.config import Config
+from moto.core import responses
 from moto.core.base_backend import BackendDict
 from moto.ec2.models import ec2_backends
+from moto.kms import models as kms
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, MotoRequestHandler, create_backend_app
 from moto.s3.models import s3_backends
 from werkzeug import Request, Response
@@ -30,6 +32,8 @@ from tests.support.serving import as_proxy, install_plugin, serve
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
 _MOTO = DomainDispatcherApplication(create_backend_app)
 _MOTO.get_backend_for_host = functools.cache(_MOTO.get_backend_for_host)  # it lists moto's folders for each request
+responses.method_names_from_class = functools.cache(responses.method_names_from_class)  # also for each request
+kms.generate_private_key = functools.cache(kms.generate_private_key)  # for each account's disks, and never used
 _DENIED = "<ErrorResponse><Error><Code>AccessDenied</Code><Message>User is not authorized to perform: s3:ListTagsForResource</Message></Error></ErrorResponse>"  # noqa: E501
 _MAKING_CLIENTS = threading.Lock()  # a session is not safe for threads
 OUR_KEY, OTHER_ACCOUNTS_KEY = "user", "elsewhere"
