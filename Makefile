@@ -13,7 +13,7 @@ install: .venv/installed
 
 # The demo needs only the product's own dependencies.
 .venv/runtime: requirements.lock pyproject.toml
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet $$(grep -o '^uv==[^ ]*' requirements.lock)
 	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraint requirements.lock --editable .
 	touch $@
