@@ -54,7 +54,7 @@ def configure(root: Path, seen_root: Path, endpoint: Endpoint, extra_env: Mappin
         "StrictModes no",
         "MaxStartups 200",
         "PrintMotd no",
-        "KexAlgorithms curve25519-sha256",  # an older client's post-quantum exchange is slow, and this is loopback
+        "KexAlgorithms -sntrup761*",  # which costs OpenSSH 9 a tenth of a second, and protects nothing on loopback
     ]
     if _has_penalties(sshd):  # all clients come from loopback, so one port probe would lock out the rest
         settings.append("PerSourcePenalties no")

@@ -154,7 +154,7 @@ Port 2202
 Port 2203
 HostKey /run/rig/host_key
 PidFile none
-KexAlgorithms curve25519-sha256
+KexAlgorithms -sntrup761*
 Match LocalPort 2202
     AllowTcpForwarding no
 Match LocalPort 2203
