@@ -48,3 +48,7 @@ def here(tmp_path, monkeypatch):
     """An empty current folder."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest would search those models five more times before it exits

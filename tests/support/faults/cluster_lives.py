@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from muster.engine.state.store import Store
 from muster.stacks.local.node import LocalNode
-from tests.support.aws.emulator import Emulator as AwsEmulator
 from tests.support.faults.interrupter import files_under
 from tests.support.gcp.emulator import Emulator as GcpEmulator
 from tests.support.lab import eventually
@@ -103,6 +102,8 @@ class World:
         self.ledger = self._cleanup.enter_context(contextlib.closing(Ledger()))
         self._service = None
         if cloud == "aws" or store != "folder":
+            from tests.support.aws.emulator import Emulator as AwsEmulator  # slow, and the rigs need none
+
             emulator = GcpEmulator if store == "gs" else AwsEmulator
             self._service = self._cleanup.enter_context(contextlib.closing(emulator(lab.root)))
             lab.env |= self._service.environment(lab.env["PATH"])
