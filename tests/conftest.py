@@ -51,4 +51,4 @@ def here(tmp_path, monkeypatch):
 
 
 def pytest_sessionfinish():
-    gc.freeze()  # or pytest would search those models five more times before it exits
+    gc.freeze()  # or pytest would search the emulators' models five more times before it exits

@@ -1,4 +1,4 @@
-"""Spares a command the import of its libraries and of muster's engine, which would take a quarter of the suite's time.
+"""Spares a command the import of its libraries and of muster's engine.
 
 A command that a test only waits for, with `lab.run`, is the installed script in a fork of a process that has imported
 them. Every other command starts cold, and with `--cold` all do.
